@@ -1,0 +1,1 @@
+//! Write jobs that run where the rows are.

@@ -1,0 +1,3 @@
+//! A data grid that ships code to the data.
+
+fn main() {}

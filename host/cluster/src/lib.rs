@@ -1,0 +1,1 @@
+//! Raft, leases, replication, logs, checkpoints and rebalancing.

@@ -1,0 +1,22 @@
+//! Schemas, the affinity hash, the cluster map, placement and errors. No I/O.
+
+mod affinity;
+mod catalog;
+mod error;
+mod ids;
+pub mod limits;
+mod map;
+mod memory;
+mod names;
+mod schema;
+mod write;
+
+pub use affinity::{affinity_hash, partition_of};
+pub use catalog::{CacheDef, CacheSpec};
+pub use error::{Error, ErrorKind, Result, Retry};
+pub use ids::{CacheId, GroupId, NodeId, PartitionId};
+pub use map::{Assignment, ClusterMap, Group, Member};
+pub use memory::{Memory, Reservation};
+pub use names::{list_numbers, unknown_name};
+pub use schema::{ColumnDef, Schema};
+pub use write::{Change, ChangeKind, Record, WriteId};

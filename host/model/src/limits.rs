@@ -1,0 +1,24 @@
+//! Bounds on data and the catalog.
+
+/// Columns in a cache.
+pub const COLUMNS_MAX: usize = 1024;
+/// Columns in a key.
+pub const KEY_COLUMNS_MAX: usize = 16;
+/// The length of a cache's, column's, node's or label's name.
+pub const NAME_BYTES_MAX: usize = 128;
+/// Caches in a cluster.
+pub const CACHES_MAX: usize = 4096;
+/// Partitions in a group.
+pub const PARTITIONS_MAX: u32 = 4096;
+/// Partitions in all groups together.
+pub const CLUSTER_PARTITIONS_MAX: usize = 131_072;
+/// Backups of a partition.
+pub const BACKUPS_MAX: u32 = 15;
+/// Nodes in a cluster.
+pub const NODES_MAX: usize = 1024;
+/// The cells of one row.
+pub const ROW_BYTES_MAX: usize = 4 << 20;
+/// The rows of one atomic write to a partition.
+pub const WRITE_BYTES_MAX: usize = 16 << 20;
+/// The length of a request id that the user chose.
+pub const REQUEST_ID_BYTES_MAX: usize = 256;

@@ -1,0 +1,144 @@
+//! Writes: what they change, and how a retry is recognised.
+
+use wasmgrid_record::{Batch, Column, Values};
+
+use crate::limits::{ROW_BYTES_MAX, WRITE_BYTES_MAX};
+use crate::{CacheDef, CacheId, Error, Result, partition_of};
+
+/// A change to some rows of one cache, all in one partition. Later rows win over earlier ones.
+#[derive(
+    Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
+)]
+pub struct Change {
+    /// The cache.
+    pub cache: CacheId,
+    /// What happens to each row.
+    pub kind: ChangeKind,
+    /// The position in the schema of each column of `rows`. It includes the whole key.
+    pub columns: Vec<u16>,
+    /// The rows.
+    pub rows: Batch,
+}
+
+/// What a [`Change`] does to each of its rows.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    serde::Serialize,
+    serde::Deserialize,
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+)]
+pub enum ChangeKind {
+    /// Writes the named columns. The others keep their values, or are null in a new row.
+    Put,
+    /// As `Put`, but the whole write fails if a key exists.
+    Insert,
+    /// Removes the row, if there is one.
+    Delete,
+}
+
+/// Makes a write apply once, however often it is sent. It counts per partition.
+#[derive(
+    Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
+)]
+pub enum WriteId {
+    /// Made by the client. A caller has one write in flight to a partition at a time, so the partition
+    /// need only remember its last.
+    Auto {
+        /// Random.
+        caller: u64,
+        /// The cluster's time in microseconds, and above that of the caller's previous write.
+        stamp: u64,
+    },
+    /// Chosen by the user, and remembered for a day.
+    Chosen {
+        /// The user's id, with whatever else tells this write from others in the partition that share it.
+        id: String,
+        /// A hash of what was asked for, so that an id used again for something else is refused.
+        fingerprint: u64,
+    },
+}
+
+/// One numbered, atomic write to a partition: the unit of replication and of the log.
+#[derive(
+    Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
+)]
+pub struct Record {
+    /// The epoch in which it was numbered.
+    pub epoch: u64,
+    /// Its place in the partition's log, from 1.
+    pub seq: u64,
+    /// The primary's time in microseconds, by which all copies forget old answers alike.
+    pub time: u64,
+    /// The write's id.
+    pub id: WriteId,
+    /// What a retry of the write is told.
+    pub answer: Vec<u8>,
+    /// What it changes, in order.
+    pub changes: Vec<Change>,
+}
+
+impl Change {
+    /// The cells of the column at `position` in the schema, if the change names it.
+    pub fn column(&self, position: u16) -> Option<&Column> {
+        self.rows.columns.get(self.columns.iter().position(|&at| at == position)?)
+    }
+
+    /// Refuses a change that is malformed or too large, lacks its key, or has a null where none may be.
+    pub fn check(&self, cache: &CacheDef) -> Result<()> {
+        let schema = &cache.schema;
+        schema.check_batch(&self.columns, &self.rows)?;
+        if let Some(&missing) = schema.key.iter().find(|at| !self.columns.contains(at)) {
+            let name = &schema.column(missing).name;
+            return Err(Error::refused(format!("a row of `{}` needs its key column `{name}`", cache.name)));
+        }
+        for (&at, cells) in self.columns.iter().zip(&self.rows.columns) {
+            let column = schema.column(at);
+            if !column.nullable && cells.has_nulls() {
+                return Err(Error::refused(format!("column `{}` of `{}` cannot be null", column.name, cache.name)));
+            }
+        }
+        let bytes = self.rows.bytes();
+        if bytes > ROW_BYTES_MAX && (0..self.rows.len()).any(|row| row_bytes(&self.rows, row) > ROW_BYTES_MAX) {
+            return Err(Error::refused(format!("a row is larger than the limit of {} MiB", ROW_BYTES_MAX >> 20)));
+        }
+        if bytes > WRITE_BYTES_MAX {
+            return Err(Error::refused(format!("a write is larger than the limit of {} MiB", WRITE_BYTES_MAX >> 20)));
+        }
+        Ok(())
+    }
+
+    /// Refuses a checked change unless all its rows belong in partition `number` of `partitions`.
+    pub fn check_placed(&self, cache: &CacheDef, number: u32, partitions: u32) -> Result<()> {
+        let placed = |cells: &Column| (0..cells.len()).all(|row| partition_of(cells.get(row), partitions) == number);
+        if self.column(cache.schema.affinity).is_some_and(placed) {
+            return Ok(());
+        }
+        Err(Error::refused(format!(
+            "a row of `{}` was sent to partition {number}, where it does not belong",
+            cache.name
+        )))
+    }
+}
+
+impl Record {
+    /// Roughly the bytes that it takes, in memory or on disk.
+    pub fn bytes(&self) -> usize {
+        const OVERHEAD_BYTES: usize = 96;
+        OVERHEAD_BYTES + self.answer.len() + self.changes.iter().map(|change| change.rows.bytes()).sum::<usize>()
+    }
+}
+
+/// The text and bytes of one row. Cells of fixed width are too small to matter.
+fn row_bytes(rows: &Batch, row: usize) -> usize {
+    let cell = |column: &Column| match column.values() {
+        Values::Text { offsets, .. } | Values::Bytes { offsets, .. } => (offsets[row + 1] - offsets[row]) as usize,
+        _ => 0,
+    };
+    rows.columns.iter().map(cell).sum()
+}

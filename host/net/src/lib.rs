@@ -1,0 +1,3 @@
+//! QUIC, credentials and messages.
+
+pub mod message;

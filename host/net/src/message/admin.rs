@@ -1,0 +1,100 @@
+//! The map, the catalog and the cluster.
+
+use wasmgrid_model::{CacheId, CacheSpec, ClusterMap, ColumnDef, GroupId, NodeId, PartitionId};
+
+/// A request that any node can serve. Changes are answered by `Done`, once every node that is up has applied them.
+#[derive(Clone, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub enum AdminRequest {
+    /// Asks for the map. Answered by [`AdminResponse::Map`], or an error before `init`.
+    Map {
+        /// The index of the map that the caller has, or 0.
+        known: u64,
+    },
+    /// Asks the node about itself. Answered by [`AdminResponse::Report`].
+    Report,
+    /// Asks the node about its copies of a group, or of all. Answered by [`AdminResponse::Copies`].
+    Copies(Option<GroupId>),
+    /// Forms the cluster, unless it is formed already.
+    Init,
+    /// Creates a cache. A retry may find it there already.
+    CreateCache(CacheSpec),
+    /// Drops a cache. Harmless to repeat.
+    DropCache(CacheId),
+    /// Changes a cache. Harmless to repeat.
+    AlterCache(CacheId, Alteration),
+    /// Restarts a group's unavailable partitions from the best copies left. Answered by [`AdminResponse::Recovered`].
+    Recover(GroupId),
+    /// Starts moving a node's copies away. It leaves the map when none is left. Harmless to repeat.
+    RemoveNode(NodeId),
+}
+
+/// A change to a cache.
+#[derive(Clone, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub enum Alteration {
+    /// Adds a column that may be null.
+    AddColumn(ColumnDef),
+    /// Indexes the column with this name.
+    AddIndex(String),
+    /// Drops the index of the column with this name.
+    DropIndex(String),
+}
+
+/// The answer to an [`AdminRequest`].
+#[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub enum AdminResponse {
+    /// The node's view of the cluster.
+    Map {
+        /// The cluster's id.
+        cluster: u64,
+        /// The map, if it is newer than the caller's.
+        map: Option<Box<ClusterMap>>,
+        /// Whether the node holds a lease. Without one, its map may be old.
+        leased: bool,
+        /// The node's time, in microseconds since 1970.
+        time: u64,
+    },
+    /// The node's figures.
+    Report(NodeReport),
+    /// The node's copies.
+    Copies(Vec<CopyReport>),
+    /// The partitions recovered, each with the node whose copy it goes on from, or none if it starts empty.
+    Recovered(Vec<(u32, Option<NodeId>)>),
+}
+
+/// A node's figures.
+#[derive(Clone, Debug, Default, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct NodeReport {
+    /// Whether it holds a lease, without which it serves nothing.
+    pub leased: bool,
+    /// Whether it leads Raft.
+    pub leader: bool,
+    /// Modules that it has received since it started.
+    pub modules_received: u64,
+    /// The memory that it counts as used.
+    pub memory_bytes: u64,
+    /// Its `--max-memory`.
+    pub memory_bytes_max: u64,
+    /// What its disk still has room for.
+    pub disk_room_bytes: u64,
+    /// When its certificate expires, in seconds since 1970.
+    pub certificate_expires: i64,
+    /// The bytes that it has received from other nodes, as QUIC counted them.
+    pub peer_bytes_received: u64,
+}
+
+/// One copy of a partition.
+#[derive(Clone, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct CopyReport {
+    /// The partition.
+    pub at: PartitionId,
+    /// The epoch and number of its last record.
+    pub last: (u64, u64),
+    /// The rows of each cache.
+    pub rows: Vec<(CacheId, u64)>,
+    /// The memory that it takes.
+    pub bytes: u64,
+    /// Snapshots taken for readers since the node started.
+    pub reads: u64,
+    /// Records committed since the node started.
+    pub writes: u64,
+}

@@ -1,0 +1,132 @@
+//! What nodes say to each other about Raft, leases and replication.
+
+use std::sync::Arc;
+
+use wasmgrid_model::{Change, NodeId, PartitionId, Record};
+
+/// A request that only a node may send.
+#[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub enum PeerRequest {
+    /// Asks who is there. Answered by [`PeerResponse::Hello`].
+    Hello,
+    /// Tells the lowest-named node to found the cluster.
+    Found,
+    /// One of openraft's calls, as JSON. Answered by [`PeerResponse::Raft`].
+    Raft(String),
+    /// Asks the leader to commit a command, given as JSON. Answered by [`PeerResponse::Applied`].
+    Propose {
+        /// The command.
+        command: String,
+        /// Whether a node that is not the leader should pass it on.
+        forward: bool,
+    },
+    /// Asks the leader for a lease. Answered by [`PeerResponse::Lease`].
+    Renew {
+        /// Who asks.
+        node: NodeId,
+        /// Its room.
+        room: Room,
+    },
+    /// Does nothing, which shows that the receiver has reached the sender's map.
+    Ping,
+    /// Records for backups. Answered by [`PeerResponse::Held`].
+    Replicate(Vec<Append>),
+    /// Asks a primary for a copy. Answered by [`PeerResponse::Rows`], then [`PeerResponse::Copied`].
+    Fetch(Joining),
+    /// Tells a primary that the copy up to this record is stored, and the log can follow.
+    Follow(Joining, u64),
+    /// Asks a primary how far it has committed. Answered by [`PeerResponse::CommitPoint`].
+    CommitPoint(PartitionId),
+}
+
+/// The answer to a [`PeerRequest`].
+#[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub enum PeerResponse {
+    /// Who is there.
+    Hello {
+        /// Its id.
+        node: NodeId,
+        /// Its name.
+        name: String,
+        /// The cluster that it is bound to.
+        cluster: Option<u64>,
+    },
+    /// openraft's answer, as JSON.
+    Raft(String),
+    /// The command was applied at this index.
+    Applied(u64),
+    /// The leader's answer to a renewal.
+    Lease(Lease),
+    /// What the backup holds.
+    Held {
+        /// For each [`Append`], the last record that it holds, or none if it refused.
+        last: Vec<Option<u64>>,
+        /// Its room.
+        room: Room,
+    },
+    /// Some rows of a copy.
+    Rows(Change),
+    /// The end of a copy.
+    Copied {
+        /// The epoch and number of the last record in it.
+        last: (u64, u64),
+        /// The answers that it remembers, in the form that checkpoints hold.
+        answers: Vec<u8>,
+    },
+    /// How far the primary has committed.
+    CommitPoint {
+        /// Its epoch.
+        epoch: u64,
+        /// The last record committed.
+        seq: u64,
+    },
+}
+
+/// The leader's answer to a renewal.
+#[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub enum Lease {
+    /// Valid once the node has applied this index.
+    Granted {
+        /// The leader's read index.
+        index: u64,
+        /// The nodes that are short of room.
+        tight: Vec<(NodeId, Room)>,
+    },
+    /// The node is down, and must commit that it is up first.
+    Down,
+}
+
+/// How much more a node can take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct Room {
+    /// In memory.
+    pub memory_bytes: u64,
+    /// On disk.
+    pub disk_bytes: u64,
+}
+
+/// A run of a partition's log, from its primary.
+#[derive(Clone, Debug, PartialEq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct Append {
+    /// The partition.
+    pub at: PartitionId,
+    /// The primary's epoch.
+    pub epoch: u64,
+    /// The last record that the primary has committed.
+    pub committed: u64,
+    /// Whether `records` is all of the primary's log past `committed`, so that the backup can make its own equal.
+    pub whole: bool,
+    /// The records, without gaps.
+    pub records: Vec<Arc<Record>>,
+}
+
+/// A node that is getting a copy of a partition.
+#[derive(Clone, Copy, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct Joining {
+    /// The partition.
+    pub at: PartitionId,
+    /// The epoch in which it began.
+    pub epoch: u64,
+    /// The node.
+    pub node: NodeId,
+}

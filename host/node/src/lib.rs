@@ -1,0 +1,1 @@
+//! A wasmgrid node: puts the parts together and serves requests.

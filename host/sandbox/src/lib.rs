@@ -1,0 +1,1 @@
+//! Runs jobs: wasmtime, the module cache, limits and host functions.

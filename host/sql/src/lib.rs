@@ -1,0 +1,1 @@
+//! SQL over the grid, on DataFusion.

@@ -1,0 +1,1 @@
+//! A partition's columns, indexes and snapshots.

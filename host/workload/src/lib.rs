@@ -1,0 +1,1 @@
+//! The reference workload, for the demo, tests and benchmarks.
