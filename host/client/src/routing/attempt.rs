@@ -1,0 +1,150 @@
+//! One attempt at a request, and the watch that is kept on its node.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{Stream, TryStreamExt, stream};
+use tokio::time::{Instant, sleep};
+use wasmgrid_model::{ClusterMap, Error, Member, NodeId, PartitionId, Result, WriteId};
+use wasmgrid_net::message::{Request, Response};
+use wasmgrid_net::{Call, Lane, Target};
+
+use super::{POLL_EVERY, Stamp};
+use crate::Grid;
+
+/// Where one attempt goes. Keep it beside a [`Call`] to read that with [`Attempt::next`].
+#[derive(Clone)]
+pub struct Attempt {
+    pub(super) grid: Grid,
+    /// The map by which the node was picked, and so one that has it.
+    pub(super) map: Arc<ClusterMap>,
+    pub(super) node: NodeId,
+    pub(super) stamp: Stamp,
+}
+
+/// How long to bear with a silent node.
+#[derive(Clone, Copy)]
+pub(super) struct Patience {
+    /// The silence after which the map is polled.
+    pub(super) slow: Duration,
+    /// The silence after which the attempt fails.
+    pub(super) limit: Duration,
+    /// A partition that the node must go on leading.
+    pub(super) leading: Option<PartitionId>,
+}
+
+impl Attempt {
+    /// The node.
+    pub fn member(&self) -> &Member {
+        &self.map.members[&self.node]
+    }
+
+    /// The map by which the node was picked.
+    pub fn map(&self) -> &Arc<ClusterMap> {
+        &self.map
+    }
+
+    /// The node, for the pool.
+    pub fn target(&self) -> Target<'_> {
+        Target::member(self.member(), self.map.index)
+    }
+
+    /// The id to send with a write, under a policy that writes. It is the same on every attempt that needs it to be.
+    pub fn write_id(&self) -> WriteId {
+        self.stamp.id()
+    }
+
+    /// Sends a request that has one answer.
+    pub async fn call(&self, request: impl Into<Request>) -> Result<Response> {
+        self.grid.pool().call(self.target(), request).await
+    }
+
+    /// Sends a request that has many answers.
+    pub async fn open(&self, request: impl Into<Request>, lane: Lane) -> Result<Call> {
+        self.grid.pool().open(self.target(), request, lane).await
+    }
+
+    /// As [`Attempt::open`], as a stream.
+    pub fn responses(self, request: Request, lane: Lane) -> impl Stream<Item = Result<Response>> + Send + 'static {
+        let answers = |call: Call| {
+            stream::try_unfold(call, |mut call| async move { Ok(call.next().await?.map(|response| (response, call))) })
+        };
+        stream::once(async move { self.open(request, lane).await.map(answers) }).try_flatten()
+    }
+
+    /// The next answer of a call that outlives its retry loop. It fails, as a read does, if the node dies or says
+    /// nothing for `running` beyond the time-out.
+    pub async fn next(&self, call: &mut Call, running: Duration) -> Result<Option<Response>> {
+        let patience = Patience::of_long_call(self.grid.timeout().saturating_add(running));
+        let answer = self.grid.watch(&self.map, self.node, patience, call.next()).await;
+        answer.map_err(|error| self.grid.tries(super::Policy::READ).give_up(error))
+    }
+}
+
+impl Patience {
+    /// A long call is often silent for a good reason, and it keeps its snapshot when its partition moves.
+    pub(super) fn of_long_call(limit: Duration) -> Self {
+        Self { slow: 5 * POLL_EVERY, limit, leading: None }
+    }
+}
+
+impl Grid {
+    /// Awaits a node's answer. A dead node sends no signal, so while it is slow the others are asked what became of it.
+    pub(super) async fn watch<T>(
+        &self,
+        map: &ClusterMap,
+        node: NodeId,
+        patience: Patience,
+        answer: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let mut answer = pin!(answer);
+        let slow = patience.slow.min(patience.limit);
+        tokio::select! {
+            biased;
+            answer = &mut answer => return answer,
+            () = sleep(slow) => {}
+        }
+        // Boxed, to keep the future of every request small.
+        let lost = Box::pin(self.lost(&map.members[&node], Patience { slow, ..patience }));
+        tokio::select! {
+            biased;
+            answer = answer => answer,
+            error = lost => Err(error),
+        }
+    }
+
+    /// Resolves once no answer from `member` can be expected.
+    async fn lost(&self, member: &Member, patience: Patience) -> Error {
+        let Member { name, address, .. } = member;
+        // Counted in ticks, not read from the clock: the time that a stream's reader is away is not the node's silence.
+        let mut silence = patience.slow;
+        loop {
+            let map = self.map();
+            let fate = match map.members.get(&member.id) {
+                Some(now) if now.incarnation != member.incarnation => Some("restarted"),
+                Some(now) if member.up && !now.up => Some("went down"),
+                None => Some("was removed"),
+                _ => patience.leading.filter(|&at| !leads(&map, member.id, at)).map(|_| "stopped being the primary"),
+            };
+            if let Some(fate) = fate {
+                return Error::unanswered(format!("node {name} at {address} {fate} before it answered"));
+            }
+            if silence >= patience.limit {
+                self.pool().reset(address);
+                return Error::unanswered(format!(
+                    "node {name} at {address} did not answer; check with `wasmgrid status` that most nodes are up"
+                ));
+            }
+            self.poll_map(POLL_EVERY, member.id);
+            let (start, tick) = (Instant::now(), POLL_EVERY.min(patience.limit - silence));
+            self.await_newer_map(map.index, start + tick).await;
+            silence += tick.min(start.elapsed());
+        }
+    }
+}
+
+fn leads(map: &ClusterMap, node: NodeId, at: PartitionId) -> bool {
+    // The node's answer says best what became of a write to a cache that was dropped.
+    map.assignment(at).map_or(true, |owners| owners.primary() == Some(node))
+}

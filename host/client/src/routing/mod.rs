@@ -1,0 +1,203 @@
+//! The one retry loop and the one fan-out, for the client and for a node that coordinates a call.
+//!
+//! Both take a closure that makes one [`Attempt`]. An error from it with [`Retry::Soon`] is retried by the newest map
+//! until the grid's time-out; any other is final.
+
+mod attempt;
+mod fan_out;
+mod tries;
+mod write_ids;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until, timeout_at};
+use wasmgrid_model::{ClusterMap, Error, ErrorKind, NodeId, PartitionId, Result, Retry};
+use wasmgrid_net::message::{Request, Response};
+
+pub use attempt::Attempt;
+use attempt::Patience;
+pub use fan_out::Piece;
+pub(crate) use fan_out::list_causes;
+use tries::Tries;
+pub(crate) use write_ids::{Stamp, WriteIds};
+
+use crate::Grid;
+
+/// How often the map is asked for while some request is slow or failing.
+const POLL_EVERY: Duration = Duration::from_millis(100);
+/// The same, once a node has said that there is a newer map.
+const POLL_BEHIND_EVERY: Duration = Duration::from_millis(4);
+
+/// Which node gets a request.
+#[derive(Clone, Copy, Debug)]
+pub enum Route {
+    /// The partition's primary.
+    Primary(PartitionId),
+    /// Any node that is up, and another after a failure.
+    Any,
+    /// This node. The request fails at once if it is down.
+    Node(NodeId),
+}
+
+/// What kind of request is being sent.
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    /// Whether it changes anything, so that an unanswered attempt leaves its outcome unknown.
+    pub writes: bool,
+    /// How long the node may work on it, beyond the grid's time-out.
+    pub running: Duration,
+}
+
+impl Policy {
+    /// A request that changes nothing.
+    pub const READ: Self = Self { writes: false, running: Duration::ZERO };
+    /// A request that changes something, and either carries a write id or is harmless to repeat.
+    pub const WRITE: Self = Self { writes: true, running: Duration::ZERO };
+
+    /// For a job or query with this time limit. It is not abandoned when its partition moves.
+    pub const fn running(self, running: Duration) -> Self {
+        Self { running, ..self }
+    }
+}
+
+impl Grid {
+    /// Makes attempts until one succeeds, one fails for good, or time is up.
+    #[doc(hidden)]
+    pub async fn retry<T, F>(&self, route: Route, policy: Policy, mut attempt: impl FnMut(Attempt) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut tries = self.tries(policy);
+        let (mut limit, mut failed) = (self.timeout().saturating_add(policy.running), NodeId::ANY);
+        let outcome = loop {
+            let map = self.map();
+            let error = match pick(&map, route, failed) {
+                Ok(node) => {
+                    let patience = match route {
+                        _ if !policy.running.is_zero() => Patience::of_long_call(limit),
+                        Route::Primary(at) => Patience { slow: POLL_EVERY, limit, leading: Some(at) },
+                        _ => Patience { slow: POLL_EVERY, limit, leading: None },
+                    };
+                    let this = Attempt { grid: self.clone(), map: map.clone(), node, stamp: tries.stamp };
+                    match self.watch(&map, node, patience, attempt(this)).await {
+                        Ok(value) => break Ok(value),
+                        Err(error) => {
+                            failed = node;
+                            name_partition(error, &map, route)
+                        }
+                    }
+                }
+                Err(error) if Box::pin(self.was_stale(&map, &error)).await => continue,
+                Err(error) => error,
+            };
+            match self.after_failure(&mut tries, error) {
+                Ok(resume) => Box::pin(self.pause(map.index, resume)).await,
+                Err(error) => break Err(error),
+            }
+            limit = tries.patience(Instant::now());
+        };
+        self.finish(policy, &tries);
+        outcome
+    }
+
+    /// Sends a request that has one answer, made anew for each attempt.
+    #[doc(hidden)]
+    pub async fn call<R: Into<Request>>(
+        &self,
+        route: Route,
+        policy: Policy,
+        mut request: impl FnMut(&Attempt) -> R,
+    ) -> Result<Response> {
+        let send = |attempt: Attempt| {
+            let request: Request = request(&attempt).into();
+            async move { attempt.call(request).await }
+        };
+        self.retry(route, policy, send).await
+    }
+
+    fn tries(&self, policy: Policy) -> Tries {
+        let now = Instant::now();
+        let stamp = if policy.writes { self.shared.ids.take(now) } else { Stamp::default() };
+        Tries::new(policy, self.timeout(), now, stamp)
+    }
+
+    /// When to make the next attempt, or the error to give up with.
+    fn after_failure(&self, tries: &mut Tries, error: Error) -> Result<Instant> {
+        if let Retry::Restamp(micros) = error.retry() {
+            self.shared.ids.set_time(micros);
+        }
+        let foreign = self.shared.follower.as_ref().and_then(|follower| follower.foreign());
+        let now = Instant::now();
+        let pause = tries.failed(error, now);
+        match foreign {
+            Some(foreign) => Err(tries.give_up(foreign)),
+            None => Ok(now + pause?),
+        }
+    }
+
+    fn finish(&self, policy: Policy, tries: &Tries) {
+        if policy.writes && tries.is_settled() {
+            self.shared.ids.give_back(tries.stamp);
+        }
+        // Requests that succeed by an old map would otherwise leave `locate` wrong for ever.
+        if self.is_behind() {
+            self.poll_map(POLL_EVERY, NodeId::ANY);
+        }
+    }
+
+    /// Whether a final error that came from `map` alone may be mended by a newer one, which is now there.
+    async fn was_stale(&self, map: &ClusterMap, error: &Error) -> bool {
+        let lost = error.retry() == Retry::No && error.kind() == ErrorKind::Unavailable;
+        lost && self.refresh().await.is_ok_and(|newest| newest.index > map.index)
+    }
+
+    fn is_behind(&self) -> bool {
+        self.shared.pool.newest_index() > self.shared.maps.borrow().index
+    }
+
+    fn poll_map(&self, gap: Duration, suspect: NodeId) {
+        if let Some(follower) = &self.shared.follower {
+            follower.poll(gap, suspect);
+        }
+    }
+
+    /// Waits between attempts, until `resume` or a map newer than `index`.
+    async fn pause(&self, index: u64, resume: Instant) {
+        self.poll_map(if self.is_behind() { POLL_BEHIND_EVERY } else { POLL_EVERY }, NodeId::ANY);
+        self.await_newer_map(index, resume).await;
+    }
+
+    async fn await_newer_map(&self, index: u64, deadline: Instant) {
+        let mut maps = self.shared.maps.clone();
+        let newer = async { maps.wait_for(|map| map.index > index).await.is_ok() };
+        // A node that is stopping sends no more maps.
+        if timeout_at(deadline, newer).await == Ok(false) {
+            sleep_until(deadline).await;
+        }
+    }
+}
+
+fn pick(map: &Arc<ClusterMap>, route: Route, failed: NodeId) -> Result<NodeId> {
+    match route {
+        Route::Primary(at) => Ok(map.primary(at)?.id),
+        Route::Node(node) if map.is_up(node) => Ok(node),
+        Route::Node(node) => Err(Error::unavailable(format!("node {} is down; start it", map.name_of(node)))),
+        Route::Any => {
+            let members = map.members.values();
+            let best =
+                members.min_by_key(|member| (!member.up, member.id == failed, member.draining, fastrand::u32(..)));
+            best.map(|member| member.id).ok_or_else(|| Error::transient("the cluster has no nodes yet; start them"))
+        }
+    }
+}
+
+/// Adds the partition to an error that is about reaching it, unless the node has named it.
+fn name_partition(error: Error, map: &ClusterMap, route: Route) -> Error {
+    match route {
+        Route::Primary(at) if error.retry() == Retry::Soon && !error.message().contains(&map.describe(at)) => {
+            error.context(map.describe(at))
+        }
+        _ => error,
+    }
+}

@@ -1,0 +1,316 @@
+//! A cache whose columns are known only at run time. The typed cache is built on it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use wasmgrid_model::{
+    CacheDef, Change, ChangeKind, ClusterMap, Error, NodeId, PartitionId, Result, Schema, partition_of,
+};
+use wasmgrid_net::message::{DataRequest, DataResponse, Response, unexpected};
+use wasmgrid_record::{Batch, Column, Value, ValueRef};
+
+use crate::Grid;
+use crate::routing::{Attempt, Piece, Policy, Route};
+
+/// A node's share of a write to many partitions is cut into messages of about this size.
+const WRITE_MESSAGE_BYTES_MAX: usize = 8 << 20;
+
+/// A cache, read and written as [`Batch`]es of columns. For a struct per row, see [`Cache`](crate::Cache).
+///
+/// Columns are given by their position in [`UntypedCache::schema`]. A handle stays with the cache that it opened: once
+/// that is dropped, its requests fail with [`ErrorKind::NotFound`](crate::ErrorKind::NotFound), even if another cache
+/// has taken the name.
+#[derive(Clone, Debug)]
+pub struct UntypedCache {
+    pub(crate) grid: Grid,
+    def: Arc<CacheDef>,
+    partitions: u32,
+}
+
+/// The answer to [`UntypedCache::get_all`].
+#[derive(Clone, Debug)]
+pub struct Found {
+    /// For each key, whether it has a row.
+    pub found: Vec<bool>,
+    /// The rows that exist, in the order of their keys.
+    pub rows: Batch,
+}
+
+/// Where a key's row lives, or would, by the client's copy of the map.
+#[derive(Clone)]
+pub struct Owners {
+    map: Arc<ClusterMap>,
+    at: PartitionId,
+}
+
+impl Grid {
+    /// Opens a cache without a type for its rows.
+    pub async fn untyped(&self, name: &str) -> Result<UntypedCache> {
+        let def = self.definition(name).await?;
+        let partitions = self.map().group(def.group)?.partition_count();
+        Ok(UntypedCache { grid: self.clone(), def, partitions })
+    }
+}
+
+impl UntypedCache {
+    /// The cache as the catalog held it when it was opened.
+    pub fn definition(&self) -> &Arc<CacheDef> {
+        &self.def
+    }
+
+    /// Its columns and key.
+    pub fn schema(&self) -> &Schema {
+        &self.def.schema
+    }
+
+    /// How many partitions its group has.
+    pub fn partition_count(&self) -> u32 {
+        self.partitions
+    }
+
+    /// The owners of a key, given as one value per key column. It makes no round trip.
+    pub fn locate(&self, key: &[Value]) -> Result<Owners> {
+        self.owners(self.key(key)?.columns[self.schema().affinity_in_key()].get(0))
+    }
+
+    /// These columns of the row with `key`, as a batch of one row, if there is such a row.
+    pub async fn get(&self, key: &[Value], columns: &[u16]) -> Result<Option<Batch>> {
+        self.get_with(columns, || self.key(key)).await
+    }
+
+    /// Looks up many keys with one message to each node that owns some. `keys` has the key columns, in key order.
+    pub async fn get_all(&self, keys: Batch, columns: &[u16]) -> Result<Found> {
+        self.schema().check_batch(&self.schema().key, &keys)?;
+        let (count, mut rows) = (keys.len(), self.schema().batch(columns)?);
+        let placed = self.place(&keys.columns[self.schema().affinity_in_key()], 0..count);
+        let numbers: Vec<u32> = placed.keys().copied().collect();
+        let shared = Arc::new((self.clone(), columns.to_vec()));
+        let ask = move |attempt: Attempt, numbers: Vec<u32>| {
+            let asked: Vec<u32> = numbers.iter().flat_map(|number| &placed[number]).copied().collect();
+            let (shared, keys) = (shared.clone(), gather(&keys, &asked));
+            stream::once(async move {
+                let found = shared.0.look_up(&attempt, &shared.1, keys).await?;
+                Ok(Piece::Whole(numbers, (asked, found)))
+            })
+        };
+        let shares: Vec<_> = self.grid.fan_out(self.def.group, numbers, Policy::READ, ask).try_collect().await?;
+
+        let mut places = vec![None; count];
+        for (asked, share) in &shares {
+            let hits = asked.iter().zip(&share.found).filter(|(_, found)| **found);
+            hits.enumerate().for_each(|(row, (&key, _))| places[key as usize] = Some((&share.rows, row)));
+        }
+        places.iter().flatten().for_each(|&(source, row)| rows.extend_from(source, row..row + 1));
+        Ok(Found { found: places.iter().map(Option::is_some).collect(), rows })
+    }
+
+    /// Puts, inserts or deletes `rows`, which hold these `columns`, with one message to each node that owns some.
+    /// Returns how many rows were written or removed.
+    ///
+    /// Each partition takes all its rows or none. If only some partitions did, the error is
+    /// [`ErrorKind::Partial`](crate::ErrorKind::Partial) and names them.
+    pub async fn write(&self, kind: ChangeKind, columns: &[u16], rows: Batch) -> Result<u64> {
+        let all = Change { cache: self.def.id, kind, columns: columns.to_vec(), rows };
+        let placed = self.place(self.affinity_cells(&all)?, 0..all.rows.len());
+        if placed.len() == 1 {
+            return self.write_with(kind, columns, || Ok(all.rows.clone())).await;
+        }
+        let mut changes = BTreeMap::new();
+        for (number, rows) in placed {
+            let change = Change { columns: all.columns.clone(), rows: gather(&all.rows, &rows), ..all };
+            change.check(&self.def)?;
+            changes.insert(number, change);
+        }
+        let numbers: Vec<u32> = changes.keys().copied().collect();
+        let send = move |attempt: Attempt, numbers: Vec<u32>| {
+            let messages = into_messages(numbers.into_iter().map(|number| (number, changes[&number].clone())));
+            stream::iter(messages)
+                .then(move |changes| send_share(attempt.clone(), changes))
+                .flat_map(stream::iter)
+                .map(Ok)
+        };
+        let written = self.grid.fan_out(self.def.group, numbers, Policy::WRITE, send);
+        written.try_fold(0, |sum, rows| async move { Ok(sum + rows) }).await
+    }
+
+    /// Deletes the row with `key`, and returns whether there was one.
+    pub async fn delete(&self, key: &[Value]) -> Result<bool> {
+        Ok(self.write_with(ChangeKind::Delete, &self.schema().key, || self.key(key)).await? > 0)
+    }
+
+    /// Looks up one key. It is made anew for a retry, which spares the first attempt a copy.
+    pub(crate) async fn get_with(&self, columns: &[u16], key: impl Fn() -> Result<Batch>) -> Result<Option<Batch>> {
+        let first = key()?;
+        let route = self.route(&first.columns[self.schema().affinity_in_key()]);
+        let mut first = Some(first);
+        let ask = |attempt: Attempt| {
+            let key = first.take().map_or_else(&key, Ok);
+            async move { self.look_up(&attempt, columns, key?).await }
+        };
+        let rows = self.grid.retry(Route::Primary(route), Policy::READ, ask).await?.rows;
+        Ok((!rows.is_empty()).then_some(rows))
+    }
+
+    /// Writes at least one row, all of one partition. They are made anew for a retry.
+    pub(crate) async fn write_with(
+        &self,
+        kind: ChangeKind,
+        columns: &[u16],
+        rows: impl Fn() -> Result<Batch>,
+    ) -> Result<u64> {
+        let change = || rows().map(|rows| Change { cache: self.def.id, kind, columns: columns.to_vec(), rows });
+        let first = change()?;
+        first.check(&self.def)?;
+        let at = self.route(first.column(self.schema().affinity).expect("a checked change has its key"));
+        let mut first = Some(first);
+        let send = |attempt: Attempt| {
+            let change = first.take().map_or_else(change, Ok);
+            async move { send_changes(&attempt, vec![(at.number, change?)]).await?.swap_remove(0) }
+        };
+        self.grid.retry(Route::Primary(at), Policy::WRITE, send).await
+    }
+
+    pub(crate) fn owners(&self, affinity: ValueRef<'_>) -> Result<Owners> {
+        let map = self.grid.map();
+        map.cache(self.def.id)?;
+        Ok(Owners { at: PartitionId::new(self.def.group, partition_of(affinity, self.partitions)), map })
+    }
+
+    /// The affinity keys of a change that may span partitions, once its shape has been checked.
+    pub(crate) fn affinity_cells<'a>(&self, change: &'a Change) -> Result<&'a Column> {
+        self.schema().check_batch(&change.columns, &change.rows)?;
+        Change { columns: change.columns.clone(), rows: change.rows.empty_like(), ..*change }.check(&self.def)?;
+        Ok(change.column(self.schema().affinity).expect("a checked change has its key"))
+    }
+
+    /// The rows of each partition that has any, in order.
+    pub(crate) fn place(&self, affinity: &Column, slice: Range<usize>) -> BTreeMap<u32, Vec<u32>> {
+        let mut rows = vec![Vec::new(); self.partitions as usize];
+        for row in slice {
+            rows[partition_of(affinity.get(row), self.partitions) as usize].push(row as u32);
+        }
+        (0..).zip(rows).filter(|(_, rows)| !rows.is_empty()).collect()
+    }
+
+    fn route(&self, affinity: &Column) -> PartitionId {
+        PartitionId::new(self.def.group, partition_of(affinity.get(0), self.partitions))
+    }
+
+    fn key(&self, key: &[Value]) -> Result<Batch> {
+        let (schema, name) = (self.schema(), &self.def.name);
+        if key.len() != schema.key.len() {
+            let columns: Vec<&str> = schema.key.iter().map(|&at| &*schema.column(at).name).collect();
+            let columns = columns.join(", ");
+            return Err(Error::refused(format!(
+                "the key of `{name}` is ({columns}); give one value for each, in order"
+            )));
+        }
+        let mut batch = schema.batch(&schema.key)?;
+        for ((cells, value), &at) in batch.columns.iter_mut().zip(key).zip(&schema.key) {
+            let pushed = match value {
+                Value::Null => Err(Error::refused("it cannot be null")),
+                value => cells.push(value.as_ref()).map_err(Error::from),
+            };
+            pushed
+                .map_err(|error| error.context(format_args!("key column `{}` of `{name}`", schema.column(at).name)))?;
+        }
+        Ok(batch)
+    }
+
+    async fn look_up(&self, attempt: &Attempt, columns: &[u16], keys: Batch) -> Result<Found> {
+        if columns.is_empty() {
+            return Err(Error::refused("ask for at least one column"));
+        }
+        let count = keys.len();
+        let request = DataRequest::Get { cache: self.def.id, columns: columns.to_vec(), keys };
+        let Response::Data(DataResponse::Found { found, rows }) = attempt.call(request).await? else {
+            return Err(unexpected());
+        };
+        self.schema().check_batch(columns, &rows)?;
+        if found.len() != count || found.iter().filter(|&&found| found).count() != rows.len() {
+            return Err(unexpected());
+        }
+        Ok(Found { found, rows })
+    }
+}
+
+impl Owners {
+    /// The partition's number in its group.
+    pub fn partition(&self) -> u32 {
+        self.at.number
+    }
+
+    /// The name of the node that leads the partition, unless every copy is lost.
+    pub fn primary(&self) -> Option<&str> {
+        self.nodes().first().map(|&node| self.map.name_of(node))
+    }
+
+    /// The names of the other nodes that hold an up-to-date copy.
+    pub fn backups(&self) -> Vec<&str> {
+        self.nodes().iter().skip(1).map(|&node| self.map.name_of(node)).collect()
+    }
+
+    fn nodes(&self) -> &[NodeId] {
+        self.map.assignment(self.at).map_or(&[], |owners| &owners.in_sync)
+    }
+}
+
+impl PartialEq for Owners {
+    /// Partitions of different groups differ, even when the same nodes happen to hold them.
+    fn eq(&self, other: &Self) -> bool {
+        self.at == other.at && self.nodes() == other.nodes()
+    }
+}
+
+impl fmt::Debug for Owners {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Owners");
+        fields.field("partition", &self.partition()).field("primary", &self.primary());
+        fields.field("backups", &self.backups()).finish()
+    }
+}
+
+fn gather(source: &Batch, rows: &[u32]) -> Batch {
+    let mut batch = source.empty_like();
+    batch.gather_from(source, rows);
+    batch
+}
+
+fn into_messages(changes: impl Iterator<Item = (u32, Change)>) -> Vec<Vec<(u32, Change)>> {
+    let (mut messages, mut bytes) = (Vec::<Vec<_>>::new(), 0);
+    for (number, change) in changes {
+        bytes += change.rows.bytes();
+        match messages.last_mut() {
+            Some(last) if bytes <= WRITE_MESSAGE_BYTES_MAX => last.push((number, change)),
+            _ => {
+                bytes = change.rows.bytes();
+                messages.push(vec![(number, change)]);
+            }
+        }
+    }
+    messages
+}
+
+/// Returns an outcome for each change.
+async fn send_changes(attempt: &Attempt, changes: Vec<(u32, Change)>) -> Result<Vec<Result<u64>>> {
+    let count = changes.len();
+    match attempt.call(DataRequest::Write { id: attempt.write_id(), changes }).await? {
+        Response::Data(DataResponse::Written(outcomes)) if outcomes.len() == count => Ok(outcomes),
+        _ => Err(unexpected().with_kind(wasmgrid_model::ErrorKind::OutcomeUnknown)),
+    }
+}
+
+async fn send_share(attempt: Attempt, changes: Vec<(u32, Change)>) -> Vec<Piece<u64>> {
+    let numbers: Vec<u32> = changes.iter().map(|(number, _)| *number).collect();
+    let piece = |(number, outcome)| match outcome {
+        Ok(rows) => Piece::Whole(vec![number], rows),
+        Err(error) => Piece::Failed(vec![number], error),
+    };
+    match send_changes(&attempt, changes).await {
+        Ok(outcomes) => numbers.into_iter().zip(outcomes).map(piece).collect(),
+        Err(error) => vec![Piece::Failed(numbers, error)],
+    }
+}
