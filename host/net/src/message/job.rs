@@ -1,15 +1,258 @@
-//! Jobs and their modules.
+//! Jobs, their modules, and the list of running calls.
 
-/// A request about jobs.
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use wasmgrid_model::{Error, GroupId, NodeId, WriteId};
+use wasmgrid_record::Column;
+
+use crate::Role;
+
+/// The size of a module.
+pub const MODULE_BYTES_MAX: usize = 8 << 20;
+/// The size of a call's arguments, as JSON.
+pub const ARGS_BYTES_MAX: usize = 4 << 20;
+/// The longest time limit that a call may ask for.
+pub const JOB_TIMEOUT_MAX: Duration = Duration::from_secs(24 * 3600);
+
+/// A request about jobs. Any that names a module may first be answered by [`JobResponse::SendModule`],
+/// and any that runs a job by [`JobResponse::Log`].
 #[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub enum JobRequest {
-    /// Lists the running calls.
+    /// Asks what a module exports. Answered by [`JobResponse::Jobs`].
+    Describe(ModuleHash),
+    /// The bytes that [`JobResponse::SendModule`] asked for. Answered by `Done`.
+    Module(Vec<u8>),
+    /// Runs a job once, on the primary of its scope. Answered by one [`JobResponse::Part`].
+    Run {
+        /// What to run.
+        call: JobCall,
+        /// The partition.
+        partition: u32,
+        /// The affinity key that narrows the scope, as one cell.
+        key: Option<Column>,
+        /// Present if the job writes, and the same on every attempt.
+        write: Option<WriteId>,
+        /// Whether a job with a `reduce` also runs that and its `finish`.
+        finish: bool,
+    },
+    /// Runs a job on the primary of these partitions. Answered by [`JobResponse::Part`]s and
+    /// [`JobResponse::Failed`]s that cover them, then `Done`.
+    Cover {
+        /// What to run.
+        call: JobCall,
+        /// The partitions.
+        partitions: Vec<u32>,
+        /// Whether each partition is a scope of its own.
+        each: bool,
+        /// Present if the job writes, and the same on every attempt.
+        write: Option<WriteId>,
+        /// Whether the node may reduce its results to one.
+        reduce: bool,
+    },
+    /// Asks any node to run a job over the whole group and to reduce the results. Answered by one
+    /// [`JobResponse::Part`], which lists no partitions.
+    Coordinate {
+        /// What to run.
+        call: JobCall,
+        /// Whether each partition is a scope of its own.
+        each: bool,
+        /// Present if the job writes, and the same on every attempt.
+        write: Option<WriteId>,
+        /// Whether the answer lists the nodes, which makes it grow with the cluster.
+        list_nodes: bool,
+    },
+    /// Lists the node's running calls. Answered by [`JobResponse::Calls`].
     List,
+    /// Stops a call on this node. Answered by [`JobResponse::Cancelled`].
+    Cancel(CallId),
 }
 
 /// The answer to a [`JobRequest`].
 #[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub enum JobResponse {
+    /// The node lacks the module. The call goes on once [`JobRequest::Module`] has brought it.
+    SendModule,
+    /// What the module exports.
+    Jobs(Vec<JobInfo>),
     /// A line that the job logged.
-    Log(String),
+    Log(LogLine),
+    /// A result.
+    Part(JobPart),
+    /// These partitions have no result.
+    Failed(Vec<u32>, Error),
+    /// The running calls.
+    Calls(Vec<CallInfo>),
+    /// Whether the call was running there.
+    Cancelled(bool),
+}
+
+/// The SHA-256 of a module's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct ModuleHash(pub [u8; 32]);
+
+/// Names a job or query on every node that works on it. It is random, and written as 16 hexadecimal digits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct CallId(pub u64);
+
+/// A job, its arguments and its limits.
+#[derive(Clone, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct JobCall {
+    /// The call.
+    pub id: CallId,
+    /// The module.
+    pub module: ModuleHash,
+    /// The job's name in the module.
+    pub job: String,
+    /// The group that it runs over.
+    pub group: GroupId,
+    /// Its arguments, as JSON.
+    pub args: String,
+    /// How long a node may work on it, once it has the module.
+    pub timeout_micros: u64,
+    /// The memory that each instance may take.
+    pub memory_bytes: u64,
+}
+
+/// One job of a module.
+#[derive(Clone, Debug, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct JobInfo {
+    /// Its name.
+    pub name: String,
+    /// Whether it takes a transaction.
+    pub writes: bool,
+    /// Whether it has a `reduce`.
+    pub reduces: bool,
+}
+
+/// A line that a job logged.
+#[derive(Clone, Debug, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct LogLine {
+    /// The name of the node that it ran on.
+    pub node: String,
+    /// What it said. This may hold any character, so escape it for a terminal.
+    pub text: String,
+}
+
+/// A job's result for some partitions.
+#[derive(Clone, Debug, Default, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct JobPart {
+    /// The result, as JSON.
+    pub result: String,
+    /// The partitions that it covers.
+    pub partitions: Vec<u32>,
+    /// The nodes that it was computed on.
+    pub nodes: Vec<NodeId>,
+    /// The rows that crossed into the sandbox.
+    pub rows_read: u64,
+    /// Their size.
+    pub bytes_read: u64,
+}
+
+/// A job or query that a node is working on.
+#[derive(Clone, Debug, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct CallInfo {
+    /// Its id.
+    pub id: CallId,
+    /// Whether it is a job or a query.
+    pub kind: CallKind,
+    /// The job's name, or the start of the query.
+    pub what: String,
+    /// How long it has run there.
+    pub elapsed_micros: u64,
+}
+
+/// What a call is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub enum CallKind {
+    /// A job.
+    Job,
+    /// A SQL query.
+    Query,
+}
+
+impl JobRequest {
+    /// The least role that may send it. A node runs a job that writes only for a request that needs a writer.
+    pub fn role_needed(&self) -> Role {
+        match self {
+            Self::Run { write: Some(_), .. }
+            | Self::Cover { write: Some(_), .. }
+            | Self::Coordinate { write: Some(_), .. }
+            | Self::Cancel(_) => Role::Writer,
+            _ => Role::Reader,
+        }
+    }
+}
+
+impl JobCall {
+    /// Its time limit.
+    pub fn timeout(&self) -> Duration {
+        Duration::from_micros(self.timeout_micros)
+    }
+
+    /// Refuses a call whose arguments or time limit are past their limits.
+    pub fn check(&self) -> Result<(), Error> {
+        if self.args.len() > ARGS_BYTES_MAX {
+            return Err(Error::refused(format!(
+                "the arguments are larger than the limit of {} MiB; put the data in a cache",
+                ARGS_BYTES_MAX >> 20
+            )));
+        }
+        if self.timeout() > JOB_TIMEOUT_MAX {
+            return Err(Error::refused(format!("a job's time limit is at most {JOB_TIMEOUT_MAX:?}")));
+        }
+        Ok(())
+    }
+}
+
+impl ModuleHash {
+    /// The hash of a module, unless it is too large.
+    pub fn of(bytes: &[u8]) -> Result<Self, Error> {
+        if bytes.len() > MODULE_BYTES_MAX {
+            return Err(Error::refused(format!(
+                "the component is larger than the limit of {} MiB; build it optimised and stripped, as `wasmgrid job build` does",
+                MODULE_BYTES_MAX >> 20
+            )));
+        }
+        let digest = ring::digest::digest(&ring::digest::SHA256, bytes);
+        Ok(Self(digest.as_ref().try_into().expect("SHA-256 has 32 bytes")))
+    }
+}
+
+impl fmt::Display for ModuleHash {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+impl CallId {
+    /// A new id.
+    pub fn random() -> Self {
+        Self(fastrand::u64(..))
+    }
+}
+
+impl fmt::Display for CallId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl FromStr for CallId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let id = u64::from_str_radix(text, 16).map(Self);
+        id.map_err(|_| Error::refused(format!("{text:?} is not a call's id; `wasmgrid ps` lists them")))
+    }
+}
+
+impl fmt::Display for CallKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Job => "job",
+            Self::Query => "query",
+        })
+    }
 }

@@ -1,0 +1,203 @@
+//! One call of a job, and its results.
+
+use std::sync::Arc;
+
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use ring::digest::{SHA256, digest};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use wasmgrid_model::limits::REQUEST_ID_BYTES_MAX;
+use wasmgrid_model::{ClusterMap, Error, ErrorKind, Group, PartitionId, Result, WriteId};
+use wasmgrid_net::message::{CallId, JobCall, JobInfo, JobPart, JobRequest};
+use wasmgrid_record::Column;
+
+use super::{Compute, Dispatch, Job, Scope};
+use crate::routing::Route;
+
+/// A call that has not started. Ask for its one result with [`Call::reduce`], or for each with [`Call::parts`].
+#[derive(Debug)]
+#[must_use = "a call runs only when its result is asked for"]
+pub struct Call {
+    compute: Compute,
+    scope: Scope,
+    job: Job,
+    args: Result<String>,
+}
+
+/// A job's result, with where it came from.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Part<T> {
+    /// What the job returned.
+    pub result: T,
+    /// The names of the nodes that it ran on.
+    pub nodes: Vec<String>,
+    /// The partitions that the result covers.
+    pub partitions: Vec<u32>,
+    /// The rows that the job read.
+    pub rows_read: u64,
+    /// The size of the columns that it read of them.
+    pub bytes_read: u64,
+}
+
+/// Where in its group a call goes.
+struct Place {
+    group: Arc<Group>,
+    /// The partition, unless the call covers them all.
+    partition: Option<u32>,
+    key: Option<Column>,
+}
+
+impl Call {
+    pub(super) fn new(compute: Compute, scope: Scope, job: Job, args: &(impl Serialize + ?Sized)) -> Self {
+        let args = serde_json::to_string(args)
+            .map_err(|error| Error::refused(format!("the arguments cannot be written as JSON: {error}")));
+        Self { compute, scope, job, args }
+    }
+
+    /// Whether the job writes, and whether it has a `reduce`. This does not run it.
+    pub async fn describe(&self) -> Result<&JobInfo> {
+        let place = self.compute.grid.resolve(|map| self.place(map)).await?;
+        self.job.info(&self.compute.grid, place.route()).await
+    }
+
+    /// Runs the job, and returns one value: its results, merged in the cluster by its `reduce` and `finish`.
+    ///
+    /// A job with no `reduce` is refused unless it runs for one key or partition.
+    pub async fn reduce<T: DeserializeOwned>(self) -> Result<T> {
+        let (dispatch, place) = self.prepare(true).await?;
+        parse(&self.run_to_one(&dispatch, &place, false).await?.result, dispatch.writes)
+    }
+
+    /// As [`Call::reduce`], with the nodes and partitions that the value covers and how much the job read.
+    pub async fn reduce_in_detail<T: DeserializeOwned>(self) -> Result<Part<T>> {
+        let (dispatch, place) = self.prepare(true).await?;
+        let mut part = self.run_to_one(&dispatch, &place, true).await?;
+        if place.partition.is_none() {
+            part.partitions = (0..place.group.partition_count()).collect();
+        }
+        Part::new(part, &dispatch)
+    }
+
+    /// Runs the job without its `reduce`, and yields a result for each node, partition or key as it finishes.
+    ///
+    /// The results cover each partition once, so after a failure one node may give two. An error is the last item.
+    pub fn parts<T: DeserializeOwned + Send + 'static>(self) -> BoxStream<'static, Result<Part<T>>> {
+        let start = async move {
+            let (dispatch, place) = self.prepare(false).await?;
+            let each = self.scope == Scope::EachPartition;
+            let parts = match place.partition {
+                Some(partition) => stream::iter([place.run(&dispatch, partition, false).await]).boxed(),
+                None => dispatch.clone().cover(place.group.partition_count(), each, false),
+            };
+            Ok::<_, Error>(parts.map(move |part| Part::new(part?, &dispatch)))
+        };
+        stream::once(start).try_flatten().boxed()
+    }
+
+    async fn run_to_one(&self, dispatch: &Dispatch, place: &Place, list_nodes: bool) -> Result<JobPart> {
+        let each = self.scope == Scope::EachPartition;
+        match place.partition {
+            Some(partition) => place.run(dispatch, partition, true).await,
+            None => {
+                dispatch.send(Route::Any, |call, write| JobRequest::Coordinate { call, each, write, list_nodes }).await
+            }
+        }
+    }
+
+    async fn prepare(&self, reduce: bool) -> Result<(Dispatch, Place)> {
+        let Compute { grid, timeout, memory_bytes, request_id, on_log, .. } = &self.compute;
+        let place = grid.resolve(|map| self.place(map)).await?;
+        let info = self.job.info(grid, place.route()).await?;
+        let call = JobCall {
+            id: CallId::random(),
+            module: self.job.module.hash(),
+            job: info.name.clone(),
+            group: place.group.id,
+            args: self.args.clone()?,
+            timeout_micros: timeout.as_micros().try_into().unwrap_or(u64::MAX),
+            memory_bytes: *memory_bytes,
+        };
+        call.check()?;
+        let chosen_id = match request_id {
+            _ if !info.writes => None,
+            Some(id) => Some(chosen_id(id, &call, place.key.as_ref())?),
+            // Another coordinator may have to repeat the call later than an automatic id is remembered.
+            None if reduce && place.partition.is_none() => Some(chosen_id(&random_id(), &call, None)?),
+            None => None,
+        };
+        let source = self.job.module.bytes().clone();
+        Ok((
+            Dispatch { grid: grid.clone(), call, source, writes: info.writes, chosen_id, on_log: on_log.clone() },
+            place,
+        ))
+    }
+
+    fn place(&self, map: &ClusterMap) -> Result<Place> {
+        let group = map.common_group(&self.compute.caches)?.clone();
+        let (partition, key) = match &self.scope {
+            Scope::Broadcast | Scope::EachPartition => (None, None),
+            Scope::Partition(number) => (Some(group.assignment(*number).map(|_| *number)?), None),
+            Scope::AffinityKey(value) => {
+                let column = map.cache_named(&self.compute.caches[0])?.schema.affinity_column();
+                let mut key = Column::with_capacity(column.ty, 1);
+                key.push(value.as_ref())
+                    .map_err(|error| Error::from(error).context(format_args!("the affinity key `{}`", column.name)))?;
+                (Some(group.locate(key.get(0)).number), Some(key))
+            }
+        };
+        Ok(Place { group, partition, key })
+    }
+}
+
+impl Place {
+    fn route(&self) -> Route {
+        self.partition.map_or(Route::Any, |number| Route::Primary(PartitionId::new(self.group.id, number)))
+    }
+
+    async fn run(&self, dispatch: &Dispatch, partition: u32, finish: bool) -> Result<JobPart> {
+        let request = |call, write| JobRequest::Run { call, partition, key: self.key.clone(), write, finish };
+        dispatch.send(self.route(), request).await
+    }
+}
+
+impl<T: DeserializeOwned> Part<T> {
+    fn new(part: JobPart, dispatch: &Dispatch) -> Result<Self> {
+        let JobPart { result, partitions, nodes, rows_read, bytes_read } = part;
+        let map = dispatch.grid.map();
+        let mut nodes: Vec<String> = nodes.into_iter().map(|node| map.name_of(node).to_owned()).collect();
+        nodes.sort_unstable();
+        Ok(Self { result: parse(&result, dispatch.writes)?, nodes, partitions, rows_read, bytes_read })
+    }
+}
+
+fn parse<T: DeserializeOwned>(result: &str, written: bool) -> Result<T> {
+    serde_json::from_str(result).map_err(|error| {
+        let cause = format!("its result is not a {}: {error}", std::any::type_name::<T>());
+        if written {
+            return Error::new(ErrorKind::Partial, format!("the job's writes were applied, but {cause}"));
+        }
+        Error::refused(format!("the job ran, but {cause}"))
+    })
+}
+
+/// The id under which a partition remembers this call.
+fn chosen_id(id: &str, call: &JobCall, key: Option<&Column>) -> Result<WriteId> {
+    if !(1..=REQUEST_ID_BYTES_MAX).contains(&id.len()) {
+        return Err(Error::refused(format!("a request id has 1 to {REQUEST_ID_BYTES_MAX} bytes, not {}", id.len())));
+    }
+    // One id may serve many keys, whether or not they share a partition.
+    let id = key.map_or_else(|| id.to_owned(), |key| format!("{id} {:016x}", hash(&key.get(0).to_string())));
+    // The module is left out, so that a call which a bug stopped half way can be finished by the corrected code.
+    Ok(WriteId::Chosen { id, fingerprint: hash(&format!("{} {}", call.job, call.args)) })
+}
+
+fn hash(text: &str) -> u64 {
+    u64::from_le_bytes(*digest(&SHA256, text.as_bytes()).as_ref().first_chunk().expect("SHA-256 has 32 bytes"))
+}
+
+fn random_id() -> String {
+    let random = ring::rand::generate(&ring::rand::SystemRandom::new());
+    format!("{:032x}", u128::from_le_bytes(random.expect("TLS has used the system's random source").expose()))
+}

@@ -1,0 +1,138 @@
+//! Sending a call to its nodes, for clients and for the node that coordinates one.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::stream::{self, BoxStream};
+use futures::{Stream, TryStreamExt};
+use wasmgrid_model::{Result, WriteId};
+use wasmgrid_net::message::{JobCall, JobPart, JobRequest, JobResponse, Response, unexpected};
+use wasmgrid_net::{Call, Lane};
+
+use super::OnLog;
+use crate::Grid;
+use crate::routing::{Attempt, Piece, Policy, Route};
+
+/// How long a node may take to fetch and compile a module. It gives up sooner by itself.
+pub(super) const MODULE_PATIENCE: Duration = Duration::from_secs(90);
+
+/// A call that is ready to be sent.
+#[derive(Clone)]
+pub struct Dispatch {
+    /// The cluster.
+    pub grid: Grid,
+    /// What to run.
+    pub call: JobCall,
+    /// The module, for a node that asks.
+    pub source: Arc<[u8]>,
+    /// Whether the job writes.
+    pub writes: bool,
+    /// The write's id, unless the retry loop is to make one.
+    pub chosen_id: Option<WriteId>,
+    /// Takes the job's log lines.
+    pub on_log: Option<OnLog>,
+}
+
+/// One request to one node. It answers the node's asking for the module, and passes log lines on.
+pub(super) struct Exchange {
+    attempt: Attempt,
+    call: Call,
+    source: Arc<[u8]>,
+    on_log: Option<OnLog>,
+}
+
+impl Dispatch {
+    /// Runs the job over every partition of a group that has `partitions`, and yields results as they come.
+    pub fn cover(self, partitions: u32, each: bool, reduce: bool) -> BoxStream<'static, Result<JobPart>> {
+        // Unreduced results can be many, so a slow reader must be able to hold the node back.
+        let lane = if each && !reduce { Lane::Own } else { Lane::Shared };
+        let (grid, group, policy) = (self.grid.clone(), self.call.group, self.policy());
+        grid.fan_out(group, 0..partitions, policy, move |attempt, partitions| {
+            let write = self.write_id(&attempt);
+            let request = JobRequest::Cover { call: self.call.clone(), partitions, each, write, reduce };
+            let (source, on_log) = (self.source.clone(), self.on_log.clone());
+            stream::once(async move { Exchange::open(attempt, request, lane, &source, &on_log).await })
+                .map_ok(Exchange::pieces)
+                .try_flatten()
+        })
+    }
+
+    /// Sends a request that has one result, made anew for each attempt.
+    pub(super) async fn send(
+        &self,
+        route: Route,
+        request: impl Fn(JobCall, Option<WriteId>) -> JobRequest,
+    ) -> Result<JobPart> {
+        let ask = |attempt: Attempt| {
+            let request = request(self.call.clone(), self.write_id(&attempt));
+            async move {
+                match Exchange::open(attempt, request, Lane::Shared, &self.source, &self.on_log).await?.answer().await?
+                {
+                    JobResponse::Part(part) => Ok(part),
+                    _ => Err(unexpected()),
+                }
+            }
+        };
+        self.grid.retry(route, self.policy(), ask).await
+    }
+
+    fn policy(&self) -> Policy {
+        // A coordinator gives its `reduce` the time limit anew.
+        Policy { writes: self.writes, running: 2 * self.call.timeout() + MODULE_PATIENCE }
+    }
+
+    fn write_id(&self, attempt: &Attempt) -> Option<WriteId> {
+        self.writes.then(|| self.chosen_id.clone().unwrap_or_else(|| attempt.write_id()))
+    }
+}
+
+impl Exchange {
+    pub(super) async fn open(
+        attempt: Attempt,
+        request: JobRequest,
+        lane: Lane,
+        source: &Arc<[u8]>,
+        on_log: &Option<OnLog>,
+    ) -> Result<Self> {
+        let call = attempt.open(request, lane).await?;
+        Ok(Self { attempt, call, source: source.clone(), on_log: on_log.clone() })
+    }
+
+    /// The one answer that the request has.
+    pub(super) async fn answer(mut self) -> Result<JobResponse> {
+        self.next().await?.ok_or_else(unexpected)
+    }
+
+    fn pieces(self) -> impl Stream<Item = Result<Piece<JobPart>>> {
+        stream::try_unfold(self, |mut exchange| async move {
+            let piece = match exchange.next().await? {
+                Some(JobResponse::Part(part)) => Piece::Whole(part.partitions.clone(), part),
+                Some(JobResponse::Failed(partitions, error)) => Piece::Failed(partitions, error),
+                Some(_) => return Err(unexpected()),
+                None => return Ok(None),
+            };
+            Ok(Some((piece, exchange)))
+        })
+    }
+
+    async fn next(&mut self) -> Result<Option<JobResponse>> {
+        loop {
+            let response = match self.call.next().await? {
+                Some(Response::Job(response)) => *response,
+                Some(Response::Done) | None => return Ok(None),
+                Some(_) => return Err(unexpected()),
+            };
+            match response {
+                JobResponse::SendModule => {
+                    Box::pin(self.attempt.call(JobRequest::Module(self.source.to_vec()))).await?;
+                }
+                JobResponse::Log(line) => {
+                    if let Some(on_log) = &self.on_log {
+                        on_log(line);
+                    }
+                }
+                response => return Ok(Some(response)),
+            }
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Listing and cancelling the jobs and queries that are running.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use wasmgrid_model::{Error, Member, Result};
+use wasmgrid_net::message::{CallId, CallInfo, CallKind, JobRequest, JobResponse, Response, unexpected};
+
+use crate::Grid;
+use crate::routing::{Policy, Route};
+
+/// A job or query, as [`Grid::running_calls`] found it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RunningCall {
+    /// What [`Grid::cancel`] takes.
+    pub id: CallId,
+    /// Whether it is a job or a query.
+    pub kind: CallKind,
+    /// The job's name, or the start of the query.
+    pub what: String,
+    /// The names of the nodes that work on it.
+    pub nodes: Vec<String>,
+    /// The longest that one of them has.
+    pub elapsed: Duration,
+}
+
+impl Grid {
+    /// The jobs and queries that are running or queued on any node that is up, the oldest first.
+    pub async fn running_calls(&self) -> Result<Vec<RunningCall>> {
+        let mut calls = BTreeMap::new();
+        for (node, response) in self.ask_every_node(|| JobRequest::List).await? {
+            let JobResponse::Calls(pieces) = response else { return Err(unexpected()) };
+            for CallInfo { id, kind, what, elapsed_micros } in pieces {
+                let new = RunningCall { id, kind, what, nodes: Vec::new(), elapsed: Duration::ZERO };
+                let call = calls.entry(id).or_insert(new);
+                call.nodes.push(node.clone());
+                call.nodes.sort_unstable();
+                call.elapsed = call.elapsed.max(Duration::from_micros(elapsed_micros));
+            }
+        }
+        let mut calls: Vec<RunningCall> = calls.into_values().collect();
+        calls.sort_by_key(|call| Reverse(call.elapsed));
+        Ok(calls)
+    }
+
+    /// Stops a job or query on every node. It needs a writer's credentials.
+    pub async fn cancel(&self, id: CallId) -> Result<()> {
+        let answers = self.ask_every_node(|| JobRequest::Cancel(id)).await?;
+        if answers.iter().any(|(_, answer)| matches!(answer, JobResponse::Cancelled(true))) {
+            return Ok(());
+        }
+        Err(Error::not_found(format!("no call {id} is running; it may have ended. `wasmgrid ps` lists those that are")))
+    }
+
+    /// The name and answer of each node that is up.
+    async fn ask_every_node(&self, request: impl Fn() -> JobRequest) -> Result<Vec<(String, JobResponse)>> {
+        let (map, request) = (self.refresh().await?, &request);
+        let ask = |member: &Member| {
+            let (node, name) = (member.id, member.name.clone());
+            async move {
+                match self.call(Route::Node(node), Policy::READ, |_| request()).await {
+                    Ok(Response::Job(response)) => Ok(Some((name, *response))),
+                    Ok(_) => Err(unexpected()),
+                    Err(_) if !self.map().is_up(node) => Ok(None),
+                    Err(error) => Err(error),
+                }
+            }
+        };
+        let asked: Vec<_> = map.members.values().filter(|member| member.up).map(ask).collect();
+        Ok(try_join_all(asked).await?.into_iter().flatten().collect())
+    }
+}
