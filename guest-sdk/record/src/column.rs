@@ -135,6 +135,55 @@ impl Column {
             }
     }
 
+    /// The bytes of text or `bytes` in a run of cells; 0 for the other types.
+    #[inline]
+    pub fn data_bytes(&self, rows: Range<usize>) -> usize {
+        match &self.values {
+            Values::Text { offsets, .. } | Values::Bytes { offsets, .. } => {
+                (offsets[rows.end] - offsets[rows.start]) as usize
+            }
+            _ => 0,
+        }
+    }
+
+    /// The memory that it holds, spare room included.
+    #[inline]
+    pub fn heap_bytes(&self) -> usize {
+        self.nulls.capacity()
+            + match &self.values {
+                Values::Bool(v) => v.capacity(),
+                Values::I32(v) => v.capacity() * size_of::<i32>(),
+                Values::I64(v) => v.capacity() * size_of::<i64>(),
+                Values::I128(v) => v.capacity() * size_of::<i128>(),
+                Values::F64(v) => v.capacity() * size_of::<f64>(),
+                Values::Text { offsets, data } => offsets.capacity() * size_of::<u32>() + data.capacity(),
+                Values::Bytes { offsets, data } => offsets.capacity() * size_of::<u32>() + data.capacity(),
+            }
+    }
+
+    /// Makes room for `rows` more cells with `data_bytes` of text or bytes, leaving at most a fifth spare.
+    #[inline]
+    pub fn reserve(&mut self, rows: usize, data_bytes: usize) {
+        fn reserve<T>(cells: &mut Vec<T>, more: usize) {
+            cells.reserve_exact(growth(cells.len(), cells.capacity(), more));
+        }
+        match &mut self.values {
+            Values::Bool(v) => reserve(v, rows),
+            Values::I32(v) => reserve(v, rows),
+            Values::I64(v) => reserve(v, rows),
+            Values::I128(v) => reserve(v, rows),
+            Values::F64(v) => reserve(v, rows),
+            Values::Text { offsets, data } => {
+                reserve(offsets, rows);
+                data.reserve_exact(growth(data.len(), data.capacity(), data_bytes));
+            }
+            Values::Bytes { offsets, data } => {
+                reserve(offsets, rows);
+                reserve(data, data_bytes);
+            }
+        }
+    }
+
     /// Whether that cell is null.
     #[inline]
     pub fn is_null(&self, row: usize) -> bool {
@@ -199,23 +248,34 @@ impl Column {
 
     /// Adds a null cell.
     pub fn push_null(&mut self) {
-        self.set_null(self.len());
+        self.extend_nulls(1);
+    }
+
+    /// Adds `count` null cells.
+    pub fn extend_nulls(&mut self, count: usize) {
+        let len = self.len() + count;
+        for row in (self.len()..len).step_by(8) {
+            self.set_nulls(row, low_bits(len - row));
+        }
         match &mut self.values {
-            Values::Bool(v) => v.push(false),
-            Values::I32(v) => v.push(0),
-            Values::I64(v) => v.push(0),
-            Values::I128(v) => v.push(0),
-            Values::F64(v) => v.push(0.0),
-            Values::Text { offsets, data } => offsets.push(data.len() as u32),
-            Values::Bytes { offsets, data } => offsets.push(data.len() as u32),
+            Values::Bool(v) => v.resize(len, false),
+            Values::I32(v) => v.resize(len, 0),
+            Values::I64(v) => v.resize(len, 0),
+            Values::I128(v) => v.resize(len, 0),
+            Values::F64(v) => v.resize(len, 0.0),
+            Values::Text { offsets, data } => offsets.resize(len + 1, data.len() as u32),
+            Values::Bytes { offsets, data } => offsets.resize(len + 1, data.len() as u32),
         }
     }
 
-    /// Adds a run of cells from a column of the same type.
+    /// Adds a run of cells from a column of the same type. Panics if text or bytes would pass 2 GiB.
     pub fn extend_from(&mut self, source: &Self, rows: Range<usize>) {
         assert_eq!(self.ty, source.ty, "columns of different types");
-        if source.nulls.len() * 8 > rows.start {
-            self.copy_nulls(source, rows.clone());
+        let len = self.len();
+        for from in (rows.start..rows.end.min(source.nulls.len() * 8)).step_by(8) {
+            let pair = [source.nulls[from / 8], source.nulls.get(from / 8 + 1).copied().unwrap_or(0)];
+            let bits = (u16::from_le_bytes(pair) >> (from % 8)) as u8;
+            self.set_nulls(len + (from - rows.start), bits & low_bits(rows.end - from));
         }
         match (&mut self.values, &source.values) {
             (Values::Bool(to), Values::Bool(from)) => to.extend_from_slice(&from[rows]),
@@ -233,15 +293,19 @@ impl Column {
         }
     }
 
-    /// Adds the listed cells from a column of the same type.
+    /// Adds the listed cells from a column of the same type. Panics if text or bytes would pass 2 GiB.
     pub fn gather_from(&mut self, source: &Self, rows: &[u32]) {
-        fn gather<T: Copy>(to: &mut Vec<T>, from: &[T], rows: &[u32]) {
-            to.extend(rows.iter().map(|&row| from[row as usize]));
+        self.gather(source, rows.iter().map(|&row| row as usize));
+    }
+
+    /// As [`Column::gather_from`], for rows that are not in a slice.
+    pub fn gather(&mut self, source: &Self, rows: impl Iterator<Item = usize> + Clone) {
+        fn gather<T: Copy>(to: &mut Vec<T>, from: &[T], rows: impl Iterator<Item = usize>) {
+            to.extend(rows.map(|row| from[row]));
         }
         assert_eq!(self.ty, source.ty, "columns of different types");
-        let listed = rows.iter().map(|&row| row as usize);
         if !source.nulls.is_empty() {
-            self.copy_nulls(source, listed.clone());
+            (self.len()..).zip(rows.clone()).for_each(|(to, from)| self.set_nulls(to, source.is_null(from).into()));
         }
         match (&mut self.values, &source.values) {
             (Values::Bool(to), Values::Bool(from)) => gather(to, from, rows),
@@ -250,15 +314,15 @@ impl Column {
             (Values::I128(to), Values::I128(from)) => gather(to, from, rows),
             (Values::F64(to), Values::F64(from)) => gather(to, from, rows),
             (Values::Text { offsets, data }, Values::Text { offsets: from, data: cells }) => {
-                offsets.extend(listed.map(|row| {
+                offsets.extend(rows.map(|row| {
                     data.push_str(&cells[from[row] as usize..from[row + 1] as usize]);
-                    data.len() as u32
+                    offset(data.len())
                 }));
             }
             (Values::Bytes { offsets, data }, Values::Bytes { offsets: from, data: cells }) => {
-                offsets.extend(listed.map(|row| {
+                offsets.extend(rows.map(|row| {
                     data.extend_from_slice(&cells[from[row] as usize..from[row + 1] as usize]);
-                    data.len() as u32
+                    offset(data.len())
                 }));
             }
             _ => unreachable!("a type has one layout"),
@@ -312,26 +376,39 @@ impl Column {
         Err(ValueError::new(format!("a {} column is malformed, or holds a value outside its type", self.ty)))
     }
 
-    fn set_null(&mut self, row: usize) {
-        if self.nulls.len() <= row / 8 {
-            self.nulls.resize(row / 8 + 1, 0);
-        }
-        self.nulls[row / 8] |= 1 << (row % 8);
-    }
-
-    /// Marks which of the cells about to be added are null.
-    fn copy_nulls(&mut self, source: &Self, rows: impl Iterator<Item = usize>) {
-        for (to, from) in (self.len()..).zip(rows) {
-            if source.is_null(from) {
-                self.set_null(to);
+    /// Marks as null those of the eight cells from `row` whose bit is set.
+    #[inline]
+    fn set_nulls(&mut self, row: usize, bits: u8) {
+        for (at, byte) in (row / 8..).zip((u16::from(bits) << (row % 8)).to_le_bytes()) {
+            if byte != 0 {
+                self.nulls.resize(self.nulls.len().max(at + 1), 0);
+                self.nulls[at] |= byte;
             }
         }
     }
 }
 
+/// A byte with its lowest `count` bits set.
+fn low_bits(count: usize) -> u8 {
+    ((1u16 << count.min(8)) - 1) as u8
+}
+
+#[inline]
+fn offset(data_bytes: usize) -> u32 {
+    assert!(data_bytes <= DATA_BYTES_MAX, "a column holds at most 2 GiB; split the rows into batches");
+    data_bytes as u32
+}
+
+/// What a full vector should grow by to take `more`: a quarter of its length, where `Vec` would double.
+#[inline]
+fn growth(len: usize, capacity: usize, more: usize) -> usize {
+    if capacity - len < more { more.max(len / 4) } else { 0 }
+}
+
 /// Adds the offsets of `rows`, and returns where their data lies in the source.
 fn extend_offsets(offsets: &mut Vec<u32>, from: &[u32], rows: Range<usize>) -> Range<usize> {
     let (base, start) = (offsets[offsets.len() - 1], from[rows.start]);
+    offset(base as usize + (from[rows.end] - start) as usize);
     offsets.extend(from[rows.start + 1..=rows.end].iter().map(|end| base + (end - start)));
     start as usize..from[rows.end] as usize
 }

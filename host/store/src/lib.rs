@@ -1,1 +1,28 @@
-//! A partition's columns, indexes and snapshots.
+//! A partition's columns, indexes and snapshots. No I/O.
+//!
+//! Each cache of a [`Partition`] has a table to which rows are only ever appended. A write appends the new version
+//! of a row and stamps the old one as dead, so a [`Snapshot`] is just a table, a length and a count of deaths.
+//! [`Partition::upkeep`] copies the live rows into a new table once enough are dead; snapshots keep the old one alive.
+//! A writer job works in a [`Draft`], a private table laid over a snapshot.
+
+pub mod arrow;
+mod cell;
+mod check;
+mod cursor;
+mod draft;
+mod order;
+mod partition;
+mod segment;
+mod slots;
+mod snapshot;
+mod table;
+mod upkeep;
+
+pub use cursor::{Cursor, Rows};
+pub use draft::Draft;
+pub use order::index_bytes;
+pub use partition::Partition;
+pub use snapshot::Snapshot;
+
+/// About the most that one [`Cursor::fill`] appends. A larger row comes by itself.
+pub const BATCH_BYTES: usize = 1 << 20;

@@ -1,0 +1,133 @@
+//! What a write must satisfy against the rows that are there, the parent-row rule above all.
+
+use wasmgrid_model::{CacheDef, Change, ChangeKind, Error, Result};
+use wasmgrid_record::{Batch, Column};
+
+use crate::cell::{Keys, row_width};
+use crate::draft::required_but_left_out;
+use crate::segment::{SEGMENTS_MAX, segment_of};
+use crate::{Draft, Snapshot};
+
+/// What a write's rows may take once the columns that it leaves out are added.
+const WIDENED_BYTES_MAX: usize = 256 << 20;
+
+/// See [`Partition::check`](crate::Partition::check).
+pub(crate) fn check(before: Snapshot, changes: &[Change]) -> Result<u64> {
+    changes.iter().try_for_each(|change| check_size(&before, change))?;
+    // A load or a plain put cannot be refused for the rows that it replaces, so it need not be tried out.
+    if let [change] = changes
+        && change.kind == ChangeKind::Put
+        && required_but_left_out(&before.cache(change.cache)?.schema, change).is_none()
+    {
+        check_has_parents(&before, change, false)?;
+        return Ok(change.rows.len() as u64);
+    }
+    let (mut draft, mut count) = (Draft::new(before.clone()), 0);
+    for change in changes {
+        let cache = before.cache(change.cache)?;
+        draft.check_rows(cache, change)?;
+        count += draft.stage(cache, &keys_only(cache, change));
+    }
+    for change in changes {
+        match change.kind {
+            ChangeKind::Put | ChangeKind::Insert => check_has_parents(draft.snapshot(), change, true)?,
+            ChangeKind::Delete => check_leaves_no_orphans(draft.snapshot(), change)?,
+        }
+    }
+    Ok(count)
+}
+
+fn check_size(snapshot: &Snapshot, change: &Change) -> Result<()> {
+    let (cache, layers) = snapshot.open(change.cache)?;
+    if change.rows.len() * row_width(&cache.schema) > WIDENED_BYTES_MAX {
+        return Err(Error::refused(format!(
+            "with the columns that it leaves out, the write to `{}` is larger than the limit of {} MiB; send fewer \
+             rows at a time",
+            cache.name,
+            WIDENED_BYTES_MAX >> 20
+        )));
+    }
+    if change.kind != ChangeKind::Delete && segment_of(layers.base.extent.end) >= SEGMENTS_MAX {
+        return Err(Error::refused(format!(
+            "this partition of `{}` is as large as one can be; delete rows, or use a cache with more partitions",
+            cache.name
+        )));
+    }
+    Ok(())
+}
+
+fn keys_only(cache: &CacheDef, change: &Change) -> Change {
+    let keys = Keys::within(&cache.schema, &change.columns, &change.rows);
+    let rows = Batch { columns: keys.columns().iter().copied().cloned().collect() };
+    Change { cache: change.cache, kind: change.kind, columns: cache.schema.key.clone(), rows }
+}
+
+fn affinities<'a>(cache: &CacheDef, change: &'a Change) -> &'a Column {
+    change.column(cache.schema.affinity).expect("a checked change has its key")
+}
+
+/// If `applied`, the snapshot has the change and those after it, which may have deleted the row again.
+fn check_has_parents(snapshot: &Snapshot, change: &Change, applied: bool) -> Result<()> {
+    let (child, rows) = snapshot.open(change.cache)?;
+    let Some(parent) = child.parent.filter(|_| !child.allow_orphans) else { return Ok(()) };
+    let lacking = snapshot.lacking(parent, affinities(child, change))?;
+    if lacking.is_empty() {
+        return Ok(());
+    }
+    let keys = Keys::within(&child.schema, &change.columns, &change.rows);
+    match lacking.into_iter().find(|&row| !applied || rows.contains(&child.schema, &keys, row as usize)) {
+        Some(row) => Err(no_parent(child, snapshot.cache(parent)?, change, row as usize)),
+        None => Ok(()),
+    }
+}
+
+fn check_leaves_no_orphans(after: &Snapshot, change: &Change) -> Result<()> {
+    let parent = after.cache(change.cache)?;
+    let values = affinities(parent, change);
+    for child in after.caches().iter().filter(|cache| cache.parent == Some(parent.id) && !cache.allow_orphans) {
+        let childless = after.lacking(child.id, values)?;
+        let gone = after.lacking(parent.id, values)?;
+        if let Some(&row) = gone.iter().find(|row| childless.binary_search(row).is_err()) {
+            let (value, name) = (values.get(row as usize).quoted(), &child.name);
+            return Err(Error::refused(format!(
+                "the last row of `{}` with {} = {value} cannot be deleted while `{name}` has rows with {} = {value}; \
+                 delete those first",
+                parent.name,
+                parent.schema.affinity_column().name,
+                child.schema.affinity_column().name,
+            )));
+        }
+    }
+    Ok(())
+}
+
+#[cold]
+fn no_parent(child: &CacheDef, parent: &CacheDef, change: &Change, row: usize) -> Error {
+    let (own, theirs) = (&child.schema.affinity_column().name, &parent.schema.affinity_column().name);
+    let (name, parent_name, value) = (&child.name, &parent.name, affinities(child, change).get(row).quoted());
+    let otherwise = match likelier_column(child, parent) {
+        Some(column) => format!(
+            "`{name}` is placed by `{own}`, but `{column}` looks like the column that refers to `{parent_name}`: if \
+             so, create `{name}` again with `--affinity {column}`. Otherwise write the parent row first"
+        ),
+        None => {
+            format!("Write the parent row first, or check that `{own}` is the column that refers to `{parent_name}`")
+        }
+    };
+    Error::refused(format!(
+        "a row of `{name}` has {own} = {value}, but `{parent_name}` has no row with {theirs} = {value}. {otherwise}; \
+         a cache created with `--allow-orphans` takes rows without a parent"
+    ))
+}
+
+/// A column of the right type whose name is more like the parent's, or its affinity column's, than the one in use.
+fn likelier_column<'a>(child: &'a CacheDef, parent: &CacheDef) -> Option<&'a str> {
+    let plain = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "");
+    let (theirs, parent_name) = (parent.schema.affinity_column(), plain(&parent.name));
+    let singular = parent_name.strip_suffix("ies").or(parent_name.strip_suffix('s')).unwrap_or(&parent_name);
+    let likeness =
+        |name: &str| 2 * u8::from(plain(name).contains(singular)) + u8::from(plain(name) == plain(&theirs.name));
+    let candidates = child.schema.columns.iter().filter(|column| column.ty == theirs.ty);
+    let best = candidates.rev().max_by_key(|column| likeness(&column.name))?;
+    (likeness(&best.name) > likeness(&child.schema.affinity_column().name)).then_some(&best.name)
+}
