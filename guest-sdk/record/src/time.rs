@@ -4,18 +4,19 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime, SecondsFormat, Timelike};
+use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, NaiveTime, SecondsFormat, Timelike};
 
 use crate::ValueError;
 
-const MICROS_PER_DAY: i64 = 86_400_000_000;
+const MICROS_PER_SECOND: i64 = 1_000_000;
+const MICROS_PER_DAY: i64 = 86_400 * MICROS_PER_SECOND;
 
 /// A day in the years 1 to 9999, written `2024-03-25`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Date(pub(crate) i32);
 
 /// An instant in the years 1 to 9999, to the microsecond, written `2024-03-25T09:30:00Z`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Timestamp(pub(crate) i64);
 
 impl Date {
@@ -29,6 +30,45 @@ impl Date {
     /// Days since 1970-01-01.
     pub const fn days(self) -> i32 {
         self.0
+    }
+
+    /// That day of the calendar, if there is one in range.
+    pub fn from_ymd(year: i32, month: u32, day: u32) -> Option<Self> {
+        Self::from_days(NaiveDate::from_ymd_opt(year, month, day)?.to_epoch_days())
+    }
+
+    /// The year.
+    pub fn year(self) -> i32 {
+        self.calendar().year()
+    }
+
+    /// The month, 1 to 12.
+    pub fn month(self) -> u32 {
+        self.calendar().month()
+    }
+
+    /// The day of the month, from 1.
+    pub fn day(self) -> u32 {
+        self.calendar().day()
+    }
+
+    /// The day of the week, from 1 for Monday to 7 for Sunday.
+    pub fn weekday(self) -> u32 {
+        self.calendar().weekday().number_from_monday()
+    }
+
+    /// The day that many days later, or earlier if negative, if it is in range.
+    pub fn add_days(self, days: i32) -> Option<Self> {
+        Self::from_days(self.0.checked_add(days)?)
+    }
+
+    /// The day's first instant in UTC.
+    pub const fn midnight(self) -> Timestamp {
+        Timestamp(self.0 as i64 * MICROS_PER_DAY)
+    }
+
+    fn calendar(self) -> NaiveDate {
+        NaiveDate::from_epoch_days(self.0).expect("a date is in the years 1 to 9999")
     }
 }
 
@@ -45,11 +85,52 @@ impl Timestamp {
     pub const fn micros(self) -> i64 {
         self.0
     }
+
+    /// Its day in UTC.
+    pub const fn date(self) -> Date {
+        Date(self.0.div_euclid(MICROS_PER_DAY) as i32)
+    }
+
+    /// The hour in UTC, 0 to 23.
+    pub const fn hour(self) -> u32 {
+        self.second_of_day() / 3600
+    }
+
+    /// The minute, 0 to 59.
+    pub const fn minute(self) -> u32 {
+        self.second_of_day() / 60 % 60
+    }
+
+    /// The second, 0 to 59.
+    pub const fn second(self) -> u32 {
+        self.second_of_day() % 60
+    }
+
+    /// The instant that many microseconds later, or earlier if negative, if it is in range.
+    pub fn add_micros(self, micros: i64) -> Option<Self> {
+        Self::from_micros(self.0.checked_add(micros)?)
+    }
+
+    const fn second_of_day(self) -> u32 {
+        (self.0.rem_euclid(MICROS_PER_DAY) / MICROS_PER_SECOND) as u32
+    }
+}
+
+impl fmt::Debug for Date {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl fmt::Debug for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl fmt::Display for Date {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        NaiveDate::from_epoch_days(self.0).ok_or(fmt::Error)?.fmt(f)
+        fmt::Display::fmt(&NaiveDate::from_epoch_days(self.0).ok_or(fmt::Error)?, f)
     }
 }
 

@@ -36,6 +36,8 @@ impl Type {
     /// Decimals of up to this many digits are held as `i64`.
     pub const NARROW_DECIMAL_DIGITS_MAX: u8 = 18;
 
+    const PLAIN: [Self; 7] = [Self::Bool, Self::Int, Self::Float, Self::Text, Self::Bytes, Self::Date, Self::Timestamp];
+
     /// Refuses a decimal whose precision or scale is out of range.
     pub fn check(self) -> Result<Self, ValueError> {
         match self {
@@ -49,6 +51,30 @@ impl Type {
             }
             _ => Ok(self),
         }
+    }
+
+    /// The code, precision and scale of the WIT's `column-type`.
+    #[inline]
+    pub const fn codes(self) -> (u8, u8, u8) {
+        match self {
+            Self::Bool => (1, 0, 0),
+            Self::Int => (2, 0, 0),
+            Self::Float => (3, 0, 0),
+            Self::Decimal { precision, scale } => (4, precision, scale),
+            Self::Text => (5, 0, 0),
+            Self::Bytes => (6, 0, 0),
+            Self::Date => (7, 0, 0),
+            Self::Timestamp => (8, 0, 0),
+        }
+    }
+
+    /// Reads the WIT's `column-type`.
+    pub fn from_codes(codes: (u8, u8, u8)) -> Result<Self, ValueError> {
+        let (code, precision, scale) = codes;
+        let found = Self::PLAIN.into_iter().chain([Self::Decimal { precision, scale }]).find(|ty| ty.codes() == codes);
+        found
+            .ok_or_else(|| ValueError::new(format!("no type has code {code}, precision {precision}, scale {scale}")))?
+            .check()
     }
 }
 
@@ -72,12 +98,11 @@ impl FromStr for Type {
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
         let name: String = text.split_whitespace().collect::<String>().to_ascii_lowercase();
-        let plain = [Self::Bool, Self::Int, Self::Float, Self::Text, Self::Bytes, Self::Date, Self::Timestamp];
         let decimal = || {
             let (precision, scale) = name.strip_prefix("decimal(")?.strip_suffix(')')?.split_once(',')?;
             Some(Self::Decimal { precision: precision.parse().ok()?, scale: scale.parse().ok()? })
         };
-        let found = plain.into_iter().find(|ty| ty.to_string() == name).or_else(decimal);
+        let found = Self::PLAIN.into_iter().find(|ty| ty.to_string() == name).or_else(decimal);
         found.map(Self::check).unwrap_or_else(|| {
             Err(ValueError::new(format!(
                 "{text:?} is not a type; use bool, int, float, decimal(p,s), text, bytes, date or timestamp"

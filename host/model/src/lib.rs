@@ -3,6 +3,7 @@
 mod affinity;
 mod catalog;
 mod error;
+mod fields;
 mod ids;
 pub mod limits;
 mod map;

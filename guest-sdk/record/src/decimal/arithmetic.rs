@@ -1,0 +1,168 @@
+//! Arithmetic that is exact or fails, and rounds only when asked.
+
+use std::iter::Sum;
+use std::ops::{Add, AddAssign, Mul, MulAssign, Neg, Sub, SubAssign};
+
+use super::{Decimal, POWERS_OF_TEN, multiply};
+
+impl Decimal {
+    /// The sum, at the larger scale, or `None` if it does not fit.
+    #[inline]
+    pub fn checked_add(self, other: Self) -> Option<Self> {
+        let (left, right, scale) = self.aligned(other)?;
+        Some(Self::new(left.checked_add(right)?, scale))
+    }
+
+    /// The difference, at the larger scale, or `None` if it does not fit.
+    #[inline]
+    pub fn checked_sub(self, other: Self) -> Option<Self> {
+        let (left, right, scale) = self.aligned(other)?;
+        Some(Self::new(left.checked_sub(right)?, scale))
+    }
+
+    /// The product, or `None` if it does not fit. Its scale is the sum of the two, less any zeros that have no room.
+    #[inline]
+    pub fn checked_mul(self, other: Self) -> Option<Self> {
+        let product = |left: Self, right: Self| {
+            let product = Self::new(multiply(left.mantissa(), right.mantissa())?, left.scale.checked_add(right.scale)?);
+            product.rescale(product.scale.min(Self::DIGITS_MAX))
+        };
+        product(self, other).or_else(|| product(self.normalize(), other.normalize()))
+    }
+
+    /// As [`divide`](Self::divide), or `None` where that panics.
+    pub fn checked_divide(self, divisor: impl Into<Self>, scale: u8) -> Option<Self> {
+        self.quotient(divisor.into(), scale)
+    }
+
+    /// The quotient with `scale` digits after the point. A half rounds away from zero.
+    ///
+    /// Panics if the divisor is zero or the quotient does not fit.
+    #[track_caller]
+    pub fn divide(self, divisor: impl Into<Self>, scale: u8) -> Self {
+        let divisor = divisor.into();
+        assert!(!divisor.is_zero(), "division by zero: {self} / {divisor}");
+        let Some(quotient) = self.quotient(divisor, scale) else { overflow(self, "/", divisor) };
+        quotient
+    }
+
+    /// The nearest number with `scale` digits after the point. A half rounds away from zero.
+    ///
+    /// Panics if that does not fit.
+    #[track_caller]
+    pub fn round(self, scale: u8) -> Self {
+        self.divide(Self::ONE, scale)
+    }
+
+    /// The number without its sign.
+    #[track_caller]
+    pub fn abs(self) -> Self {
+        if self.is_negative() { -self } else { self }
+    }
+
+    /// Both mantissas at the larger scale, and that scale.
+    #[inline]
+    fn aligned(self, other: Self) -> Option<(i128, i128, u8)> {
+        // A total starts as a zero of scale 0, so that case is nearly as common as equal scales.
+        if self.scale == other.scale || (self.is_zero() && self.scale < other.scale) {
+            return Some((self.mantissa(), other.mantissa(), other.scale));
+        }
+        let scale = self.scale.max(other.scale);
+        Some((self.rescale(scale)?.mantissa(), other.rescale(scale)?.mantissa(), scale))
+    }
+
+    fn quotient(self, other: Self, scale: u8) -> Option<Self> {
+        if other.is_zero() || scale > Self::DIGITS_MAX {
+            return None;
+        }
+        let (dividend, divisor) = (self.mantissa().unsigned_abs(), other.mantissa().unsigned_abs());
+        let shift = i32::from(scale) + i32::from(other.scale) - i32::from(self.scale);
+        let power = POWERS_OF_TEN.get(shift.unsigned_abs() as usize).map(|power| power.unsigned_abs());
+        let magnitude = if shift < 0 {
+            // A divisor past 128 bits is more than twice any dividend.
+            power.and_then(|power| divisor.checked_mul(power)).map_or(Some(0), |by| long_division(dividend, by, 0))?
+        } else if let Some(shifted) = power.and_then(|power| dividend.checked_mul(power)) {
+            long_division(shifted, divisor, 0)?
+        } else {
+            long_division(dividend, divisor, shift)?
+        };
+        let negative = self.is_negative() != other.is_negative();
+        let mantissa = if negative { 0i128.checked_sub_unsigned(magnitude)? } else { magnitude.try_into().ok()? };
+        Some(Self::new(mantissa, scale))
+    }
+}
+
+/// `dividend`, followed by that many `zeros`, over `divisor`, rounded. With any zeros the divisor is at most 2^127.
+fn long_division(dividend: u128, divisor: u128, zeros: i32) -> Option<u128> {
+    let (mut quotient, mut remainder) = (dividend / divisor, dividend % divisor);
+    for _ in 0..zeros {
+        // Ten times the remainder may not fit, so add it ten times and carry as it goes.
+        let step = std::mem::take(&mut remainder);
+        quotient = quotient.checked_mul(10)?;
+        for _ in 0..10 {
+            remainder += step;
+            if remainder >= divisor {
+                (quotient, remainder) = (quotient.checked_add(1)?, remainder - divisor);
+            }
+        }
+    }
+    quotient.checked_add(u128::from(remainder >= divisor - remainder))
+}
+
+#[cold]
+#[track_caller]
+fn overflow(left: Decimal, operator: &str, right: Decimal) -> ! {
+    panic!("decimal overflow: {left} {operator} {right} needs more than {} digits", Decimal::DIGITS_MAX)
+}
+
+macro_rules! operator {
+    ($sign:literal, $checked:ident, $Operator:ident::$method:ident, $Assign:ident::$assign:ident) => {
+        impl<T: Into<Decimal>> $Operator<T> for Decimal {
+            type Output = Self;
+
+            #[inline]
+            #[track_caller]
+            fn $method(self, other: T) -> Self {
+                let other = other.into();
+                let Some(result) = self.$checked(other) else { overflow(self, $sign, other) };
+                result
+            }
+        }
+
+        impl<T: Into<Decimal>> $Assign<T> for Decimal {
+            #[inline]
+            #[track_caller]
+            fn $assign(&mut self, other: T) {
+                *self = $Operator::$method(*self, other);
+            }
+        }
+    };
+}
+
+operator!("+", checked_add, Add::add, AddAssign::add_assign);
+operator!("-", checked_sub, Sub::sub, SubAssign::sub_assign);
+operator!("*", checked_mul, Mul::mul, MulAssign::mul_assign);
+
+impl Neg for Decimal {
+    type Output = Self;
+
+    #[inline]
+    #[track_caller]
+    fn neg(self) -> Self {
+        Self::ZERO - self
+    }
+}
+
+impl From<&Decimal> for Decimal {
+    #[inline]
+    fn from(decimal: &Decimal) -> Self {
+        *decimal
+    }
+}
+
+impl<T: Into<Decimal>> Sum<T> for Decimal {
+    #[inline]
+    fn sum<I: Iterator<Item = T>>(numbers: I) -> Self {
+        numbers.fold(Self::ZERO, Add::add)
+    }
+}

@@ -1,0 +1,194 @@
+//! Exact decimal numbers.
+
+mod arithmetic;
+mod text;
+
+use std::cmp::Ordering;
+use std::hash::{Hash, Hasher};
+
+/// An exact number: a 128-bit integer, which holds any 38 digits, and how many of them follow the point.
+///
+/// `+`, `-`, `*` and `sum` are exact or panic, and each has a checked form. There is no `/`, since a quotient needs
+/// a scale: use [`divide`](Self::divide). Numbers compare and hash by value, so `1.5` equals `1.50`. In JSON a decimal
+/// is a string.
+///
+/// ```
+/// # use wasmgrid_record::Decimal;
+/// let price: Decimal = "19.99".parse()?;
+/// assert_eq!((price * 3).to_string(), "59.97");
+/// assert_eq!(price.divide(3, 2).to_string(), "6.66");
+/// # Ok::<(), wasmgrid_record::ValueError>(())
+/// ```
+#[derive(Clone, Copy, Default)]
+pub struct Decimal {
+    // An `i128` field would align the type to 16 bytes, and make a map's entries half as large again.
+    low: u64,
+    high: i64,
+    scale: u8,
+}
+
+const POWERS_OF_TEN: [i128; Decimal::DIGITS_MAX as usize + 1] = {
+    let mut powers = [1; Decimal::DIGITS_MAX as usize + 1];
+    let mut at = 1;
+    while at < powers.len() {
+        powers[at] = powers[at - 1] * 10;
+        at += 1;
+    }
+    powers
+};
+
+impl Decimal {
+    /// The most digits in a column, and the most after the point.
+    pub const DIGITS_MAX: u8 = 38;
+    /// 0.
+    pub const ZERO: Self = Self::new(0, 0);
+    /// 1.
+    pub const ONE: Self = Self::new(1, 0);
+
+    /// `mantissa` divided by ten to the power of `scale`.
+    #[inline]
+    pub const fn new(mantissa: i128, scale: u8) -> Self {
+        Self { low: mantissa as u64, high: (mantissa >> 64) as i64, scale }
+    }
+
+    /// The digits, without the point.
+    #[inline]
+    pub const fn mantissa(self) -> i128 {
+        (self.high as i128) << 64 | self.low as i128
+    }
+
+    /// How many digits follow the point.
+    #[inline]
+    pub const fn scale(self) -> u8 {
+        self.scale
+    }
+
+    /// Whether it is 0.
+    #[inline]
+    pub const fn is_zero(self) -> bool {
+        self.mantissa() == 0
+    }
+
+    /// Whether it is below 0.
+    #[inline]
+    pub const fn is_negative(self) -> bool {
+        self.high < 0
+    }
+
+    /// The same number at another scale, or `None` if a digit would be lost.
+    #[inline]
+    pub fn rescale(self, scale: u8) -> Option<Self> {
+        if scale == self.scale { Some(self) } else { self.change_scale(scale) }
+    }
+
+    /// The same number with no zeros at the end of its fraction.
+    pub fn normalize(mut self) -> Self {
+        while self.scale > 0 {
+            let (quotient, 0) = divide_with_remainder(self.mantissa(), 10) else { break };
+            self = Self::new(quotient, self.scale - 1);
+        }
+        self
+    }
+
+    /// The number as an integer, if it is whole and fits.
+    pub fn to_i64(self) -> Option<i64> {
+        self.rescale(0)?.mantissa().try_into().ok()
+    }
+
+    /// The nearest float.
+    pub fn to_f64(self) -> f64 {
+        // Both operands are exact up to these bounds, so the one division rounds correctly.
+        if self.mantissa().unsigned_abs() <= 1 << f64::MANTISSA_DIGITS && self.scale <= 18 {
+            return self.low as i64 as f64 / POWERS_OF_TEN[usize::from(self.scale)] as i64 as f64;
+        }
+        self.to_string().parse().expect("a decimal's text is a float's")
+    }
+
+    fn change_scale(self, scale: u8) -> Option<Self> {
+        if self.is_zero() {
+            return Some(Self::new(0, scale));
+        }
+        let factor = *POWERS_OF_TEN.get(usize::from(scale.abs_diff(self.scale)))?;
+        if scale > self.scale {
+            return Some(Self::new(multiply(self.mantissa(), factor)?, scale));
+        }
+        let (quotient, remainder) = divide_with_remainder(self.mantissa(), factor);
+        (remainder == 0).then_some(Self::new(quotient, scale))
+    }
+
+    fn compare_across_scales(self, other: Self) -> Ordering {
+        let scale = self.scale.max(other.scale);
+        // The one that overflows at the common scale is the further from zero.
+        match (self.rescale(scale), other.rescale(scale)) {
+            (Some(left), Some(right)) => left.mantissa().cmp(&right.mantissa()),
+            (None, _) => self.mantissa().cmp(&0),
+            (_, None) => 0.cmp(&other.mantissa()),
+        }
+    }
+}
+
+/// Wasm has no 128-bit multiplication or division, and the library's are slow, so both try 64 bits first.
+#[inline]
+fn multiply(left: i128, right: i128) -> Option<i128> {
+    match (i32::try_from(left), i32::try_from(right)) {
+        (Ok(left), Ok(right)) => Some((i64::from(left) * i64::from(right)).into()),
+        _ if i64::try_from(left).is_ok() && i64::try_from(right).is_ok() => Some(left.wrapping_mul(right)),
+        _ => left.checked_mul(right),
+    }
+}
+
+/// `divisor` is above zero.
+#[inline]
+fn divide_with_remainder(dividend: i128, divisor: i128) -> (i128, i128) {
+    match (i64::try_from(dividend), i64::try_from(divisor)) {
+        (Ok(dividend), Ok(divisor)) => ((dividend / divisor).into(), (dividend % divisor).into()),
+        _ => (dividend / divisor, dividend % divisor),
+    }
+}
+
+impl Ord for Decimal {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        if self.scale == other.scale {
+            self.mantissa().cmp(&other.mantissa())
+        } else {
+            self.compare_across_scales(*other)
+        }
+    }
+}
+
+impl PartialOrd for Decimal {
+    #[inline]
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Decimal {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Decimal {}
+
+impl Hash for Decimal {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let Self { low, high, scale } = self.normalize();
+        (low, high, scale).hash(state);
+    }
+}
+
+macro_rules! from_integers {
+    ($($integer:ty),*) => {$(
+        impl From<$integer> for Decimal {
+            #[inline]
+            fn from(number: $integer) -> Self {
+                Self::new(number as i128, 0)
+            }
+        }
+    )*};
+}
+
+from_integers!(i8, i16, i32, i64, i128, isize, u8, u16, u32, u64, usize);
