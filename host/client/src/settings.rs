@@ -4,7 +4,7 @@ use wasmgrid_model::{CacheDef, CacheSpec, ClusterMap, Result};
 
 /// Each setting in which `cache` differs from `wanted`, in words.
 ///
-/// A partition or backup count that `wanted` leaves open matches any, and the cache may have further indexes and
+/// A key, partition count or backup count that `wanted` leaves open matches any, and the cache may have further indexes and
 /// columns. Whether the columns agree is for the record type to say.
 pub(crate) fn differences(wanted: &CacheSpec, cache: &CacheDef, map: &ClusterMap) -> Result<Vec<String>> {
     let actual = cache.spec(map)?;
@@ -17,7 +17,9 @@ pub(crate) fn differences(wanted: &CacheSpec, cache: &CacheDef, map: &ClusterMap
     let name = |name: &Option<String>| name.as_ref().map_or("none".into(), |name| format!("`{name}`"));
     let count = |count: Option<u32>| count.map_or("no count of its own".into(), |count| count.to_string());
 
-    compare("key", format!("({})", wanted.key.join(", ")), format!("({})", actual.key.join(", ")));
+    if !wanted.key.is_empty() {
+        compare("key", format!("({})", wanted.key.join(", ")), format!("({})", actual.key.join(", ")));
+    }
     if wanted.affinity.is_some() {
         compare("affinity", name(&wanted.affinity), name(&actual.affinity));
     }

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use wasmgrid_model::{
     CacheDef, Change, ChangeKind, ClusterMap, Error, NodeId, PartitionId, Result, Schema, partition_of,
 };
 use wasmgrid_net::message::{DataRequest, DataResponse, Response, unexpected};
-use wasmgrid_record::{Batch, Column, Value, ValueRef};
+use wasmgrid_record::{Batch, Column, Key, Type, Value, ValueRef};
 
 use crate::Grid;
 use crate::routing::{Attempt, Piece, Policy, Route};
@@ -61,6 +62,11 @@ impl UntypedCache {
         &self.def
     }
 
+    /// The same cache, with another limit on how long each request is tried.
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { grid: self.grid.with_timeout(timeout), ..self.clone() }
+    }
+
     /// Its columns and key.
     pub fn schema(&self) -> &Schema {
         &self.def.schema
@@ -73,12 +79,12 @@ impl UntypedCache {
 
     /// The owners of a key, given as one value per key column. It makes no round trip.
     pub fn locate(&self, key: &[Value]) -> Result<Owners> {
-        self.owners(self.key(key)?.columns[self.schema().affinity_in_key()].get(0))
+        self.owners(key)
     }
 
     /// These columns of the row with `key`, as a batch of one row, if there is such a row.
     pub async fn get(&self, key: &[Value], columns: &[u16]) -> Result<Option<Batch>> {
-        self.get_with(columns, || self.key(key)).await
+        self.get_with(columns, || self.keys([key])).await
     }
 
     /// Looks up many keys with one message to each node that owns some. `keys` has the key columns, in key order.
@@ -138,7 +144,7 @@ impl UntypedCache {
 
     /// Deletes the row with `key`, and returns whether there was one.
     pub async fn delete(&self, key: &[Value]) -> Result<bool> {
-        Ok(self.write_with(ChangeKind::Delete, &self.schema().key, || self.key(key)).await? > 0)
+        Ok(self.write_with(ChangeKind::Delete, &self.schema().key, || self.keys([key])).await? > 0)
     }
 
     /// Looks up one key. It is made anew for a retry, which spares the first attempt a copy.
@@ -173,8 +179,26 @@ impl UntypedCache {
         self.grid.retry(Route::Primary(at), Policy::WRITE, send).await
     }
 
-    pub(crate) fn owners(&self, affinity: ValueRef<'_>) -> Result<Owners> {
-        let map = self.grid.map();
+    pub(crate) fn keys(&self, keys: impl IntoIterator<Item = impl Key>) -> Result<Batch> {
+        let mut batch = self.def.key_batch();
+        keys.into_iter().try_for_each(|key| self.def.push_key(&key, &mut batch))?;
+        Ok(batch)
+    }
+
+    pub(crate) fn owners<K: Key + ?Sized>(&self, key: &K) -> Result<Owners> {
+        let schema = self.schema();
+        self.def.check_key_shape(key)?;
+        // The commonest keys are seen to fit without the allocations of a batch.
+        let fits = |(part, &at)| {
+            matches!(
+                (key.part(part), schema.column(at).ty),
+                (ValueRef::Int(_), Type::Int) | (ValueRef::Text(_), Type::Text)
+            )
+        };
+        if !schema.key.iter().enumerate().all(fits) {
+            self.keys([key])?;
+        }
+        let (map, affinity) = (self.grid.map(), key.part(schema.affinity_in_key()));
         map.cache(self.def.id)?;
         Ok(Owners { at: PartitionId::new(self.def.group, partition_of(affinity, self.partitions)), map })
     }
@@ -197,27 +221,6 @@ impl UntypedCache {
 
     fn route(&self, affinity: &Column) -> PartitionId {
         PartitionId::new(self.def.group, partition_of(affinity.get(0), self.partitions))
-    }
-
-    fn key(&self, key: &[Value]) -> Result<Batch> {
-        let (schema, name) = (self.schema(), &self.def.name);
-        if key.len() != schema.key.len() {
-            let columns: Vec<&str> = schema.key.iter().map(|&at| &*schema.column(at).name).collect();
-            let columns = columns.join(", ");
-            return Err(Error::refused(format!(
-                "the key of `{name}` is ({columns}); give one value for each, in order"
-            )));
-        }
-        let mut batch = schema.batch(&schema.key)?;
-        for ((cells, value), &at) in batch.columns.iter_mut().zip(key).zip(&schema.key) {
-            let pushed = match value {
-                Value::Null => Err(Error::refused("it cannot be null")),
-                value => cells.push(value.as_ref()).map_err(Error::from),
-            };
-            pushed
-                .map_err(|error| error.context(format_args!("key column `{}` of `{name}`", schema.column(at).name)))?;
-        }
-        Ok(batch)
     }
 
     async fn look_up(&self, attempt: &Attempt, columns: &[u16], keys: Batch) -> Result<Found> {

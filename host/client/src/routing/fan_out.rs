@@ -125,7 +125,7 @@ impl<T: Send + 'static> FanOut<T> {
             let (grid, resume, index) = (&self.grid, self.resume, self.map.as_ref().map_or(0, |map| map.index));
             let step = tokio::select! {
                 biased;
-                Some(()) = async { Some(grid.pause(index, resume?).await) } => None,
+                () = grid.pause(index, resume.unwrap_or_else(Instant::now)), if resume.is_some() => None,
                 Some(step) = self.legs.next() => Some(step),
             };
             match step {
@@ -197,7 +197,9 @@ impl<T: Send + 'static> FanOut<T> {
                 Some(value)
             }
             Piece::Whole(numbers, value) => {
-                numbers.iter().for_each(|number| drop(self.slots.remove(number)));
+                for number in &numbers {
+                    self.slots.remove(number);
+                }
                 self.done.extend(numbers);
                 Some(value)
             }

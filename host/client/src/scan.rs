@@ -1,0 +1,122 @@
+//! Reads of whole partitions, from all their primaries at once.
+
+use std::sync::Arc;
+
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use wasmgrid_model::{CacheDef, CacheId, Error, Result};
+use wasmgrid_net::Lane;
+use wasmgrid_net::message::{Response, ScanRequest, ScanResponse, unexpected};
+use wasmgrid_record::Batch;
+
+use crate::routing::{Attempt, Piece, Policy};
+use crate::{Grid, UntypedCache};
+
+/// A partition's rows are held back until it is whole, or they take this much. So long, it can be read again from
+/// another node without the caller seeing a row twice.
+const HELD_BYTES_MAX: usize = 4 << 20;
+
+/// Caches of one group, each with the columns wanted.
+type Wanted = Vec<(Arc<CacheDef>, Vec<u16>)>;
+type Batches = Vec<(CacheId, Batch)>;
+
+impl UntypedCache {
+    /// These columns of every row, in no order, streamed from all nodes at once. No batch is empty.
+    ///
+    /// It reads one snapshot of each partition. No row is ever repeated or left out: if a partition cannot be read
+    /// whole, the last item is an error that names it.
+    pub fn scan(&self, columns: &[u16]) -> BoxStream<'static, Result<Batch>> {
+        self.scan_partitions(columns, 0..self.partition_count())
+    }
+
+    /// As [`scan`](Self::scan), for these partitions.
+    pub fn scan_partitions(
+        &self,
+        columns: &[u16],
+        partitions: impl IntoIterator<Item = u32>,
+    ) -> BoxStream<'static, Result<Batch>> {
+        let wanted = vec![(self.definition().clone(), columns.to_vec())];
+        self.grid.scan_group(wanted, partitions).map_ok(|(_, rows)| rows).boxed()
+    }
+
+    /// How many rows there are. Each partition is counted at one moment, but not all at the same.
+    pub async fn len(&self) -> Result<u64> {
+        let (cache, group) = (self.definition().id, self.definition().group);
+        let count = move |attempt: Attempt, partitions: Vec<u32>| {
+            stream::once(async move {
+                match attempt.call(ScanRequest::Len { cache, partitions: partitions.clone() }).await? {
+                    Response::Scan(response) if let ScanResponse::Len(rows) = *response => {
+                        Ok(Piece::Whole(partitions, rows))
+                    }
+                    _ => Err(unexpected()),
+                }
+            })
+        };
+        let counts = self.grid.fan_out(group, 0..self.partition_count(), Policy::READ, count);
+        counts.try_fold(0, |sum, rows| async move { Ok(sum + rows) }).await
+    }
+
+    /// Whether there are no rows.
+    pub async fn is_empty(&self) -> Result<bool> {
+        Ok(self.len().await? == 0)
+    }
+}
+
+impl Grid {
+    /// Scans several caches of one group, with one snapshot of each partition across them all.
+    #[doc(hidden)]
+    pub fn scan_group(
+        &self,
+        caches: Vec<(Arc<CacheDef>, Vec<u16>)>,
+        partitions: impl IntoIterator<Item = u32>,
+    ) -> BoxStream<'static, Result<(CacheId, Batch)>> {
+        let Some(group) = caches.first().map(|(cache, _)| cache.group) else {
+            return stream::iter([Err(Error::refused("a scan names at least one cache"))]).boxed();
+        };
+        let wanted = Arc::new(caches);
+        let scan = move |attempt: Attempt, partitions| {
+            let caches = wanted.iter().map(|(cache, columns)| (cache.id, columns.clone())).collect();
+            let mut held = Held { wanted: wanted.clone(), partition: None, batches: Vec::new(), bytes: 0 };
+            let responses = attempt.responses(ScanRequest::Rows { caches, partitions }.into(), Lane::Own);
+            responses.map(move |response| held.take(response?))
+        };
+        let pieces = self.fan_out(group, partitions, Policy::READ, scan);
+        pieces.map_ok(|batches| stream::iter(batches).map(Ok)).try_flatten().boxed()
+    }
+}
+
+/// The rows of the partition that a node is sending.
+struct Held {
+    wanted: Arc<Wanted>,
+    partition: Option<u32>,
+    batches: Batches,
+    bytes: usize,
+}
+
+impl Held {
+    fn take(&mut self, response: Response) -> Result<Piece<Batches>> {
+        let response = match response {
+            Response::Done => return Ok(Piece::Note(Vec::new())),
+            Response::Scan(response) => *response,
+            _ => return Err(unexpected()),
+        };
+        let ScanResponse::Rows { partition, cache, rows, last } = response else { return Err(unexpected()) };
+        if *self.partition.get_or_insert(partition) != partition {
+            return Err(unexpected());
+        }
+        if !rows.is_empty() {
+            let (cache, columns) = self.wanted.iter().find(|(other, _)| other.id == cache).ok_or_else(unexpected)?;
+            cache.schema.check_batch(columns, &rows)?;
+            self.bytes += rows.bytes();
+            self.batches.push((cache.id, rows));
+        }
+        if last {
+            (self.partition, self.bytes) = (None, 0);
+            return Ok(Piece::Whole(vec![partition], std::mem::take(&mut self.batches)));
+        }
+        if self.bytes > HELD_BYTES_MAX {
+            return Ok(Piece::Part(partition, std::mem::take(&mut self.batches)));
+        }
+        Ok(Piece::Note(Vec::new()))
+    }
+}
