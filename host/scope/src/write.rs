@@ -1,0 +1,105 @@
+//! Puts, inserts and deletes.
+
+use wasmgrid_model::{CacheDef, Change, ChangeKind, Error, Result};
+use wasmgrid_record::cells;
+
+use crate::{Handle, Session, View, handle};
+
+impl Session {
+    /// Writes one row. `key` may be empty if the fields include the whole key.
+    pub fn put(&mut self, cache: u32, key: &[u8], row: &[u8]) -> Result<()> {
+        self.write(cache, ChangeKind::Put, key, row)
+    }
+
+    /// As [`Session::put`], unless the key exists.
+    pub fn insert(&mut self, cache: u32, key: &[u8], row: &[u8]) -> Result<()> {
+        self.write(cache, ChangeKind::Insert, key, row)
+    }
+
+    /// Removes the row with this key, and tells whether there was one.
+    pub fn delete(&mut self, cache: u32, key: &[u8]) -> Result<bool> {
+        let handle = handle(&mut self.handles, cache)?;
+        handle.set_key(key)?;
+        let (cache, columns) = (handle.cache.id, handle.cache.schema.key.clone());
+        let change = Change { cache, kind: ChangeKind::Delete, columns, rows: handle.key.clone() };
+        Ok(self.view.write(handle, &change)? > 0)
+    }
+
+    fn write(&mut self, cache: u32, kind: ChangeKind, key: &[u8], row: &[u8]) -> Result<()> {
+        let handle = handle(&mut self.handles, cache)?;
+        let mut change = handle.change.take().map_or_else(|| handle.new_change(), Ok)?;
+        change.kind = kind;
+        change.rows.truncate(0);
+        handle.add_fields(&mut change, row)?;
+        handle.add_key(&mut change, key)?;
+        self.view.write(handle, &change)?;
+        handle.change = Some(change);
+        Ok(())
+    }
+}
+
+impl View {
+    /// Applies a change of one row that has its whole key.
+    fn write(&mut self, handle: &Handle, change: &Change) -> Result<u64> {
+        let cache = &*handle.cache;
+        if handle.replicated.is_some() {
+            return Err(Error::refused(format!(
+                "`{}` is replicated, so a job can only read it; write it from a client",
+                cache.name
+            )));
+        }
+        // The draft has the better words for a null in the key.
+        if let Some(affinity) = change.column(cache.schema.affinity).filter(|column| !column.is_null(0)) {
+            self.locate(cache, affinity.get(0))?;
+        }
+        let reads_only = || Error::refused("this job may only read; have it take a `&Transaction` to write");
+        self.draft.as_mut().ok_or_else(reads_only)?.write(change)
+    }
+}
+
+impl Handle {
+    /// A change with no rows: the fields, then the key columns that they lack.
+    fn new_change(&self) -> Result<Change> {
+        let schema = &self.cache.schema;
+        let lacking = schema.key.iter().filter(|at| !self.columns.contains(at));
+        let columns: Vec<u16> = self.columns.iter().chain(lacking).copied().collect();
+        Ok(Change { cache: self.cache.id, kind: ChangeKind::Put, rows: schema.batch(&columns)?, columns })
+    }
+
+    fn add_fields(&self, change: &mut Change, row: &[u8]) -> Result<()> {
+        let miscounted =
+            || Error::refused(format!("a row needs a value for each of its {} fields", self.columns.len()));
+        let mut values = cells::Reader::new(row);
+        for (&at, column) in self.columns.iter().zip(&mut change.rows.columns) {
+            let value = values.next().ok_or_else(miscounted)??;
+            column.push(value).map_err(|error| in_column(error.into(), &self.cache, at))?;
+        }
+        values.next().map_or(Ok(()), |_| Err(miscounted()))
+    }
+
+    fn add_key(&mut self, change: &mut Change, key: &[u8]) -> Result<()> {
+        if key.is_empty() {
+            return change.columns.get(self.columns.len()).map_or(Ok(()), |&lacking| {
+                let cause = "it is in the key, so give the record a field for it, or pass the key beside the record";
+                Err(in_column(Error::refused(cause), &self.cache, lacking))
+            });
+        }
+        self.set_key(key)?;
+        for (at, column) in change.columns.iter().zip(&mut change.rows.columns) {
+            let Some(part) = self.cache.schema.key.iter().position(|key| key == at) else { continue };
+            let given = self.key.columns[part].get(0);
+            if column.is_empty() {
+                column.push(given)?;
+            } else if column.get(0) != given {
+                let cause = format!("the row has {}, but its key has {}", column.get(0).quoted(), given.quoted());
+                return Err(in_column(Error::refused(cause), &self.cache, *at));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cold]
+fn in_column(error: Error, cache: &CacheDef, at: u16) -> Error {
+    error.context(format_args!("column `{}` of `{}`", cache.schema.column(at).name, cache.name))
+}
