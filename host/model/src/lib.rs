@@ -9,6 +9,7 @@ pub mod limits;
 mod map;
 mod memory;
 mod names;
+mod placement;
 mod schema;
 mod write;
 
@@ -19,5 +20,6 @@ pub use ids::{CacheId, GroupId, NodeId, PartitionId};
 pub use map::{Assignment, ClusterMap, Group, Member};
 pub use memory::{Memory, Reservation};
 pub use names::{list_numbers, unknown_name};
+pub use placement::{candidates, place};
 pub use schema::{ColumnDef, Schema};
 pub use write::{Change, ChangeKind, Record, WriteId};

@@ -1,3 +1,26 @@
 //! QUIC, credentials and messages.
+//!
+//! A connection carries *lanes*, which are QUIC streams of frames. Small calls share one lane, so that a burst of
+//! them costs one packet; a call that moves many rows gets its own, and with it back-pressure.
 
+mod authority;
+mod credentials;
+mod endpoint;
+mod frame;
+mod link;
+#[allow(missing_docs, reason = "rkyv does not carry the docs of a variant's fields over to its resolver")]
 pub mod message;
+mod outbox;
+mod pool;
+mod server;
+
+pub use authority::{Issued, issue_certificates};
+pub use credentials::{Credentials, Role};
+pub use endpoint::Endpoint;
+pub use frame::FRAME_BYTES_MAX;
+pub use link::{Call, Lane};
+pub use pool::{Pool, Target};
+pub use server::{Handler, Reply, Server};
+
+#[cfg(test)]
+mod tests;

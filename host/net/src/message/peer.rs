@@ -31,7 +31,8 @@ pub enum PeerRequest {
     Ping,
     /// Records for backups. Answered by [`PeerResponse::Held`].
     Replicate(Vec<Append>),
-    /// Asks a primary for a copy. Answered by [`PeerResponse::Rows`], then [`PeerResponse::Copied`].
+    /// Asks a primary for a copy. Answered by [`PeerResponse::Applied`] for the map that it
+    /// needs, any number of [`PeerResponse::Rows`], then [`PeerResponse::Copied`].
     Fetch(Joining),
     /// Tells a primary that the copy up to this record is stored, and the log can follow.
     Follow(Joining, u64),

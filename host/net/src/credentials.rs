@@ -1,0 +1,109 @@
+//! A key, its certificate and the cluster's authority, from one PEM file.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use wasmgrid_model::{Error, Result};
+
+/// What a certificate's holder may do. Each role may do all that those before it may.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    /// Reads rows, and runs queries and jobs that only read.
+    Reader,
+    /// Also writes rows.
+    Writer,
+    /// Also changes the catalog and the cluster.
+    Admin,
+    /// Also speaks as a node.
+    Node,
+}
+
+/// Proves who a client or node is, and which cluster it trusts. `wasmgrid certs` writes the files.
+#[derive(Clone)]
+pub struct Credentials {
+    pub(crate) key: Arc<PrivateKeyDer<'static>>,
+    pub(crate) certificate: CertificateDer<'static>,
+    pub(crate) authority: CertificateDer<'static>,
+    role: Role,
+    expires: i64,
+}
+
+impl Role {
+    /// Every role, weakest first.
+    pub const ALL: [Self; 4] = [Self::Reader, Self::Writer, Self::Admin, Self::Node];
+
+    /// Its name, as in `reader.pem`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Reader => "reader",
+            Self::Writer => "writer",
+            Self::Admin => "admin",
+            Self::Node => "node",
+        }
+    }
+
+    /// Refuses unless this role may do what `needed` may.
+    pub fn require(self, needed: Self) -> Result<()> {
+        if self >= needed {
+            return Ok(());
+        }
+        Err(Error::refused(format!("the {self} certificate does not allow this; use {needed}.pem")))
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl Credentials {
+    /// Reads a file such as `admin.pem`.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let pem = std::fs::read(path).map_err(|error| Error::refused(error.to_string()));
+        pem.and_then(|pem| Self::from_pem(&pem))
+            .map_err(|error| error.context(format!("credentials {}", path.display())))
+    }
+
+    /// Reads the contents of such a file: a private key, its certificate, then the authority's.
+    pub fn from_pem(pem: &[u8]) -> Result<Self> {
+        let bad = || Error::refused("not a credentials file; use one that `wasmgrid certs` wrote, such as admin.pem");
+        let key = PrivateKeyDer::from_pem_slice(pem).map_err(|_| bad())?;
+        let certificates: Vec<_> = CertificateDer::pem_slice_iter(pem).collect::<Result<_, _>>().map_err(|_| bad())?;
+        let [certificate, authority] = certificates.try_into().map_err(|_| bad())?;
+        let (role, expires) = inspect(&certificate).ok_or_else(bad)?;
+        if expires < time::OffsetDateTime::now_utc().unix_timestamp() {
+            return Err(Error::refused(
+                "the certificate has expired; renew it by running `wasmgrid certs` on its folder",
+            ));
+        }
+        Ok(Self { key: Arc::new(key), certificate, authority, role, expires })
+    }
+
+    /// What its holder may do.
+    pub fn role(&self) -> Role {
+        self.role
+    }
+
+    /// When the certificate expires, in seconds since 1970.
+    pub fn expires(&self) -> i64 {
+        self.expires
+    }
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Credentials").field("role", &self.role).finish_non_exhaustive()
+    }
+}
+
+/// A certificate's role, which is its common name, and when it expires.
+pub(crate) fn inspect(certificate: &CertificateDer<'_>) -> Option<(Role, i64)> {
+    let (_, parsed) = x509_parser::parse_x509_certificate(certificate).ok()?;
+    let name = parsed.subject().iter_common_name().next()?.as_str().ok()?;
+    Some((Role::ALL.into_iter().find(|role| role.name() == name)?, parsed.validity().not_after.timestamp()))
+}

@@ -1,0 +1,239 @@
+//! A UDP socket that speaks QUIC with mutual TLS.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use quinn::{AsyncUdpSocket, Connection, ConnectionError, Runtime, TokioRuntime, TransportConfig};
+use ring::hmac;
+use rustls::server::WebPkiClientVerifier;
+use tokio_util::task::TaskTracker;
+use wasmgrid_model::{Error, Result};
+
+use crate::authority::NODE_NAME;
+use crate::{Credentials, Role};
+
+/// Names the layout of the messages, which rkyv cannot evolve.
+const PROTOCOL: &str = "wasmgrid/1";
+const CONNECT_TIME_MAX: Duration = Duration::from_secs(2);
+const IDLE_TIME_MAX_MS: u32 = 10_000;
+const KEEP_ALIVE: Duration = Duration::from_secs(3);
+/// Ten of these, which quinn sends in one system call, must fit a UDP datagram. Smaller paths are found by probing.
+const PACKET_BYTES_MAX: u16 = 6000;
+const LANES_MAX: u32 = 4096;
+const LANE_WINDOW_BYTES: u32 = 1 << 20;
+const CONNECTION_WINDOW_BYTES: u32 = 4 << 20;
+const SOCKET_BUFFER_BYTES: usize = 4 << 20;
+
+/// One UDP socket, for calling nodes and, on a node, for being called. Clones share it.
+#[derive(Clone)]
+pub struct Endpoint {
+    pub(crate) quic: quinn::Endpoint,
+    /// Holds a token for each scan, job and query being answered.
+    pub(crate) long_calls: TaskTracker,
+    traffic: Arc<Mutex<Traffic>>,
+}
+
+/// Connections with nodes, for counting bytes.
+#[derive(Default)]
+struct Traffic {
+    open: Vec<Connection>,
+    closed_bytes: u64,
+}
+
+impl Endpoint {
+    /// An endpoint that only calls, over IPv6 and IPv4 where the machine has both.
+    pub fn client(credentials: &Credentials) -> Result<Self> {
+        let socket = udp((Ipv6Addr::UNSPECIFIED, 0).into()).or_else(|_| udp((Ipv4Addr::UNSPECIFIED, 0).into()));
+        let socket = socket.map_err(|error| Error::unavailable(format!("cannot open a UDP socket: {error}")))?;
+        Self::with_socket(socket, credentials, false)
+    }
+
+    /// A node's endpoint, listening at `host:port`.
+    pub fn bind(address: &str, credentials: &Credentials) -> Result<Self> {
+        let resolved = address.to_socket_addrs().and_then(|mut all| all.next().ok_or(io::ErrorKind::NotFound.into()));
+        let socket = udp(resolved.map_err(|error| bad_address(address, &error))?).map_err(|error| {
+            Error::refused(format!("cannot listen on {address}: {error}; pick a free UDP port on this machine"))
+        })?;
+        Self::with_socket(socket, credentials, true)
+    }
+
+    /// An endpoint over any socket, such as a simulated one. It answers calls if `accept` is set.
+    pub fn with_socket(socket: Arc<dyn AsyncUdpSocket>, credentials: &Credentials, accept: bool) -> Result<Self> {
+        if accept {
+            credentials.role().require(Role::Node)?;
+        }
+        let build = || -> Result<_, Box<dyn std::error::Error>> {
+            let (client, server) = configs(credentials)?;
+            let config = endpoint_config(credentials, socket.local_addr()?)?;
+            let runtime = Arc::new(TokioRuntime);
+            let mut quic =
+                quinn::Endpoint::new_with_abstract_socket(config, accept.then_some(server), socket, runtime)?;
+            quic.set_default_client_config(client);
+            Ok(quic)
+        };
+        let quic = build().map_err(|error| Error::refused(format!("cannot use these credentials: {error}")))?;
+        Ok(Self { quic, long_calls: TaskTracker::new(), traffic: Arc::default() })
+    }
+
+    /// The address that it is bound to.
+    pub fn local_address(&self) -> SocketAddr {
+        self.quic.local_addr().expect("a bound socket has an address")
+    }
+
+    /// Returns once no scan, job or query is being answered.
+    pub async fn idle(&self) {
+        self.long_calls.close();
+        self.long_calls.wait().await;
+    }
+
+    /// Closes every connection, and gives the notices a moment to leave.
+    pub async fn close(&self) {
+        self.quic.close(0u32.into(), b"");
+        let _ = tokio::time::timeout(Duration::from_millis(1), self.quic.wait_idle()).await;
+    }
+
+    /// The bytes that have come from nodes, as QUIC counted them.
+    pub fn bytes_received(&self) -> u64 {
+        let traffic = self.traffic.lock();
+        traffic.closed_bytes + traffic.open.iter().map(|connection| connection.stats().udp_rx.bytes).sum::<u64>()
+    }
+
+    pub(crate) fn count(&self, connection: &Connection) {
+        let Traffic { open, closed_bytes } = &mut *self.traffic.lock();
+        *closed_bytes +=
+            open.extract_if(.., |old| old.close_reason().is_some()).map(|old| old.stats().udp_rx.bytes).sum::<u64>();
+        open.push(connection.clone());
+    }
+
+    /// Tries all of a name's addresses at once, since nothing says when a UDP port is closed.
+    pub(crate) async fn connect(&self, address: &str) -> Result<Connection> {
+        let attempt = async {
+            let resolved = tokio::net::lookup_host(address).await.map_err(|error| bad_address(address, &error))?;
+            let mut attempts: tokio::task::JoinSet<_> =
+                resolved.filter_map(|to| self.quic.connect(to, NODE_NAME).ok()).collect();
+            let mut failure = Error::transient(format!("cannot reach {address} from {}", self.local_address()));
+            while let Some(Ok(outcome)) = attempts.join_next().await {
+                match outcome {
+                    Ok(connection) => return Ok(connection),
+                    Err(error) => {
+                        let lost = || Error::transient(format!("cannot connect to {address}: {error}"));
+                        failure = tls_refusal(address, &error).unwrap_or_else(lost);
+                    }
+                }
+            }
+            Err(failure)
+        };
+        let connection = tokio::time::timeout(CONNECT_TIME_MAX, attempt).await.map_err(|_| {
+            Error::transient(format!("no node answers at {address}; check that it runs and that UDP can reach it"))
+        })??;
+        self.count(&connection);
+        Ok(connection)
+    }
+}
+
+/// Says why, if TLS is what ended a connection.
+pub(crate) fn tls_refusal(address: &str, error: &ConnectionError) -> Option<Error> {
+    const TLS_ALERTS: std::ops::Range<u64> = 0x100..0x200;
+    const NO_APPLICATION_PROTOCOL: u64 = 0x100 + 120;
+    let code = u64::from(match error {
+        ConnectionError::TransportError(error) => error.code,
+        ConnectionError::ConnectionClosed(close) => close.error_code,
+        _ => return None,
+    });
+    TLS_ALERTS.contains(&code).then(|| {
+        Error::refused(if code == NO_APPLICATION_PROTOCOL {
+            format!(
+                "the node at {address} does not speak this protocol version ({PROTOCOL}); run one release on both sides"
+            )
+        } else {
+            format!(
+                "the node at {address} has a certificate of another cluster, or one of the two has expired; \
+                 use credentials from the same `wasmgrid certs` folder ({error})"
+            )
+        })
+    })
+}
+
+fn bad_address(address: &str, error: &io::Error) -> Error {
+    if error.kind() == io::ErrorKind::InvalidInput {
+        return Error::refused(format!("{address:?} is not an address; write HOST:PORT, or [IPV6]:PORT"));
+    }
+    Error::transient(format!("cannot resolve {address}: {error}"))
+}
+
+fn udp(address: SocketAddr) -> io::Result<Arc<dyn AsyncUdpSocket>> {
+    let socket = socket2::Socket::new(socket2::Domain::for_address(address), socket2::Type::DGRAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    // The system may grant less, which costs only speed.
+    let _ = socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES);
+    let _ = socket.set_send_buffer_size(SOCKET_BUFFER_BYTES);
+    socket.bind(&address.into())?;
+    TokioRuntime.wrap_udp_socket(socket.into())
+}
+
+/// Both keys survive a restart, so that peers are told at once that their old connections are gone.
+fn endpoint_config(credentials: &Credentials, local: SocketAddr) -> Result<quinn::EndpointConfig, quinn::ConfigError> {
+    let secret = hmac::Key::new(hmac::HMAC_SHA256, credentials.key.secret_der());
+    let derive = |purpose: &str| hmac::sign(&secret, format!("{purpose} {local}").as_bytes());
+    let id_key = u64::from_le_bytes(*derive("connection ids").as_ref().first_chunk().expect("a 32-byte digest"));
+    let mut config = quinn::EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, derive("resets").as_ref())));
+    config.cid_generator(move || Box::new(quinn_proto::HashedConnectionIdGenerator::from_key(id_key)));
+    config.max_udp_payload_size(PACKET_BYTES_MAX)?;
+    Ok(config)
+}
+
+fn configs(
+    credentials: &Credentials,
+) -> Result<(quinn::ClientConfig, quinn::ServerConfig), Box<dyn std::error::Error>> {
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds with only a C compiler")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(credentials.authority.clone())?;
+    let roots = Arc::new(roots);
+    let chain = vec![credentials.certificate.clone()];
+
+    let mut tls = rustls::ClientConfig::builder_with_provider(provider.clone())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_root_certificates(roots.clone())
+        .with_client_auth_cert(chain.clone(), credentials.key.clone_key())?;
+    tls.alpn_protocols = vec![PROTOCOL.into()];
+    tls.resumption = rustls::client::Resumption::disabled();
+    let mut client = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
+    // No cap across lanes on this side: an answer that its caller is slow to read must not stall the others.
+    let mut calling = transport();
+    calling.keep_alive_interval(Some(KEEP_ALIVE)).max_concurrent_bidi_streams(0u32.into());
+    client.transport_config(Arc::new(calling));
+
+    let mut tls = rustls::ServerConfig::builder_with_provider(provider.clone())
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_client_cert_verifier(WebPkiClientVerifier::builder_with_provider(roots, provider).build()?)
+        .with_single_cert(chain, credentials.key.clone_key())?;
+    tls.alpn_protocols = vec![PROTOCOL.into()];
+    tls.send_tls13_tickets = 0;
+    let mut server = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
+    let mut serving = transport();
+    serving.receive_window(CONNECTION_WINDOW_BYTES.into()).max_concurrent_bidi_streams(LANES_MAX.into());
+    server.transport_config(Arc::new(serving));
+    Ok((client, server))
+}
+
+fn transport() -> TransportConfig {
+    let mut probing = quinn::MtuDiscoveryConfig::default();
+    probing.upper_bound(PACKET_BYTES_MAX);
+    let mut config = TransportConfig::default();
+    config
+        .initial_rtt(Duration::from_millis(10))
+        .max_idle_timeout(Some(quinn::VarInt::from_u32(IDLE_TIME_MAX_MS).into()))
+        .mtu_discovery_config(Some(probing))
+        .max_concurrent_uni_streams(0u32.into())
+        .datagram_receive_buffer_size(None)
+        .stream_receive_window(LANE_WINDOW_BYTES.into())
+        .send_window(CONNECTION_WINDOW_BYTES.into());
+    config
+}

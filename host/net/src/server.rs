@@ -1,0 +1,299 @@
+//! The answering side: accepts connections, reads requests and hands them on.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use quinn::{Connection, RecvStream, SendStream};
+use rustls::pki_types::CertificateDer;
+use tokio::sync::{Notify, Semaphore, mpsc, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
+use wasmgrid_model::{ClusterMap, Error, Memory, NodeId, Reservation, Result};
+
+use crate::frame::{Broken, Encode, FrameReader, Header, Kind, decode, encode};
+use crate::link::Answer;
+use crate::message::{Request, Response};
+use crate::outbox::Outbox;
+use crate::{Call, Endpoint, Role, credentials};
+
+const CONNECTIONS_MAX: usize = 10_000;
+/// Past this many unanswered calls, a lane is not read until some finish.
+const LANE_CALLS_MAX: usize = 4096;
+/// A larger request counts against the node's memory until it is answered.
+const UNCOUNTED_BYTES_MAX: usize = 4 << 10;
+const MAP_WAIT_MAX: Duration = Duration::from_secs(1);
+const LOCAL_ANSWERS_MAX: usize = 4;
+
+/// Serves requests: a node, or a stand-in for one in a test.
+pub trait Handler: Send + Sync + 'static {
+    /// Called on the I/O runtime, in the order of each lane. It must not block.
+    fn handle(&self, request: Request, reply: Reply);
+}
+
+/// What an endpoint needs to answer calls.
+pub struct Server {
+    /// The node that this is.
+    pub node: NodeId,
+    /// Its map, which a request waits to see reach the sender's.
+    pub maps: watch::Receiver<Arc<ClusterMap>>,
+    /// What large requests are counted against.
+    pub memory: Memory,
+    /// Who serves the requests.
+    pub handler: Arc<dyn Handler>,
+}
+
+/// Where the answers to a request go. Dropping it unfinished tells the caller that the outcome is unknown.
+pub struct Reply {
+    role: Role,
+    sink: Sink,
+    finished: bool,
+}
+
+enum Sink {
+    Remote { lane: Arc<Served>, call: u32, cancel: Option<CancellationToken>, _memory: Option<Reservation> },
+    Local { answers: mpsc::UnboundedSender<Answer>, room: Arc<Semaphore> },
+}
+
+/// A lane being served.
+struct Served {
+    outbox: Arc<Outbox>,
+    maps: watch::Receiver<Arc<ClusterMap>>,
+    gone: CancellationToken,
+    cancellable: Mutex<HashMap<u32, (CancellationToken, TaskTrackerToken)>>,
+    long_calls: TaskTracker,
+    calls: AtomicUsize,
+    call_ended: Notify,
+}
+
+impl Server {
+    /// Answers calls until the endpoint is closed.
+    pub async fn run(self, endpoint: Endpoint) {
+        let server = Arc::new(self);
+        while let Some(incoming) = endpoint.quic.accept().await {
+            if endpoint.quic.open_connections() >= CONNECTIONS_MAX {
+                incoming.refuse();
+                continue;
+            }
+            let (server, endpoint) = (server.clone(), endpoint.clone());
+            tokio::spawn(async move {
+                let Ok(connection) = incoming.await else { return };
+                let Some(role) = role_of(&connection) else { return };
+                if role == Role::Node {
+                    endpoint.count(&connection);
+                }
+                while let Ok((sending, receiving)) = connection.accept_bi().await {
+                    tokio::spawn(server.clone().serve_lane(role, endpoint.long_calls.clone(), sending, receiving));
+                }
+            });
+        }
+    }
+
+    async fn serve_lane(
+        self: Arc<Self>,
+        role: Role,
+        long_calls: TaskTracker,
+        sending: SendStream,
+        receiving: RecvStream,
+    ) {
+        // The first lane is the shared one.
+        let _ = sending.set_priority((sending.id().index() == 0).into());
+        let lane = Arc::new(Served {
+            outbox: Outbox::start(sending),
+            maps: self.maps.clone(),
+            gone: CancellationToken::new(),
+            cancellable: Mutex::default(),
+            long_calls,
+            calls: AtomicUsize::new(0),
+            call_ended: Notify::new(),
+        });
+        let _gone = lane.gone.clone().drop_guard();
+        let mut reader = FrameReader::new(receiving);
+        let mut unreached = 0;
+        let broken = loop {
+            lane.room().await;
+            if let Err(broken) = self.serve_frame(role, &lane, &mut reader, &mut unreached).await {
+                break broken;
+            }
+        };
+        if let Broken::Malformed(error) = broken {
+            let _ = lane.push(Kind::Failed, u32::MAX, &error);
+        }
+        lane.outbox.close();
+    }
+
+    async fn serve_frame(
+        &self,
+        role: Role,
+        lane: &Arc<Served>,
+        reader: &mut FrameReader,
+        unreached: &mut u64,
+    ) -> Result<(), Broken> {
+        let (header, len) = reader.header().await?;
+        if header.kind != Kind::Request {
+            lane.cancellable.lock().get(&header.call).inspect(|(token, _)| token.cancel());
+            return reader.skip().await;
+        }
+        let admitted = match self.admit(role, header, len) {
+            Ok(memory) => self.reach(header.map_index, unreached).await.map(|()| memory),
+            Err(error) => Err(error),
+        };
+        let outcome = match admitted {
+            Ok(memory) => reader.message(decode::<Request>).await?.map(|request| (request, memory)),
+            Err(error) => reader.skip().await.map(|()| Err(error))?,
+        };
+        match outcome {
+            Ok((request, memory)) => {
+                let reply = Reply::remote(role, lane, header.call, &request, memory);
+                self.handler.handle(request, reply);
+            }
+            Err(error) => drop(lane.push(Kind::Failed, header.call, &error)),
+        }
+        Ok(())
+    }
+
+    fn admit(&self, role: Role, header: Header, len: usize) -> Result<Option<Reservation>> {
+        if header.to != NodeId::ANY && header.to != self.node {
+            return Err(Error::transient("another node now listens at the address of the one that was called"));
+        }
+        if len <= UNCOUNTED_BYTES_MAX {
+            return Ok(None);
+        }
+        let mut memory = self.memory.reservation();
+        match role {
+            // A record that its primary has numbered cannot be refused.
+            Role::Node => memory.set(len as u64),
+            _ => memory.grow(len as u64)?,
+        }
+        Ok(Some(memory))
+    }
+
+    /// Waits for the sender's map. Once that has failed, the requests queued behind fail at once.
+    async fn reach(&self, index: u64, unreached: &mut u64) -> Result<()> {
+        let current = self.maps.borrow().index;
+        if current >= index {
+            return Ok(());
+        }
+        if current >= *unreached {
+            let mut maps = self.maps.clone();
+            let reached = Box::pin(tokio::time::timeout(MAP_WAIT_MAX, maps.wait_for(|map| map.index >= index)));
+            if reached.await.is_ok_and(|map| map.is_ok()) {
+                return Ok(());
+            }
+            *unreached = index;
+        }
+        Err(Error::transient("a node is behind the rest of the cluster; check `wasmgrid status`"))
+    }
+}
+
+impl Served {
+    fn push(&self, kind: Kind, call: u32, message: &impl Encode) -> Result<()> {
+        let header = Header { kind, call, map_index: self.maps.borrow().index, to: NodeId::ANY };
+        if encode(message, |bytes| self.outbox.push(header, bytes))? { Ok(()) } else { Err(caller_gone()) }
+    }
+
+    /// Back-pressure on a caller that asks faster than it is served, or than it reads.
+    async fn room(&self) {
+        while self.calls.load(Relaxed) >= LANE_CALLS_MAX {
+            self.call_ended.notified().await;
+        }
+        self.outbox.room().await;
+    }
+}
+
+impl Reply {
+    fn remote(role: Role, lane: &Arc<Served>, call: u32, request: &Request, memory: Option<Reservation>) -> Self {
+        lane.calls.fetch_add(1, Relaxed);
+        // The most frequent requests are over too soon to be worth cancelling.
+        let cancel = (!matches!(request, Request::Data(_) | Request::Peer(_))).then(|| {
+            let token = lane.gone.child_token();
+            lane.cancellable.lock().insert(call, (token.clone(), lane.long_calls.token()));
+            token
+        });
+        Self { role, sink: Sink::Remote { lane: lane.clone(), call, cancel, _memory: memory }, finished: false }
+    }
+
+    pub(crate) fn local() -> (Self, Call) {
+        let (answers, receiver) = mpsc::unbounded_channel();
+        let sink = Sink::Local { answers, room: Arc::new(Semaphore::new(LOCAL_ANSWERS_MAX)) };
+        (Self { role: Role::Node, sink, finished: false }, Call::local(receiver))
+    }
+
+    /// The caller's role.
+    pub fn role(&self) -> Role {
+        self.role
+    }
+
+    /// Sends an answer that is not the last, waiting while the caller is behind. Fails once the caller has gone.
+    pub async fn send(&self, response: impl Into<Response>) -> Result<()> {
+        let response = response.into();
+        match &self.sink {
+            Sink::Remote { lane, call, cancel, .. } => {
+                lane.outbox.room().await;
+                if cancel.as_ref().is_some_and(CancellationToken::is_cancelled) {
+                    return Err(caller_gone());
+                }
+                lane.push(Kind::Item, *call, &response)
+            }
+            Sink::Local { answers, room } => {
+                let permit = room.clone().acquire_owned().await.ok();
+                answers.send(Answer { response: Ok(response), last: false, _permit: permit }).map_err(|_| caller_gone())
+            }
+        }
+    }
+
+    /// Sends the last answer.
+    pub fn finish(mut self, outcome: Result<impl Into<Response>>) {
+        self.end(outcome.map(Into::into));
+    }
+
+    /// Ends the call with an error.
+    pub fn fail(mut self, error: Error) {
+        self.end(Err(error));
+    }
+
+    /// Returns once the caller has cancelled or gone away.
+    pub async fn cancelled(&self) {
+        match &self.sink {
+            Sink::Remote { lane, cancel, .. } => cancel.as_ref().unwrap_or(&lane.gone).cancelled().await,
+            Sink::Local { answers, .. } => answers.closed().await,
+        }
+    }
+
+    fn end(&mut self, outcome: Result<Response>) {
+        self.finished = true;
+        match &self.sink {
+            Sink::Remote { lane, call, cancel, .. } => {
+                if let Err(error) = outcome.and_then(|response| lane.push(Kind::Last, *call, &response)) {
+                    let _ = lane.push(Kind::Failed, *call, &error);
+                }
+                if cancel.is_some() {
+                    lane.cancellable.lock().remove(call);
+                }
+                if lane.calls.fetch_sub(1, Relaxed) >= LANE_CALLS_MAX {
+                    lane.call_ended.notify_one();
+                }
+            }
+            Sink::Local { answers, .. } => drop(answers.send(Answer::last(outcome))),
+        }
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        if !self.finished {
+            self.end(Err(Error::unanswered("the node gave up on the request; see its log")));
+        }
+    }
+}
+
+fn role_of(connection: &Connection) -> Option<Role> {
+    let chain = connection.peer_identity()?.downcast::<Vec<CertificateDer<'static>>>().ok()?;
+    credentials::inspect(chain.first()?).map(|(role, _)| role)
+}
+
+fn caller_gone() -> Error {
+    Error::unavailable("the caller has gone away")
+}

@@ -1,0 +1,217 @@
+//! Real connections over loopback, to a stand-in for a node.
+
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tempfile::TempDir;
+use tokio::sync::{mpsc, watch};
+use wasmgrid_model::{CacheId, ClusterMap, Error, ErrorKind, Memory, NodeId};
+use wasmgrid_record::{Batch, Type, ValueRef};
+
+use crate::frame::{FrameReader, Header, Kind, decode, encode};
+use crate::message::{AdminRequest, DataRequest, DataResponse, Request, Response};
+use crate::*;
+
+/// Echoes a get's keys, and hands every other reply to the test.
+struct Echo(mpsc::UnboundedSender<Reply>);
+
+impl Handler for Echo {
+    fn handle(&self, request: Request, reply: Reply) {
+        match request {
+            Request::Data(DataRequest::Get { keys, .. }) => {
+                reply.finish(Ok(DataResponse::Found { found: vec![], rows: keys }))
+            }
+            _ => drop(self.0.send(reply)),
+        }
+    }
+}
+
+struct Fixture {
+    certs: TempDir,
+    address: String,
+    replies: mpsc::UnboundedReceiver<Reply>,
+    maps: watch::Sender<Arc<ClusterMap>>,
+}
+
+impl Fixture {
+    fn start() -> Self {
+        let certs = certificates();
+        let endpoint = Endpoint::bind("127.0.0.1:0", &credentials(&certs, Role::Node)).unwrap();
+        let (sender, replies) = mpsc::unbounded_channel();
+        let maps = watch::Sender::default();
+        let address = endpoint.local_address().to_string();
+        let handler = Arc::new(Echo(sender));
+        tokio::spawn(
+            Server { node: NodeId(7), maps: maps.subscribe(), memory: Memory::new(8 << 20), handler }.run(endpoint),
+        );
+        Self { certs, address, replies, maps }
+    }
+
+    fn endpoint(&self, role: Role) -> Endpoint {
+        Endpoint::client(&credentials(&self.certs, role)).unwrap()
+    }
+
+    fn pool(&self) -> Pool {
+        Pool::new(&self.endpoint(Role::Reader))
+    }
+
+    fn target(&self) -> Target<'_> {
+        Target::seed(&self.address)
+    }
+}
+
+fn certificates() -> TempDir {
+    let folder = TempDir::new().unwrap();
+    assert!(!issue_certificates(folder.path()).unwrap().renewed);
+    folder
+}
+
+fn credentials(folder: &TempDir, role: Role) -> Credentials {
+    Credentials::from_file(folder.path().join(format!("{role}.pem"))).unwrap()
+}
+
+fn text_batch(bytes: usize) -> Batch {
+    let mut batch = Batch::new([Type::Text]);
+    batch.columns[0].push(ValueRef::Text(&"x".repeat(bytes))).unwrap();
+    batch
+}
+
+fn get(bytes: usize) -> Request {
+    DataRequest::Get { cache: CacheId(1), columns: vec![0], keys: text_batch(bytes) }.into()
+}
+
+#[tokio::test]
+async fn concurrent_calls_of_every_size_get_their_own_answers() {
+    let fixture = Fixture::start();
+    let pool = fixture.pool();
+    let mut calls = tokio::task::JoinSet::new();
+    for bytes in (0..200).chain([40_000, 3 << 20]) {
+        let (pool, address) = (pool.clone(), fixture.address.clone());
+        calls.spawn(async move {
+            let answer = pool.call(Target::seed(&address), get(bytes)).await.unwrap();
+            assert!(matches!(answer, Response::Data(DataResponse::Found { rows, .. }) if rows == text_batch(bytes)));
+        });
+    }
+    calls.join_all().await;
+}
+
+#[tokio::test]
+async fn dropping_a_call_cancels_it_on_either_lane() {
+    let mut fixture = Fixture::start();
+    let pool = fixture.pool();
+    for lane in [Lane::Shared, Lane::Own] {
+        let mut call = pool.open(fixture.target(), AdminRequest::Report, lane).await.unwrap();
+        let reply = fixture.replies.recv().await.unwrap();
+        assert_eq!(reply.role(), Role::Reader);
+        reply.send(Response::Done).await.unwrap();
+        assert!(matches!(call.next().await, Ok(Some(Response::Done))));
+        drop(call);
+        tokio::time::timeout(Duration::from_secs(20), reply.cancelled()).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn an_abandoned_answer_is_an_error_and_not_an_end() {
+    let mut fixture = Fixture::start();
+    let mut call = fixture.pool().open(fixture.target(), AdminRequest::Report, Lane::Own).await.unwrap();
+    drop(fixture.replies.recv().await);
+    assert_eq!(call.next().await.unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+}
+
+#[tokio::test]
+async fn requests_reach_only_their_node_and_only_at_their_map() {
+    let fixture = Fixture::start();
+    let pool = fixture.pool();
+    assert!(pool.call(Target { node: NodeId(8), ..fixture.target() }, get(1)).await.is_err());
+    let ahead = Target { node: NodeId(7), map_index: 5, ..fixture.target() };
+    assert!(pool.call(ahead, get(1)).await.unwrap_err().message().contains("behind"));
+    fixture.maps.send_replace(Arc::new(ClusterMap { index: 6, ..ClusterMap::default() }));
+    pool.call(ahead, get(1)).await.unwrap();
+    assert_eq!(pool.newest_index(), 6);
+}
+
+#[tokio::test]
+async fn a_request_that_does_not_fit_in_memory_is_refused_alone() {
+    let fixture = Fixture::start();
+    let pool = fixture.pool();
+    assert!(pool.call(fixture.target(), get(9 << 20)).await.unwrap_err().message().contains("memory"));
+    assert!(pool.call(fixture.target(), get(FRAME_BYTES_MAX)).await.unwrap_err().message().contains("64 MiB"));
+    pool.call(fixture.target(), get(1)).await.unwrap();
+}
+
+#[tokio::test]
+async fn bad_frames_are_named_and_the_node_goes_on() {
+    let fixture = Fixture::start();
+    let connection = fixture.endpoint(Role::Reader).connect(&fixture.address).await.unwrap();
+    let mut junk = Vec::new();
+    Header { kind: Kind::Request, call: 0, map_index: 0, to: NodeId::ANY }.write(&[0xff; 64], &mut junk);
+    let oversized = [&u32::MAX.to_le_bytes(), &junk[4..]].concat();
+    for (bytes, cause) in
+        [(&junk[..], "malformed"), (&junk[..40], "truncated"), (&junk[..9], "truncated"), (&oversized, "limit")]
+    {
+        let (mut sending, receiving) = connection.open_bi().await.unwrap();
+        sending.write_all(bytes).await.unwrap();
+        sending.finish().unwrap();
+        let mut reader = FrameReader::new(receiving);
+        assert_eq!(reader.header().await.unwrap().0.kind, Kind::Failed);
+        let error = reader.message(decode::<Error>).await.unwrap().unwrap();
+        assert!(error.message().contains(cause), "{error}");
+    }
+    fixture.pool().call(fixture.target(), get(1)).await.unwrap();
+}
+
+#[test]
+fn mutated_messages_are_refused_or_sound() {
+    let mut refused = 0;
+    for seed in 0..20_000 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut bytes = rkyv::util::AlignedVec::<16>::new();
+        encode(&get(random.usize(..40)), |encoded| bytes.extend_from_slice(encoded)).unwrap();
+        for _ in 0..random.usize(1..4) {
+            let at = random.usize(..bytes.len());
+            bytes[at] = random.u8(..);
+        }
+        match decode::<Request>(&bytes) {
+            Ok(Request::Data(DataRequest::Get { keys, .. })) if keys.check().is_ok() => {
+                assert!((0..keys.len()).all(|row| keys.row(row).len() == keys.columns.len()), "seed {seed}");
+            }
+            _ => refused += 1,
+        }
+    }
+    assert!(refused > 5000);
+}
+
+#[tokio::test]
+async fn only_certificates_of_one_authority_connect() {
+    let fixture = Fixture::start();
+    let stranger = Pool::new(&Endpoint::client(&credentials(&certificates(), Role::Admin)).unwrap());
+    let error = stranger.call(fixture.target(), get(1)).await.unwrap_err();
+    assert!(error.kind() == ErrorKind::Refused && error.message().contains("another cluster"), "{error}");
+
+    // One that trusts the node, but that the node has no reason to trust.
+    let mut uninvited = credentials(&certificates(), Role::Admin);
+    uninvited.authority = credentials(&fixture.certs, Role::Admin).authority;
+    assert!(Pool::new(&Endpoint::client(&uninvited).unwrap()).call(fixture.target(), get(1)).await.is_err());
+
+    assert!(issue_certificates(fixture.certs.path()).unwrap().renewed);
+    fixture.pool().call(fixture.target(), get(1)).await.unwrap();
+    for file in std::fs::read_dir(&fixture.certs).unwrap() {
+        assert_eq!(file.unwrap().metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    }
+}
+
+#[tokio::test]
+async fn bad_addresses_are_named() {
+    let fixture = Fixture::start();
+    let listen = |role| Endpoint::bind(&fixture.address, &credentials(&fixture.certs, role)).err().unwrap();
+    assert!(listen(Role::Node).message().contains("in use"));
+    assert!(Endpoint::bind("127.0.0.1:0", &credentials(&fixture.certs, Role::Admin)).is_err());
+    assert!(fixture.pool().call(Target::seed("127.0.0.1"), get(1)).await.unwrap_err().message().contains("HOST:PORT"));
+
+    let silent = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+    let address = silent.local_addr().unwrap().to_string();
+    assert!(fixture.pool().call(Target::seed(&address), get(1)).await.unwrap_err().message().contains(&address));
+    let by_name = fixture.address.replace("127.0.0.1", "localhost");
+    fixture.pool().call(Target::seed(&by_name), get(1)).await.unwrap();
+}
