@@ -5,6 +5,7 @@
 //! [`Partition::upkeep`] copies the live rows into a new table once enough are dead; snapshots keep the old one alive.
 //! A writer job works in a [`Draft`], a private table laid over a snapshot.
 
+#[cfg(feature = "arrow")]
 pub mod arrow;
 mod cell;
 mod check;

@@ -66,8 +66,10 @@ impl Partition {
     /// Gives up if the cache is dropped meanwhile.
     fn compact(&self, id: CacheId, memory: &Memory) -> Option<()> {
         let mut copy = Successor { version: Version::empty(), reached: Extent::default(), memory };
+        let table = self.current(id)?.1.table;
+        let is_same = |version: &Version| Arc::ptr_eq(&version.table, &table);
         for round in 0..CATCH_UP_ROUNDS_MAX {
-            let (cache, source) = self.current(id)?;
+            let (cache, source) = self.current(id).filter(|(_, source)| is_same(source))?;
             let changed = |table: &Table| table.written_bytes + table.dead_bytes;
             let before = changed(&source.table.read());
             copy.catch_up(&cache, &source);
@@ -79,16 +81,14 @@ impl Partition {
             }
         }
         let mut view = self.view.lock();
-        let at = view.position(id)?;
+        let at = view.position(id).filter(|&at| is_same(&view.layers[at].base))?;
         copy.catch_up(&view.caches[at], &view.layers[at].base);
         if copy.version.extent.end > 0 {
             // The indexes may have changed meanwhile.
             copy.version.table.write().unsorted = true;
         }
-        let old = std::mem::replace(&mut Arc::make_mut(&mut view).layers[at].base, copy.version);
-        // Freeing the old table need not hold anyone up.
-        drop(view);
-        drop(old);
+        // The old table is freed with `table`, after the lock is released.
+        Arc::make_mut(&mut view).layers[at].base = copy.version;
         Some(())
     }
 }

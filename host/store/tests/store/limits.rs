@@ -1,0 +1,143 @@
+//! Many rows, large rows, and the memory that they take.
+
+use std::ops::Bound;
+
+use wasmgrid_model::ChangeKind::{Delete, Put};
+use wasmgrid_model::{CacheDef, Memory};
+use wasmgrid_record::{Value, ValueRef};
+use wasmgrid_store::{BATCH_BYTES, Draft, Partition, Rows, index_bytes};
+
+use crate::{cache, change, for_seeds, ints, partition, scan, shared};
+
+fn events() -> CacheDef {
+    cache(1, "events", "n int, source int, size int", "n,source", None)
+}
+
+fn count(store: &Partition, cache: &CacheDef, rows: Rows) -> u64 {
+    store.snapshot().scan(cache.id, &[], rows).unwrap().count()
+}
+
+fn sizes(low: i64, high: i64) -> Rows {
+    Rows::Range {
+        column: 2,
+        low: Bound::Included(Value::Int(low)),
+        high: Bound::Excluded(Value::Int(high)),
+        affinity: None,
+    }
+}
+
+#[test]
+fn one_affinity_key_can_fill_several_segments_and_be_indexed_later() {
+    const ROWS: i64 = 140_000;
+    let mut events = events();
+    let store = partition(&Memory::unlimited(), &[&events]);
+    store.apply(&[ints(&events, Put, (0..ROWS).map(|n| [n, 7, n * 7919 % ROWS]))]);
+    store.apply(&[ints(&events, Delete, (65_530..65_540).map(|n| [n, 7]))]);
+    assert_eq!(count(&store, &events, Rows::Affinity(Value::Int(7))), ROWS as u64 - 10);
+    assert!(!store.needs_upkeep());
+
+    let found = |store: &Partition| {
+        let mut rows = scan(&store.snapshot(), &self::events(), sizes(100, 110));
+        rows.sort_by_key(|row| row[0].to_string());
+        rows
+    };
+    let (plain_bytes, unindexed) = (store.bytes(), found(&store));
+    events.schema.indexes = vec![2];
+    store.set_caches(&shared(&[&events]));
+    assert!(store.needs_upkeep());
+    assert_eq!(store.snapshot().rows_examined(events.id, sizes(100, 110)), Ok(ROWS as u64));
+    store.upkeep();
+    assert!(!store.needs_upkeep());
+    assert_eq!(store.snapshot().rows_examined(events.id, sizes(100, 110)), Ok(10));
+    assert_eq!((unindexed.len(), &unindexed), (10, &found(&store)));
+    assert!(store.bytes() - plain_bytes <= index_bytes(ROWS as u64));
+
+    store.set_caches(&shared(&[&self::events()]));
+    store.upkeep();
+    assert_eq!(store.bytes(), plain_bytes);
+}
+
+#[test]
+fn endless_overwrites_level_off_and_deletes_free_memory() {
+    let (events, memory) = (events(), Memory::unlimited());
+    let store = partition(&memory, &[&events]);
+    assert_eq!(memory.used(), 0);
+    let batch = |round: i64| ints(&events, Put, (0..100).map(move |n| [round % 20 * 100 + n, n, round]));
+    (0..20).for_each(|round| store.apply(&[batch(round)]));
+    let live_bytes = memory.used();
+    for round in 0..200 {
+        store.apply(&[batch(round)]);
+        assert!(memory.used() < 2 * live_bytes, "{} bytes for {live_bytes} of live rows", memory.used());
+        if store.needs_upkeep() {
+            store.upkeep();
+        }
+    }
+    let pinned = store.snapshot();
+    store.apply(&[ints(&events, Delete, (0..2000).map(|n| [n, n % 100]))]);
+    store.upkeep();
+    assert_eq!((store.bytes(), pinned.len(events.id)), (0, 2000));
+    assert!(memory.used() > 0);
+    drop(pinned);
+    assert_eq!(memory.used(), 0);
+}
+
+#[test]
+fn a_compaction_catches_up_with_the_writes_beside_it() {
+    for_seeds(1, |random| {
+        let events = events();
+        let store = partition(&Memory::unlimited(), &[&events]);
+        let mut model: Vec<Option<i64>> = vec![Some(0); 20_000];
+        let all = ints(&events, Put, (0..model.len() as i64).map(|n| [n, n / 3, 0]));
+        store.apply(&[all.clone(), all]);
+        std::thread::scope(|scope| {
+            let upkeep = scope.spawn(|| store.upkeep());
+            for round in (1..100_000).take_while(|_| !upkeep.is_finished()) {
+                let (n, kind) = (random.i64(0..model.len() as i64), random.choice([Put, Delete]).unwrap());
+                store.apply(&[ints(&events, kind, [[n, n / 3, round]])]);
+                model[n as usize] = (kind == Put).then_some(round);
+            }
+        });
+        let mut found = vec![None; model.len()];
+        for row in scan(&store.snapshot(), &events, Rows::All) {
+            let [Value::Int(n), _, Value::Int(size)] = row[..] else { panic!("{row:?}") };
+            assert_eq!(found[n as usize].replace(size), None);
+        }
+        assert!(found == model);
+    });
+}
+
+#[test]
+fn large_rows_come_in_bounded_batches_and_are_not_copied_for_each_mention() {
+    const TEXT_BYTES: usize = 300_000;
+    let (blobs, memory) = (cache(1, "blobs", "id int, hits int, body text", "id", None), Memory::unlimited());
+    let store = partition(&memory, &[&blobs]);
+    let body = |id: i64| (id % 10).to_string().repeat(TEXT_BYTES);
+    for id in 0..70 {
+        store.apply(&[change(&blobs, Put, &[0, 2], [[Value::Int(id), Value::Text(body(id))]])]);
+    }
+    let before = memory.used();
+    store.apply(&[ints(&blobs, Put, (0..1000).map(|hits| [69, hits]))]);
+    assert!(memory.used() < before + 10 * TEXT_BYTES as u64);
+
+    let mut ids = Vec::new();
+    for change in store.snapshot().changes() {
+        assert!(change.rows.bytes() <= BATCH_BYTES + 100);
+        for row in 0..change.rows.len() {
+            let ValueRef::Int(id) = change.rows.columns[0].get(row) else { panic!("an id is an int") };
+            assert!(change.rows.columns[2].get(row) == ValueRef::Text(&body(id)));
+            ids.push(id);
+        }
+    }
+    assert_eq!(ids, (0..70).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_draft_stops_at_the_memory_budget_and_gives_it_back() {
+    let (events, memory) = (events(), Memory::new(1 << 20));
+    let store = partition(&memory, &[&events]);
+    let (mut draft, again) = (Draft::new(store.snapshot()), ints(&events, Put, (0..1000).map(|n| [n, 1, 1])));
+    let error = (0..1000).find_map(|_| draft.write(&again).err()).unwrap();
+    assert!(error.message().contains("memory"), "{error}");
+    assert_eq!(draft.into_changes(), [again]);
+    assert_eq!(memory.used(), 0);
+}
