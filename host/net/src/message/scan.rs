@@ -1,15 +1,90 @@
 //! Reads of whole partitions.
 
-/// A read of whole partitions, sent to their primary.
+use wasmgrid_model::CacheId;
+use wasmgrid_record::{Batch, Column};
+
+use crate::Role;
+
+/// A read of whole partitions, sent to their primary, which pins them all before it answers.
 #[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub enum ScanRequest {
-    /// Counts rows.
-    Len(wasmgrid_model::CacheId),
+    /// Streams rows, one partition after another. Answered by [`ScanResponse::Rows`], and then `Done`.
+    Rows {
+        /// Caches of one group, each with the columns wanted, of which there is at least one.
+        caches: Vec<(CacheId, Vec<u16>)>,
+        /// The partitions.
+        partitions: Vec<u32>,
+    },
+    /// Counts rows. Answered by [`ScanResponse::Len`].
+    Len {
+        /// The cache.
+        cache: CacheId,
+        /// The partitions.
+        partitions: Vec<u32>,
+    },
+    /// Checks that rows are placed with their parents. Answered by any [`ScanResponse::Faults`], and then
+    /// [`ScanResponse::Verified`].
+    Verify {
+        /// The cache whose rows are checked.
+        child: CacheId,
+        /// Its column that holds a parent row's affinity key.
+        column: u16,
+        /// The cache of the parent rows.
+        parent: CacheId,
+        /// The child's partitions.
+        partitions: Vec<u32>,
+    },
+    /// Asks which affinity keys have no row, for a verify. Answered by [`ScanResponse::Lacking`].
+    Lacking {
+        /// The cache.
+        cache: CacheId,
+        /// Each partition's number, and the affinity keys to look for there.
+        values: Vec<(u32, Column)>,
+    },
 }
 
 /// The answer to a [`ScanRequest`].
 #[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub enum ScanResponse {
-    /// How many rows there are.
+    /// Some rows of one cache in one partition.
+    Rows {
+        /// The partition.
+        partition: u32,
+        /// The cache.
+        cache: CacheId,
+        /// The rows, which are none only if `last` is set.
+        rows: Batch,
+        /// Whether the partition has no more, in any of the caches.
+        last: bool,
+    },
+    /// How many rows the partitions have together.
     Len(u64),
+    /// Some faulty rows of one partition.
+    Faults {
+        /// The partition.
+        partition: u32,
+        /// Their key columns, in key order.
+        keys: Batch,
+        /// For each, the partition where its parent row belongs, and whether that row exists.
+        parents: Vec<(u32, bool)>,
+    },
+    /// All the partitions have been checked.
+    Verified {
+        /// How many rows they have.
+        rows: u64,
+        /// How many of those are null in the column, and so name no parent.
+        nulls: u64,
+    },
+    /// For each partition asked about, the positions of the affinity keys that have no row, in order.
+    Lacking(Vec<Vec<u32>>),
+}
+
+impl ScanRequest {
+    /// The least role that may send it.
+    pub fn role_needed(&self) -> Role {
+        match self {
+            Self::Rows { .. } | Self::Len { .. } | Self::Verify { .. } => Role::Reader,
+            Self::Lacking { .. } => Role::Node,
+        }
+    }
 }

@@ -1,0 +1,135 @@
+//! Checks, where the rows are, that each has a parent row and is placed with it.
+
+use std::collections::BTreeMap;
+
+use futures::{TryStreamExt, stream};
+use wasmgrid_client::routing::{Attempt, Piece, Policy};
+use wasmgrid_cluster::background;
+use wasmgrid_model::{CacheId, Error, Group, Result};
+use wasmgrid_net::Reply;
+use wasmgrid_net::message::{Response, ScanRequest, ScanResponse, unexpected};
+use wasmgrid_record::{Batch, Column};
+use wasmgrid_store::{Cursor, Rows, Snapshot};
+
+use super::{pin, send};
+use crate::Services;
+
+/// One batch of child rows.
+struct Children {
+    /// The key's columns, and then the one that names the parent.
+    rows: Batch,
+    /// The rows without a parent, if the parent rows are on this node.
+    lacking: Option<Vec<u32>>,
+}
+
+/// Sends the faults in these partitions of the child, and returns the last answer.
+pub(super) async fn verify(
+    services: &Services,
+    (child, column, parent): (CacheId, u16, CacheId),
+    partitions: &[u32],
+    reply: &Reply,
+) -> Result<ScanResponse> {
+    let map = services.cluster.map();
+    let (child, parent) = (map.cache(child)?, map.cache(parent)?);
+    let (own_group, parent_group) = (map.group(child.group)?, map.group(parent.group)?);
+    if child.schema.batch(&[column])?.columns[0].ty() != parent.schema.affinity_column().ty {
+        return Err(Error::refused(format!("that column's type is not the one that `{}` is placed by", parent.name)));
+    }
+    let colocated = child.group == parent.group && child.schema.affinity == column;
+    // A replicated cache is beside every row.
+    let placed_well = colocated || own_group.replicated || parent_group.replicated;
+    let snapshots = pin(services, child.id, partitions).await?;
+    let replica =
+        if parent_group.replicated { Some(services.cluster.pin_replicated(parent.group).await?) } else { None };
+
+    let columns = [&child.schema.key[..], &[column]].concat();
+    let (mut rows, mut nulls) = (0, 0);
+    for (&partition, snapshot) in partitions.iter().zip(snapshots) {
+        let mut cursor = Some(snapshot.scan(child.id, &columns, Rows::All)?);
+        let local = if colocated { Some(snapshot) } else { replica.clone() };
+        while let Some(rest) = cursor {
+            let (local, id) = (local.clone(), parent.id);
+            let children;
+            (children, cursor) = background(move || read(rest, local.as_ref(), id)).await?;
+            let Children { rows: mut keys, lacking } = children;
+            let values = keys.columns.pop().expect("the scan has the column");
+            rows += values.len() as u64;
+            nulls += values.nulls().iter().map(|bits| u64::from(bits.count_ones())).sum::<u64>();
+            let lacking = match lacking {
+                Some(lacking) => lacking,
+                None => ask_owners(services, parent.id, parent_group, &values).await?,
+            };
+            let faulty = if placed_well { lacking.clone() } else { not_null(&values).collect() };
+            if !faulty.is_empty() {
+                let parent_of = |row: &u32| {
+                    (parent_group.locate(values.get(*row as usize)).number, lacking.binary_search(row).is_err())
+                };
+                let mut listed = keys.empty_like();
+                listed.gather_from(&keys, &faulty);
+                let (parents, bytes) = (faulty.iter().map(parent_of).collect(), listed.bytes());
+                send(services, reply, ScanResponse::Faults { partition, keys: listed, parents }, bytes).await?;
+            }
+        }
+    }
+    Ok(ScanResponse::Verified { rows, nulls })
+}
+
+/// Answers another node's [`ScanRequest::Lacking`].
+pub(super) async fn lacking(services: &Services, cache: CacheId, values: Vec<(u32, Column)>) -> Result<ScanResponse> {
+    let (partitions, values): (Vec<u32>, Vec<Column>) = values.into_iter().unzip();
+    let snapshots = pin(services, cache, &partitions).await?;
+    let look = move |(snapshot, values): (Snapshot, Column)| {
+        values.check()?;
+        snapshot.lacking(cache, &values)
+    };
+    let lacking = background(move || snapshots.into_iter().zip(values).map(look).collect::<Result<_>>());
+    lacking.await.map(ScanResponse::Lacking)
+}
+
+/// The next batch, and the cursor if there may be more.
+fn read(mut cursor: Cursor, local: Option<&Snapshot>, parent: CacheId) -> Result<(Children, Option<Cursor>)> {
+    let mut rows = cursor.batch();
+    let more = cursor.fill(&mut rows, usize::MAX);
+    let values = rows.columns.last().expect("the scan has the column");
+    let lacking = local.map(|snapshot| snapshot.lacking(parent, values)).transpose()?;
+    Ok((Children { rows, lacking }, more.then_some(cursor)))
+}
+
+/// The positions, in order, of the values that the parent has no row for, by asking the nodes that would own them.
+async fn ask_owners(services: &Services, parent: CacheId, group: &Group, values: &Column) -> Result<Vec<u32>> {
+    let mut placed = BTreeMap::<u32, Vec<u32>>::new();
+    for row in not_null(values) {
+        placed.entry(group.locate(values.get(row as usize)).number).or_default().push(row);
+    }
+    let (numbers, values): (Vec<u32>, _) = (placed.keys().copied().collect(), values.clone());
+    let ask = move |attempt: Attempt, numbers: Vec<u32>| {
+        let asked: Vec<Vec<u32>> = numbers.iter().map(|number| placed[number].clone()).collect();
+        let share = |(&number, rows): (&u32, &Vec<u32>)| {
+            let mut share = Column::new(values.ty());
+            share.gather_from(&values, rows);
+            (number, share)
+        };
+        let request = ScanRequest::Lacking { cache: parent, values: numbers.iter().zip(&asked).map(share).collect() };
+        stream::once(async move {
+            let rows = match attempt.call(request).await? {
+                Response::Scan(answer) => rows_lacking(*answer, &asked),
+                _ => None,
+            };
+            Ok(Piece::Whole(numbers, rows.ok_or_else(unexpected)?))
+        })
+    };
+    let mut lacking: Vec<u32> = services.grid.fan_out(group.id, numbers, Policy::READ, ask).try_concat().await?;
+    lacking.sort_unstable();
+    Ok(lacking)
+}
+
+/// Turns the positions in an answer back into the rows that were `asked` about.
+fn rows_lacking(answer: ScanResponse, asked: &[Vec<u32>]) -> Option<Vec<u32>> {
+    let ScanResponse::Lacking(lists) = answer else { return None };
+    let pairs = (lists.len() == asked.len()).then(|| lists.iter().zip(asked))?;
+    pairs.flat_map(|(list, rows)| list.iter().map(|&at| rows.get(at as usize).copied())).collect()
+}
+
+fn not_null(values: &Column) -> impl Iterator<Item = u32> {
+    (0..values.len() as u32).filter(|&row| !values.is_null(row as usize))
+}
