@@ -1,4 +1,31 @@
-//! The Rust client of wasmgrid.
+//! The Rust client of wasmgrid, a data grid that ships code to the data.
+//!
+//! Connect a [`Grid`], then open a [`Cache`] of structs that derive [`Record`](derive@Record), run jobs through
+//! [`Grid::compute`], or query with [`Grid::sql`]. Every failure is an [`Error`], whose [`ErrorKind`] says what to do.
+//!
+//! ```no_run
+//! use wasmgrid_client::{CacheConfig, Credentials, Decimal, Grid, Module, Record};
+//!
+//! #[derive(Record)]
+//! struct Invoice {
+//!     #[key]
+//!     invoice_id: i64,
+//!     #[affinity]
+//!     customer_id: i64,
+//!     total: Decimal,
+//! }
+//!
+//! # async fn example() -> wasmgrid_client::Result<()> {
+//! let grid = Grid::connect(["127.0.0.1:7401"], Credentials::from_file("admin.pem")?).await?;
+//! let invoices = grid.get_or_create::<Invoice>(CacheConfig::new("invoices").colocate_with("customers")).await?;
+//! invoices.put(&Invoice { invoice_id: 471, customer_id: 47, total: "12.50".parse()? }).await?;
+//!
+//! let job = Module::from_file("top_customers.wasm")?.job("top_customers");
+//! let args = serde_json::json!({"n": 10});
+//! let top: serde_json::Value = grid.compute(["invoices"]).broadcast(&job, &args).reduce().await?;
+//! # Ok(())
+//! # }
+//! ```
 
 mod admin;
 mod cache;
@@ -37,3 +64,7 @@ pub use wasmgrid_record as record;
 pub use wasmgrid_record::{
     AffinityKey, AsValue, Batch, Column, Date, Decimal, Field, FieldType, Key, Record, Timestamp, Type, Value, ValueRef,
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/client.md")]
+struct Manual;

@@ -4,18 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use top_customers::Revenue;
 use wasmgrid_client::Decimal;
 
 use crate::rows::{INVOICES_EACH, country, genre, invoice_total};
-
-/// A line of the `top-customers` job's result.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Revenue {
-    /// The customer.
-    pub customer_id: i64,
-    /// The sum of their invoices.
-    pub total: Decimal,
-}
 
 /// A line of the `star-report` job's result.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

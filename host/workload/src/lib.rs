@@ -6,7 +6,10 @@
 mod answers;
 mod local;
 mod rows;
+mod top_ten;
 
 pub use answers::*;
 pub use local::{LocalCluster, LocalNode, credentials_file};
 pub use rows::*;
+pub use top_customers::Revenue;
+pub use top_ten::{Approach, TopTen};
