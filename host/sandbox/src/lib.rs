@@ -1,1 +1,238 @@
 //! Runs jobs: wasmtime, the module cache, limits and host functions.
+//!
+//! A node has one [`Sandbox`]. It gives out a [`Module`] by hash, from memory, from disk or from the caller, and runs
+//! each [`Call`] of it in fresh instances on its worker threads. What a guest may read and write is decided by
+//! `wasmgrid_scope`.
+
+mod engine;
+mod host;
+mod instance;
+pub mod limits;
+mod module;
+mod modules;
+mod shelf;
+mod ticker;
+mod watch;
+mod workers;
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+pub use module::{Export, Module};
+use tokio::sync::Semaphore;
+use wasmgrid_model::{Change, Error, Memory, NodeId, Result};
+use wasmgrid_scope::{Read, Scope, Surroundings};
+pub use watch::Watch;
+
+use crate::engine::Engine;
+use crate::limits::{
+    COMPILES_MAX, MODULES_IN_MEMORY_MAX, MODULES_MEMORY_DIVISOR, MODULES_ON_DISK_BYTES_MAX, SEATS_MAX,
+};
+use crate::modules::Modules;
+use crate::shelf::Shelf;
+use crate::workers::Workers;
+
+/// The SHA-256 of a module's bytes.
+pub type Hash = [u8; 32];
+
+/// What a sandbox knows of its node.
+pub struct Config {
+    /// The node's id.
+    pub node: NodeId,
+    /// The node's name.
+    pub name: String,
+    /// Where modules are kept, if anywhere.
+    pub folder: Option<PathBuf>,
+    /// What instances and modules count against.
+    pub memory: Memory,
+    /// The cores to run guests on. With none they run on the calling task, which suits a simulation that owns time.
+    pub cores: usize,
+}
+
+/// Runs a node's jobs. It starts no thread and maps no memory before the first. Clones share everything.
+#[derive(Clone)]
+pub struct Sandbox(Arc<Shared>);
+
+struct Shared {
+    config: Config,
+    engine: OnceLock<Result<Arc<Engine>>>,
+    shelf: OnceLock<Option<Shelf>>,
+    modules: Arc<Modules>,
+    workers: Workers,
+    compiles: Semaphore,
+    modules_received: AtomicU64,
+}
+
+/// One node's part in a call of a job. All its instances share the time limit and the log.
+#[derive(Clone)]
+pub struct Call {
+    /// The module.
+    pub module: Arc<Module>,
+    /// The job's place among the module's exports.
+    pub job: usize,
+    /// Its arguments, as JSON.
+    pub args: Vec<u8>,
+    /// The memory that each instance may take.
+    pub memory_bytes_max: u64,
+    /// When to stop.
+    pub watch: Watch,
+    /// Where its log lines go.
+    pub log: Log,
+}
+
+/// Takes a call's log lines, up to the limit.
+#[derive(Clone)]
+pub struct Log {
+    sink: Arc<dyn Fn(String) + Send + Sync>,
+    bytes: Arc<AtomicUsize>,
+}
+
+/// What one run of a job came to.
+#[derive(Debug)]
+pub struct Outcome {
+    /// Its result, which is JSON.
+    pub result: String,
+    /// How much it read.
+    pub read: Read,
+    /// What it wrote, to be committed by the caller.
+    pub changes: Vec<Change>,
+}
+
+impl Sandbox {
+    /// A sandbox with no modules in memory.
+    pub fn new(mut config: Config) -> Self {
+        config.cores = config.cores.min(SEATS_MAX);
+        Self(Arc::new(Shared {
+            engine: OnceLock::new(),
+            shelf: OnceLock::new(),
+            modules: Arc::new(Modules::new(MODULES_IN_MEMORY_MAX, config.memory.max() / MODULES_MEMORY_DIVISOR)),
+            workers: Workers::new(config.cores),
+            compiles: Semaphore::new(COMPILES_MAX),
+            modules_received: AtomicU64::new(0),
+            config,
+        }))
+    }
+
+    /// How many short calls it runs at once.
+    pub fn cores(&self) -> usize {
+        self.0.config.cores.max(1)
+    }
+
+    /// How many times [`Sandbox::receive`] was called.
+    pub fn modules_received(&self) -> u64 {
+        self.0.modules_received.load(Relaxed)
+    }
+
+    /// The module with this hash. If the node lacks it, just one of the calls that want it awaits its `ask`, which
+    /// should lead to [`Sandbox::receive`].
+    pub async fn module(&self, hash: Hash, ask: impl Future<Output = Result<()>>) -> Result<Arc<Module>> {
+        match self.0.modules.ready(&hash) {
+            Some(module) => Ok(module),
+            None => Box::pin(self.0.modules.wait_for(hash, self.seek(hash, ask))).await,
+        }
+    }
+
+    /// Takes a module's bytes, whose hash the caller has computed. They are dropped unless a call waits for them.
+    pub fn receive(&self, hash: Hash, source: Vec<u8>) {
+        self.0.modules_received.fetch_add(1, Relaxed);
+        self.prepare(hash, source, None);
+    }
+
+    /// Runs a job over a scope.
+    pub async fn run(&self, call: &Arc<Call>, scope: Scope, surroundings: Arc<dyn Surroundings>) -> Result<Outcome> {
+        let call = Arc::clone(call);
+        self.0.workers.run(move || call.run(scope, surroundings)).await
+    }
+
+    /// Merges one or more results into one, and passes that through the job's `finish` if it is the `last`.
+    /// It gets the time limit anew, since the results may have waited for other nodes.
+    pub async fn reduce(&self, call: &Call, mut parts: Vec<String>, last: bool) -> Result<String> {
+        let finish = last && call.export().finishes;
+        if !finish && let [only] = &mut parts[..] {
+            return Ok(std::mem::take(only));
+        }
+        let call = Arc::new(Call { watch: call.watch.restarted(), ..call.clone() });
+        let work = move || {
+            let total = if parts.len() == 1 { parts.remove(0) } else { call.reduce(parts)? };
+            if finish { call.finish(total) } else { Ok(total) }
+        };
+        self.0.workers.run(work).await
+    }
+
+    async fn seek(&self, hash: Hash, ask: impl Future<Output = Result<()>>) -> Result<()> {
+        let shared = Arc::clone(&self.0);
+        let load = move || workers::step_aside().map(|()| shared.shelf().and_then(|shelf| shelf.load(&hash)));
+        let Some(stored) = self.0.workers.run(load).await? else { return ask.await };
+        self.prepare(hash, stored.source, Some(stored.code));
+        Ok(())
+    }
+
+    /// Compiles a module in a task of its own, so that the work is not lost when one of its callers goes away.
+    fn prepare(&self, hash: Hash, source: Vec<u8>, code: Option<Vec<u8>>) {
+        let Some(claim) = self.0.modules.claim(hash) else { return };
+        let shared = Arc::clone(&self.0);
+        let mut memory = shared.config.memory.reservation();
+        memory.set(source.len() as u64);
+        tokio::spawn(async move {
+            let (_permit, _memory) = (shared.compiles.acquire().await, memory);
+            let theirs = Arc::clone(&shared);
+            claim.deliver(shared.workers.run(move || theirs.build(&hash, source, code)).await);
+        });
+    }
+}
+
+impl Shared {
+    fn build(&self, hash: &Hash, source: Vec<u8>, code: Option<Vec<u8>>) -> Result<Module> {
+        workers::lower_priority()?;
+        let engine = self.engine.get_or_init(|| Engine::new(&self.config).map(Arc::new)).clone()?;
+        // SAFETY: the shelf gives out only code that this node signed, and it signs only what the engine compiled.
+        if let Some(component) = code.and_then(|code| unsafe { engine.load(&code) }) {
+            return Module::new(engine, &component, source);
+        }
+        let component = engine.compile(&source)?;
+        let module = Module::new(engine, &component, source)?;
+        if let Some(shelf) = self.shelf() {
+            let code = component.serialize().map_err(std::io::Error::other);
+            if let Err(error) = code.and_then(|code| shelf.save(hash, module.source(), &code)) {
+                tracing::warn!(%error, "cannot store a module, so it must be sent again after a restart");
+            }
+        }
+        Ok(module)
+    }
+
+    fn shelf(&self) -> Option<&Shelf> {
+        let open = || {
+            Shelf::open(self.config.folder.as_ref()?, self.config.node, MODULES_ON_DISK_BYTES_MAX)
+                .inspect_err(|error| tracing::warn!(%error, "cannot open the modules' folder, so none is kept on disk"))
+                .ok()
+        };
+        self.shelf.get_or_init(open).as_ref()
+    }
+}
+
+impl Call {
+    /// What the module says of the job.
+    pub fn export(&self) -> &Export {
+        &self.module.exports()[self.job]
+    }
+}
+
+impl Log {
+    /// A log that hands each line to `sink`, on the guest's thread.
+    pub fn new(sink: impl Fn(String) + Send + Sync + 'static) -> Self {
+        Self { sink: Arc::new(sink), bytes: Arc::default() }
+    }
+
+    fn write(&self, line: String) -> Result<()> {
+        let bytes = line.len() + limits::LOG_LINE_OVERHEAD_BYTES;
+        if self.bytes.fetch_add(bytes, Relaxed) + bytes > limits::LOG_BYTES_MAX {
+            return Err(Error::job_failed(format!(
+                "it logged more than the limit of {} KiB; log less, or return the data as its result",
+                limits::LOG_BYTES_MAX >> 10
+            )));
+        }
+        (self.sink)(line);
+        Ok(())
+    }
+}

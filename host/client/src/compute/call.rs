@@ -66,14 +66,13 @@ impl Call {
     ///
     /// A job with no `reduce` is refused unless it runs for one key or partition.
     pub async fn reduce<T: DeserializeOwned>(self) -> Result<T> {
-        let (dispatch, place) = self.prepare(true).await?;
-        parse(&self.run_to_one(&dispatch, &place, false).await?.result, dispatch.writes)
+        let (part, dispatch, _) = self.run_to_one(false).await?;
+        parse(&part.result, dispatch.writes)
     }
 
     /// As [`Call::reduce`], with the nodes and partitions that the value covers and how much the job read.
     pub async fn reduce_in_detail<T: DeserializeOwned>(self) -> Result<Part<T>> {
-        let (dispatch, place) = self.prepare(true).await?;
-        let mut part = self.run_to_one(&dispatch, &place, true).await?;
+        let (mut part, dispatch, place) = self.run_to_one(true).await?;
         if place.partition.is_none() {
             part.partitions = (0..place.group.partition_count()).collect();
         }
@@ -85,25 +84,47 @@ impl Call {
     /// The results cover each partition once, so after a failure one node may give two. An error is the last item.
     pub fn parts<T: DeserializeOwned + Send + 'static>(self) -> BoxStream<'static, Result<Part<T>>> {
         let start = async move {
-            let (dispatch, place) = self.prepare(false).await?;
-            let each = self.scope == Scope::EachPartition;
-            let parts = match place.partition {
-                Some(partition) => stream::iter([place.run(&dispatch, partition, false).await]).boxed(),
-                None => dispatch.clone().cover(place.group.partition_count(), each, false),
-            };
-            Ok::<_, Error>(parts.map(move |part| Part::new(part?, &dispatch)))
+            loop {
+                let (dispatch, place) = self.prepare(false).await?;
+                let mut parts = match place.partition {
+                    Some(partition) => stream::iter([place.run(&dispatch, partition, false).await]).boxed(),
+                    None => dispatch.clone().cover(place.group.partition_count(), self.each(), false),
+                };
+                match parts.try_next().await {
+                    Err(error) if self.was_remade(&error, &place).await => {}
+                    first => {
+                        let parts = stream::iter(first.transpose()).chain(parts);
+                        return Ok::<_, Error>(parts.map(move |part| Part::new(part?, &dispatch)));
+                    }
+                }
+            }
         };
         stream::once(start).try_flatten().boxed()
     }
 
-    async fn run_to_one(&self, dispatch: &Dispatch, place: &Place, list_nodes: bool) -> Result<JobPart> {
-        let each = self.scope == Scope::EachPartition;
-        match place.partition {
-            Some(partition) => place.run(dispatch, partition, true).await,
-            None => {
-                dispatch.send(Route::Any, |call, write| JobRequest::Coordinate { call, each, write, list_nodes }).await
+    async fn run_to_one(&self, list_nodes: bool) -> Result<(JobPart, Dispatch, Place)> {
+        loop {
+            let (dispatch, place) = self.prepare(true).await?;
+            let coordinate = |call, write| JobRequest::Coordinate { call, each: self.each(), write, list_nodes };
+            let outcome = match place.partition {
+                Some(partition) => place.run(&dispatch, partition, true).await,
+                None => dispatch.send(Route::Any, coordinate).await,
+            };
+            match outcome {
+                Err(error) if Box::pin(self.was_remade(&error, &place)).await => {}
+                outcome => return Ok((outcome?, dispatch, place)),
             }
         }
+    }
+
+    /// Whether the call failed because its caches' names now belong to another group. A call goes by name.
+    async fn was_remade(&self, error: &Error, place: &Place) -> bool {
+        let moved = |map: Arc<ClusterMap>| self.place(&map).is_ok_and(|now| now.group.id != place.group.id);
+        error.kind() == ErrorKind::NotFound && self.compute.grid.refresh().await.is_ok_and(moved)
+    }
+
+    fn each(&self) -> bool {
+        self.scope == Scope::EachPartition
     }
 
     async fn prepare(&self, reduce: bool) -> Result<(Dispatch, Place)> {

@@ -77,8 +77,8 @@ impl Dispatch {
     }
 
     fn policy(&self) -> Policy {
-        // A coordinator gives its `reduce` the time limit anew.
-        Policy { writes: self.writes, running: 2 * self.call.timeout() + MODULE_PATIENCE }
+        // The time limit starts anew for a retry after a failover, and for the node's and the coordinator's `reduce`.
+        Policy { writes: self.writes, running: 4 * self.call.timeout() + MODULE_PATIENCE }
     }
 
     fn write_id(&self, attempt: &Attempt) -> Option<WriteId> {

@@ -18,7 +18,7 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use wasmgrid_model::Result;
 pub use wasmgrid_net::message::{CallId, CallKind, JobInfo, LogLine};
-use wasmgrid_record::Value;
+use wasmgrid_record::{AsValue, Value};
 
 use crate::Grid;
 
@@ -122,15 +122,15 @@ impl Compute {
     /// Runs `job` over the rows whose affinity key is `key`, and returns its result.
     pub async fn affinity_call<T: DeserializeOwned>(
         &self,
-        key: impl Into<Value>,
+        key: impl AsValue,
         job: &Job,
         args: &(impl Serialize + ?Sized),
     ) -> Result<T> {
-        self.call(Scope::AffinityKey(key.into()), job, args).reduce().await
+        self.call(Scope::AffinityKey(key.as_value().to_value()), job, args).reduce().await
     }
 
     /// As [`Compute::affinity_call`], for a job whose result is not wanted.
-    pub async fn affinity_run(&self, key: impl Into<Value>, job: &Job, args: &(impl Serialize + ?Sized)) -> Result<()> {
+    pub async fn affinity_run(&self, key: impl AsValue, job: &Job, args: &(impl Serialize + ?Sized)) -> Result<()> {
         self.affinity_call::<IgnoredAny>(key, job, args).await.map(drop)
     }
 
