@@ -76,16 +76,22 @@ impl Attempt {
     /// The next answer of a call that outlives its retry loop. It fails, as a read does, if the node dies or says
     /// nothing for `running` beyond the time-out.
     pub async fn next(&self, call: &mut Call, running: Duration) -> Result<Option<Response>> {
-        let patience = Patience::of_long_call(self.grid.timeout().saturating_add(running));
+        let patience = Patience::new(self.grid.timeout().saturating_add(running), running);
         let answer = self.grid.watch(&self.map, self.node, patience, call.next()).await;
         answer.map_err(|error| self.grid.tries(super::Policy::READ).give_up(error))
     }
 }
 
 impl Patience {
-    /// A long call is often silent for a good reason, and it keeps its snapshot when its partition moves.
-    pub(super) fn of_long_call(limit: Duration) -> Self {
-        Self { slow: 5 * POLL_EVERY, limit, leading: None }
+    /// For a node that may work for `running` on many partitions. That is often silent for a good reason, and polls
+    /// would soon bring the client more bytes than its answer.
+    pub(super) fn new(limit: Duration, running: Duration) -> Self {
+        Self { slow: if running.is_zero() { POLL_EVERY } else { 5 * POLL_EVERY }, limit, leading: None }
+    }
+
+    /// For a partition's primary. A job that runs there keeps its snapshot when the partition moves.
+    pub(super) fn with_primary(at: PartitionId, limit: Duration, running: Duration) -> Self {
+        Self { slow: POLL_EVERY, limit, leading: running.is_zero().then_some(at) }
     }
 }
 

@@ -164,7 +164,7 @@ impl<T: Send + 'static> FanOut<T> {
             for number in &partitions {
                 self.slots.entry(*number).and_modify(|slot| slot.leg = Some(id));
             }
-            let patience = Patience::of_long_call(self.grid.timeout().saturating_add(self.policy.running));
+            let patience = Patience::new(self.grid.timeout().saturating_add(self.policy.running), self.policy.running);
             let pieces = (self.attempt)(Attempt { grid: self.grid.clone(), map: map.clone(), node, stamp }, partitions);
             self.advance(Leg { id, map: map.clone(), node, patience, heard: None, pieces });
         }

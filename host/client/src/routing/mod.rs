@@ -5,6 +5,8 @@
 
 mod attempt;
 mod fan_out;
+#[cfg(test)]
+mod tests;
 mod tries;
 mod write_ids;
 
@@ -75,9 +77,8 @@ impl Grid {
             let error = match pick(&map, route, failed) {
                 Ok(node) => {
                     let patience = match route {
-                        _ if !policy.running.is_zero() => Patience::of_long_call(limit),
-                        Route::Primary(at) => Patience { slow: POLL_EVERY, limit, leading: Some(at) },
-                        _ => Patience { slow: POLL_EVERY, limit, leading: None },
+                        Route::Primary(at) => Patience::with_primary(at, limit, policy.running),
+                        _ => Patience::new(limit, policy.running),
                     };
                     let this = Attempt { grid: self.clone(), map: map.clone(), node, stamp: tries.stamp };
                     match self.watch(&map, node, patience, attempt(this)).await {
@@ -127,13 +128,14 @@ impl Grid {
         if let Retry::Restamp(micros) = error.retry() {
             self.shared.ids.set_time(micros);
         }
-        let foreign = self.shared.follower.as_ref().and_then(|follower| follower.foreign());
         let now = Instant::now();
-        let pause = tries.failed(error, now);
-        match foreign {
-            Some(foreign) => Err(tries.give_up(foreign)),
-            None => Ok(now + pause?),
-        }
+        let pause = tries.failed(error, now)?;
+        let Some(foreign) = self.shared.follower.as_ref().and_then(|follower| follower.foreign()) else {
+            return Ok(now + pause);
+        };
+        // The next request may find that its own cluster answers again.
+        self.poll_map(POLL_EVERY, NodeId::ANY);
+        Err(tries.give_up(foreign))
     }
 
     fn finish(&self, policy: Policy, tries: &Tries) {
