@@ -1,0 +1,168 @@
+//! `wasmgrid dev`: a local cluster that keeps its data, and that the other commands find by themselves.
+
+use std::ffi::OsString;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::pin::{Pin, pin};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use wasmgrid_client::Role;
+use wasmgrid_workload::{LocalCluster, LocalNode, credentials_file};
+
+use crate::output::{count, note};
+use crate::signal::stop_requested;
+
+/// The nodes of a new cluster: the fewest that survive the loss of one.
+const NODES_DEFAULT: usize = 3;
+/// Nodes on one machine.
+const NODES_MAX: i64 = 16;
+/// A new node takes the first of these that is free.
+const PORTS: std::ops::Range<u16> = 7401..8401;
+/// Lists the nodes and their addresses, in the cluster's folder.
+const NODES_FILE: &str = "nodes.json";
+/// Locked while the cluster runs, in its folder.
+const LOCK_FILE: &str = "dev.lock";
+/// Holds the path of the folder that was started last, in [`home`].
+const POINTER_FILE: &str = "dev-folder";
+
+/// Run a local cluster that keeps its data; other commands then need no flags
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  wasmgrid dev\n  wasmgrid dev --nodes 5 --data ./grid")]
+pub struct Args {
+    /// How many nodes to run [default: as many as last time, or 3]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=NODES_MAX))]
+    nodes: Option<u8>,
+    /// Where to keep the cluster [default: wasmgrid/dev in your data folder, such as ~/.local/share]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+}
+
+/// Runs the cluster until Ctrl-C or SIGTERM.
+pub async fn run(args: Args) -> Result<()> {
+    let stop = stop_requested()?;
+    let folder = args.data.map_or_else(|| home().map(|home| home.join("dev")), Ok)?;
+    let (folder, _lock) = claim(&folder).await.with_context(|| format!("cannot use {}", folder.display()))?;
+    let nodes = plan(&folder, args.nodes.map(usize::from))?;
+    write_nodes(&folder, &nodes)?;
+    note(format_args!("Starting {} in {}", count(nodes.len(), "node"), folder.display()));
+    let mut stop = pin!(stop);
+    tokio::select! {
+        cluster = LocalCluster::open(std::env::current_exe()?, &folder, nodes) => serve(cluster?, stop).await?,
+        () = &mut stop => {}
+    }
+    note(format_args!("Stopped. The data stays in {}.", folder.display()));
+    Ok(())
+}
+
+/// The addresses and the admin's credentials of the `dev` cluster that was started last, if it is running.
+pub fn find() -> Option<(Vec<String>, PathBuf)> {
+    let folder = PathBuf::from(OsString::from_vec(fs::read(home().ok()?.join(POINTER_FILE)).ok()?));
+    let Err(TryLockError::WouldBlock) = File::open(folder.join(LOCK_FILE)).ok()?.try_lock_shared() else { return None };
+    let addresses = read_nodes(&folder).ok()?.into_iter().map(|node| node.address).collect();
+    Some((addresses, credentials_file(&folder, Role::Admin)))
+}
+
+async fn serve(mut cluster: LocalCluster, mut stop: Pin<&mut impl Future<Output = ()>>) -> Result<()> {
+    announce(&cluster);
+    while cluster.running() > 0 {
+        let ended = tokio::select! {
+            ended = cluster.next_exit() => Some(ended),
+            () = &mut stop => None,
+        };
+        forget_removed(&cluster).await?;
+        let Some(ended) = ended else { return Ok(()) };
+        note(ended);
+    }
+    bail!("every node has ended; their logs are in {}", cluster.folder().display())
+}
+
+/// A node that was removed can never start again.
+async fn forget_removed(cluster: &LocalCluster) -> Result<()> {
+    let Ok(map) = cluster.grid().refresh().await else { return Ok(()) };
+    let mut nodes = read_nodes(cluster.folder())?;
+    nodes.retain(|node| map.member_named(&node.name).is_ok());
+    write_nodes(cluster.folder(), &nodes)
+}
+
+fn announce(cluster: &LocalCluster) {
+    let folder = cluster.folder();
+    let pointer = home().and_then(|home| write_whole(&home.join(POINTER_FILE), folder.as_os_str().as_bytes()));
+    match pointer {
+        Ok(()) => note("Ready. In another terminal, try `wasmgrid status`. Ctrl-C stops the cluster."),
+        Err(error) => note(format_args!("Ready, but other commands need the two settings below: {error:#}")),
+    }
+    note(format_args!("  WASMGRID_ADDRESS={}", cluster.addresses().join(",")));
+    note(format_args!("  WASMGRID_CREDENTIALS={}", cluster.credentials_file(Role::Admin).display()));
+}
+
+fn home() -> Result<PathBuf> {
+    Ok(dirs::data_local_dir().context("there is no home folder; set HOME")?.join("wasmgrid"))
+}
+
+/// Makes the folder if need be, and locks it. Returns its full path, and the lock.
+async fn claim(folder: &Path) -> Result<(PathBuf, File)> {
+    fs::create_dir_all(folder)?;
+    if !folder.join(LOCK_FILE).exists() && fs::read_dir(folder)?.next().is_some() {
+        bail!("it holds other files; give --data an empty or new folder");
+    }
+    let lock = File::options().create(true).append(true).open(folder.join(LOCK_FILE))?;
+    if lock.try_lock().is_err() {
+        // Another command may be looking whether the cluster runs.
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        lock.try_lock()
+            .context("`wasmgrid dev` is already running there; use that one, or give --data another folder")?;
+    }
+    Ok((folder.canonicalize()?, lock))
+}
+
+/// The nodes that the folder has, and new ones up to the number wanted.
+fn plan(folder: &Path, wanted: Option<usize>) -> Result<Vec<LocalNode>> {
+    let mut nodes = read_nodes(folder)?;
+    let wanted = wanted.unwrap_or(if nodes.is_empty() { NODES_DEFAULT } else { nodes.len() });
+    if wanted < nodes.len() {
+        bail!(
+            "the cluster in {} has {} nodes, and its data is on all of them; start it without --nodes and run \
+             `wasmgrid remove-node`, or give --data another folder",
+            folder.display(),
+            nodes.len()
+        );
+    }
+    for name in (1..).map(|number| format!("n{number}")) {
+        if nodes.len() == wanted {
+            break;
+        }
+        if nodes.iter().all(|node| node.name != name) && !folder.join(&name).exists() {
+            nodes.push(LocalNode::on_free_port(&name, PORTS, &nodes)?);
+        }
+    }
+    Ok(nodes)
+}
+
+fn read_nodes(folder: &Path) -> Result<Vec<LocalNode>> {
+    let path = folder.join(NODES_FILE);
+    let nodes = match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        text => text.and_then(|text| Ok(serde_json::from_slice(&text)?)),
+    };
+    nodes.with_context(|| format!("cannot read {}; mend it, or give --data another folder", path.display()))
+}
+
+fn write_nodes(folder: &Path, nodes: &[LocalNode]) -> Result<()> {
+    write_whole(&folder.join(NODES_FILE), &serde_json::to_vec_pretty(nodes)?)
+}
+
+/// Replaces a file, so that a reader or a crash finds the old one or the new.
+fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+    let write = || {
+        let folder = path.parent().expect("the file is in a folder");
+        fs::create_dir_all(folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(bytes)?;
+        file.as_file().sync_all()?;
+        file.persist(path).map(drop).map_err(io::Error::from)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
