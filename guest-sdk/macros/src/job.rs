@@ -28,28 +28,28 @@ pub(crate) fn entry(options: TokenStream, function: &ItemFn) -> Result<TokenStre
     };
     let (args, call) = match signature.inputs.get(1).map(type_of).transpose()? {
         Some(args) => (quote!(#args), quote!(#ident)),
-        None => (quote!(#sdk::NoArgs), quote!(|access, _| #ident(access))),
+        None => (quote!(#sdk::NoArgs), quote!(|__access, _| #ident(__access))),
     };
     let ReturnType::Type(_, returned) = &signature.output else {
         return Err(Error::new_spanned(signature, "a job returns a `Result`, such as `Result<()>`"));
     };
     let part = quote!(<#returned as #sdk::JobResult>::Value);
     let reduce = optional(reduce.map(
-        |merge| quote_spanned!(merge.span()=> |args, parts| #sdk::reduce::<#args, #part, _>(#merge, args, parts)),
+        |merge| quote_spanned!(merge.span()=> |__args, __parts| #sdk::reduce::<#args, #part, _>(#merge, __args, __parts)),
     ));
     let finish = optional(finish.map(|last| {
-        quote_spanned!(last.span()=> |args, total| {
+        quote_spanned!(last.span()=> |__args, __total| {
             #[allow(unused_imports)]
             use #sdk::{Fallible as _, Infallible as _};
-            #sdk::finish::<#args, #part, _, _, _>(#last, |last| (&last).outcome().settle(last), args, total)
+            #sdk::finish::<#args, #part, _, _, _>(#last, |last| (&last).outcome().settle(last), __args, __total)
         })
     }));
     Ok(declare(
         function,
         quote!(#sdk::Entry {
             name: #name,
-            writes: <#access as #sdk::Access>::WRITES,
-            run: |args| #sdk::run::<#access, #args, #returned>(#call, args),
+            writes: <#access as ::wasmgrid_sdk::Access>::WRITES,
+            run: |__cx, __args| #sdk::run::<#access, #args, #returned>(#call, __cx, __args),
             reduce: #reduce,
             finish: #finish,
         }),

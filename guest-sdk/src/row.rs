@@ -1,0 +1,137 @@
+//! Rows whose columns are known by name, and what they have in common with records.
+
+use std::fmt;
+use std::rc::Rc;
+
+use wasmgrid_record::{Column, FieldDef, ValueError, cells};
+
+use crate::{AsValue, Error, ErrorKind, Field, Record, Result, Value};
+
+/// A row whose columns are known by name. As JSON it is an object, with its columns in order.
+#[derive(Clone)]
+pub struct Row {
+    names: Names,
+    values: Vec<Value>,
+}
+
+/// What a row can be read as: a [`Record`], or a [`Row`].
+#[diagnostic::on_unimplemented(message = "`{Self}` is not a record", note = "put `#[derive(Record)]` on the struct")]
+pub trait Shape: Sized {
+    /// None, if it takes whichever columns there are.
+    #[doc(hidden)]
+    const FIELDS: &'static [FieldDef<'static>];
+
+    #[doc(hidden)]
+    fn from_columns(names: &Names, columns: &[Column], row: usize) -> Result<Self, ValueError>;
+
+    #[doc(hidden)]
+    fn from_cells(names: &Names, cells: cells::Reader<'_>) -> Result<Self, ValueError>;
+
+    #[doc(hidden)]
+    fn pack(&self, names: &Names, cells: &mut Vec<u8>) -> Result<()>;
+}
+
+/// The names of the columns that were opened.
+#[derive(Clone)]
+pub enum Names {
+    Fields(&'static [FieldDef<'static>]),
+    Listed(Rc<[String]>),
+}
+
+impl Row {
+    pub(crate) fn blank(names: &Names) -> Self {
+        Self { names: names.clone(), values: names.iter().map(|_| Value::Null).collect() }
+    }
+
+    /// A column's value as `T`. It fails if there is no such column, or if the value does not fit.
+    pub fn get<T: Field>(&self, column: &str) -> Result<T> {
+        let value = self.values[self.names.position(column)?].as_ref();
+        T::from_value(value).ok_or_else(|| Error::refused(ValueError::misread::<T>(column, value)))
+    }
+
+    /// Changes a column's value. Whether it fits the column is checked when the row is written.
+    pub fn set(&mut self, column: &str, value: impl AsValue) -> Result<&mut Self> {
+        self.values[self.names.position(column)?] = value.as_value().to_value();
+        Ok(self)
+    }
+
+    /// Each column's name and value, in order.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.names.iter().zip(&self.values)
+    }
+}
+
+impl serde::Serialize for Row {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter())
+    }
+}
+
+impl fmt::Debug for Row {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.iter()).finish()
+    }
+}
+
+impl Shape for Row {
+    const FIELDS: &'static [FieldDef<'static>] = &[];
+
+    fn from_columns(names: &Names, columns: &[Column], row: usize) -> Result<Self, ValueError> {
+        Ok(Self { names: names.clone(), values: columns.iter().map(|column| column.get(row).to_value()).collect() })
+    }
+
+    fn from_cells(names: &Names, cells: cells::Reader<'_>) -> Result<Self, ValueError> {
+        Ok(Self { names: names.clone(), values: cells.map(|cell| cell.map(Value::from)).collect::<Result<_, _>>()? })
+    }
+
+    /// The row may have come from elsewhere, so its values are matched by name.
+    fn pack(&self, names: &Names, cells: &mut Vec<u8>) -> Result<()> {
+        if names.iter().eq(self.names.iter()) {
+            self.values.iter().for_each(|value| cells::push(cells, value.as_ref()));
+            return Ok(());
+        }
+        self.names.iter().try_for_each(|name| names.position(name).map(drop))?;
+        for name in names.iter() {
+            cells::push(cells, self.values[self.names.position(name)?].as_ref());
+        }
+        Ok(())
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Record> Shape for T {
+    const FIELDS: &'static [FieldDef<'static>] = <T as Record>::FIELDS;
+
+    #[inline(always)]
+    fn from_columns(_: &Names, columns: &[Column], row: usize) -> Result<Self, ValueError> {
+        T::read(columns, row)
+    }
+
+    #[inline]
+    fn from_cells(_: &Names, mut cells: cells::Reader<'_>) -> Result<Self, ValueError> {
+        T::build(&mut cells)
+    }
+
+    #[inline]
+    fn pack(&self, _: &Names, cells: &mut Vec<u8>) -> Result<()> {
+        (0..<T as Record>::FIELDS.len()).for_each(|field| cells::push(cells, self.value(field)));
+        Ok(())
+    }
+}
+
+impl Names {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &str> {
+        let (fields, listed): (&[FieldDef], &[String]) = match self {
+            Self::Fields(fields) => (fields, &[]),
+            Self::Listed(listed) => (&[], listed),
+        };
+        fields.iter().map(|field| field.name).chain(listed.iter().map(String::as_str))
+    }
+
+    pub(crate) fn position(&self, name: &str) -> Result<usize> {
+        self.iter().position(|known| known.eq_ignore_ascii_case(name)).ok_or_else(|| {
+            let known = self.iter().collect::<Vec<_>>().join("`, `");
+            Error::new(ErrorKind::NotFound, format!("no column `{name}` among `{known}`"))
+        })
+    }
+}

@@ -1,0 +1,94 @@
+//! Reading rows batch by batch. A failure stops the job, so a scan never just ends early.
+
+use std::marker::PhantomData;
+
+use wasmgrid_record::Column;
+
+#[cfg(target_family = "wasm")]
+use crate::host::Host;
+use crate::host::Page;
+use crate::row::Names;
+use crate::{Columns, Context, Shape};
+
+/// An iterator over rows.
+pub struct Scan<'a, T> {
+    // Boxed so that fetching does not take this struct's address, which would keep `row` out of a register.
+    batches: Box<Batches<'a>>,
+    columns: Vec<Column>,
+    row: usize,
+    rows: usize,
+    shape: PhantomData<fn() -> T>,
+}
+
+/// An iterator over batches of rows, as whole columns. No batch is empty.
+pub struct Batches<'a> {
+    cx: &'a Context,
+    names: Names,
+    /// Its columns are taken as they are given out.
+    page: Page,
+}
+
+impl<'a> Batches<'a> {
+    pub(crate) fn new(cx: &'a Context, names: Names, first: Page) -> Self {
+        Self { cx, names, page: first }
+    }
+
+    /// The next rows, or no columns at the end.
+    #[inline(never)]
+    pub(crate) fn fetch(&mut self) -> Vec<Column> {
+        while self.page.columns.first().is_none_or(Column::is_empty) {
+            match std::mem::take(&mut self.page.rest) {
+                0 => return Vec::new(),
+                cursor => self.page = self.cx.host.next(cursor).unwrap_or_else(|error| self.cx.fail(error)),
+            }
+        }
+        std::mem::take(&mut self.page.columns)
+    }
+
+    /// Frees the last batch first, so that the next one takes its memory, which is still in the processor's cache.
+    #[cold]
+    #[inline(never)]
+    fn replace(&mut self, last: Vec<Column>) -> Vec<Column> {
+        drop(last);
+        self.fetch()
+    }
+}
+
+impl Iterator for Batches<'_> {
+    type Item = Columns;
+
+    fn next(&mut self) -> Option<Columns> {
+        let columns = self.fetch();
+        (!columns.is_empty()).then(|| Columns::new(self.names.clone(), columns))
+    }
+}
+
+impl Drop for Batches<'_> {
+    fn drop(&mut self) {
+        if self.page.rest != 0 {
+            self.cx.host.close(self.page.rest);
+        }
+    }
+}
+
+impl<'a, T> Scan<'a, T> {
+    #[inline]
+    pub(crate) fn new(batches: Batches<'a>) -> Self {
+        Self { batches: Box::new(batches), columns: Vec::new(), row: 0, rows: 0, shape: PhantomData }
+    }
+}
+
+impl<T: Shape> Iterator for Scan<'_, T> {
+    type Item = T;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<T> {
+        if self.row >= self.rows {
+            self.columns = self.batches.replace(std::mem::take(&mut self.columns));
+            (self.row, self.rows) = (0, self.columns.first()?.len());
+        }
+        let read = T::from_columns(&self.batches.names, &self.columns, self.row);
+        self.row += 1;
+        Some(read.unwrap_or_else(|error| self.batches.cx.fail(error)))
+    }
+}

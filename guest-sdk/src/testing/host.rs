@@ -1,0 +1,164 @@
+//! The host's functions for a job that runs natively.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use wasmgrid_model::{Change, Group, GroupId};
+use wasmgrid_record::{Batch, FieldDef, cells};
+use wasmgrid_scope::{Scope, Session, Surroundings, Table};
+use wasmgrid_store::Snapshot;
+
+use super::Grid;
+use super::calls::NODES;
+use crate::host::{ColumnInfo, Host, Page};
+use crate::{Error, ErrorKind, Result, Timestamp, Value};
+
+/// One run of a job.
+pub(super) struct Native {
+    session: RefCell<Session>,
+    time: Option<Timestamp>,
+    log: Arc<Mutex<Vec<String>>>,
+}
+
+/// A snapshot of each replicated group.
+struct Replicated(BTreeMap<GroupId, Snapshot>);
+
+impl Native {
+    pub fn new(grid: &Grid, scope: Scope) -> Self {
+        let replicated = grid.map.groups.values().filter(|group| group.replicated);
+        let replicated = Replicated(replicated.map(|group| (group.id, grid.groups[&group.id][0].snapshot())).collect());
+        let session = Session::new(scope, Arc::new(replicated), &grid.memory);
+        Self { session: RefCell::new(session), time: grid.time, log: grid.log.clone() }
+    }
+
+    pub fn into_changes(self) -> Vec<Change> {
+        self.session.into_inner().into_changes()
+    }
+
+    fn call<T>(&self, function: impl FnOnce(&mut Session) -> wasmgrid_model::Result<T>) -> Result<T> {
+        function(&mut self.session.borrow_mut()).map_err(convert)
+    }
+}
+
+impl Host for Native {
+    fn open(&self, name: &str, fields: &[FieldDef<'_>]) -> Result<u32> {
+        self.call(|session| session.open(name, fields))
+    }
+
+    fn describe(&self, cache: u32) -> Result<Vec<ColumnInfo>> {
+        let cache = self.call(|session| session.describe(cache).cloned())?;
+        let schema = &cache.schema;
+        let columns = (0..).zip(&schema.columns).map(|(at, column)| {
+            let affinity_part = (at == schema.affinity).then(|| schema.affinity_in_key());
+            ColumnInfo { name: column.name.clone(), ty: column.ty, affinity_part }
+        });
+        Ok(columns.collect())
+    }
+
+    fn count(&self, cache: u32) -> Result<u64> {
+        self.call(|session| session.count(cache))
+    }
+
+    fn get(&self, cache: u32, key: &[u8]) -> Result<Vec<u8>> {
+        self.call(|session| session.get(cache, key))
+    }
+
+    fn scan(&self, cache: u32) -> Result<Page> {
+        self.call(|session| session.scan(cache)).map(page)
+    }
+
+    fn lookup(&self, cache: u32, column: &str, low: &[u8], high: &[u8], exclusive: u32) -> Result<Page> {
+        self.call(|session| session.lookup(cache, column, low, high, exclusive)).map(page)
+    }
+
+    fn sql(&self, query: &str, parameters: &[u8]) -> Result<(Vec<ColumnInfo>, Page)> {
+        let (columns, first, rest) = self.call(|session| session.sql(query, parameters))?;
+        let columns =
+            columns.into_iter().map(|column| ColumnInfo { name: column.name, ty: column.ty, affinity_part: None });
+        Ok((columns.collect(), page((first, rest))))
+    }
+
+    fn next(&self, cursor: u32) -> Result<Page> {
+        self.call(|session| session.next(cursor)).map(page)
+    }
+
+    fn close(&self, cursor: u32) {
+        self.session.borrow_mut().close(cursor);
+    }
+
+    fn put(&self, cache: u32, key: &[u8], row: &[u8]) -> Result<()> {
+        self.call(|session| session.put(cache, key, row))
+    }
+
+    fn insert(&self, cache: u32, key: &[u8], row: &[u8]) -> Result<()> {
+        self.call(|session| session.insert(cache, key, row))
+    }
+
+    fn delete(&self, cache: u32, key: &[u8]) -> Result<bool> {
+        self.call(|session| session.delete(cache, key))
+    }
+
+    fn affinity_key(&self) -> Vec<u8> {
+        let mut packed = Vec::new();
+        self.session.borrow().scope().key.iter().for_each(|key| cells::push(&mut packed, key.as_ref()));
+        packed
+    }
+
+    fn partitions(&self) -> Vec<u32> {
+        self.session.borrow().scope().partitions.iter().map(|(number, _)| *number).collect()
+    }
+
+    fn node(&self) -> String {
+        format!("n{}", self.partitions()[0] % NODES + 1)
+    }
+
+    fn now(&self) -> i64 {
+        let system = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
+        self.time.map_or_else(system, Timestamp::micros)
+    }
+
+    fn random(&self, count: u32) -> Vec<u8> {
+        (0..count).map(|_| fastrand::u8(..)).collect()
+    }
+
+    fn log(&self, line: &str) {
+        eprintln!("{line}");
+        self.log.lock().expect("nothing panics under this lock").push(line.to_owned());
+    }
+
+    fn abort(&self, message: &str) -> ! {
+        std::panic::resume_unwind(Box::new(Error::new(ErrorKind::Failed, message)))
+    }
+}
+
+impl Surroundings for Replicated {
+    fn replicated(&self, group: &Group) -> wasmgrid_model::Result<Snapshot> {
+        Ok(self.0[&group.id].clone())
+    }
+
+    fn sql(
+        &self,
+        _: &str,
+        _: &[Value],
+        _: &mut dyn FnMut(&str) -> wasmgrid_model::Result<Table>,
+    ) -> wasmgrid_model::Result<(Vec<String>, Vec<Batch>)> {
+        Err(wasmgrid_model::Error::refused("to test a job's SQL, turn on the feature `sql` of wasmgrid-sdk"))
+    }
+}
+
+fn page((batch, rest): (Batch, u32)) -> Page {
+    Page { columns: batch.columns, rest }
+}
+
+/// The error as a job sees it.
+pub(super) fn convert(error: wasmgrid_model::Error) -> Error {
+    let kind = match error.kind() {
+        wasmgrid_model::ErrorKind::NotFound => ErrorKind::NotFound,
+        wasmgrid_model::ErrorKind::AlreadyExists => ErrorKind::AlreadyExists,
+        wasmgrid_model::ErrorKind::Refused => ErrorKind::Refused,
+        _ => ErrorKind::Failed,
+    };
+    Error::new(kind, error.message())
+}
