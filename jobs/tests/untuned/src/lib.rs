@@ -1,0 +1,68 @@
+//! Jobs of the kinds that nothing was tuned for, written plainly. The benchmarks run them here and natively.
+
+use wasmgrid_sdk::{Context, Date, Decimal, Record, Result, Timestamp, export, job};
+
+#[derive(Record)]
+struct Note {
+    note: String,
+}
+
+#[derive(Record)]
+struct Wide {
+    id: i64,
+    owner: i64,
+    note: String,
+    kind: String,
+    price: Decimal,
+    weight: f64,
+    open: bool,
+    day: Date,
+    at: Timestamp,
+    score: Option<i64>,
+}
+
+#[derive(Record)]
+struct Score {
+    score: Option<i64>,
+}
+
+#[derive(Record)]
+struct Key {
+    id: i64,
+    owner: i64,
+}
+
+/// Counts the notes that have a word.
+#[job]
+pub fn text_filter(cx: &Context) -> Result<u64> {
+    Ok(cx.cache::<Note>("events")?.scan().filter(|event| event.note.contains("refund")).count() as u64)
+}
+
+/// Reads every column.
+#[job]
+pub fn wide_rows(cx: &Context) -> Result<u64> {
+    let wanted = |event: &Wide| {
+        (event.open && event.weight > 0.5 && event.price > Decimal::from(10) && event.kind.len() < event.note.len())
+            || event.score == Some(event.id + event.owner)
+            || event.at.micros() < event.day.days().into()
+    };
+    Ok(cx.cache::<Wide>("events")?.scan().filter(wanted).count() as u64)
+}
+
+/// Sums a column that is often null.
+#[job]
+pub fn nulls(cx: &Context) -> Result<u64> {
+    Ok(cx.cache::<Score>("events")?.scan().filter_map(|event| event.score).sum::<i64>() as u64)
+}
+
+/// Looks every row up again by its key.
+#[job]
+pub fn get_per_row(cx: &Context) -> Result<u64> {
+    let (scores, mut sum) = (cx.cache::<Score>("events")?, 0);
+    for Key { id, owner } in cx.cache("events")?.scan() {
+        sum += scores.get((id, owner))?.and_then(|event| event.score).unwrap_or(0);
+    }
+    Ok(sum as u64)
+}
+
+export!(text_filter, wide_rows, nulls, get_per_row);
