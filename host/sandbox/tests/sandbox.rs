@@ -89,8 +89,9 @@ async fn another_call_asks_when_the_first_caller_goes_away() {
     let (sandbox, source) = (sandbox(None, &Memory::unlimited()), component(2, "", "3"));
     let (asked, was_asked) = tokio::sync::oneshot::channel();
     let silent = sandbox.clone();
-    let first =
-        tokio::spawn(async move { silent.module([1; 32], async { Ok(asked.send(()).unwrap()) }).await.is_ok() });
+    let first = tokio::spawn(async move {
+        silent.module([1; 32], async { asked.send(()).map_err(|()| unreachable!()) }).await.is_ok()
+    });
     was_asked.await.unwrap();
     let (second, ()) = tokio::join!(biased; load(&sandbox, 1, &source), async { first.abort() });
     assert_eq!(second.unwrap().exports()[0].name, "j");

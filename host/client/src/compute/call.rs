@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use wasmgrid_model::limits::REQUEST_ID_BYTES_MAX;
 use wasmgrid_model::{ClusterMap, Error, ErrorKind, Group, PartitionId, Result, WriteId};
 use wasmgrid_net::message::{CallId, JobCall, JobInfo, JobPart, JobRequest};
-use wasmgrid_record::Column;
+use wasmgrid_record::{Column, Value};
 
 use super::{Compute, Dispatch, Job, Scope};
 use crate::routing::Route;
@@ -160,6 +160,7 @@ impl Call {
         let (partition, key) = match &self.scope {
             Scope::Broadcast | Scope::EachPartition => (None, None),
             Scope::Partition(number) => (Some(group.assignment(*number).map(|_| *number)?), None),
+            Scope::AffinityKey(Value::Null) => return Err(Error::refused("an affinity key cannot be null")),
             Scope::AffinityKey(value) => {
                 let column = map.cache_named(&self.compute.caches[0])?.schema.affinity_column();
                 let mut key = Column::with_capacity(column.ty, 1);
