@@ -1,0 +1,168 @@
+//! `run`, `ps` and `cancel`.
+
+pub mod calls;
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt, TryStreamExt};
+use serde_json::json;
+use serde_json::value::RawValue;
+use wasmgrid_client::{Call, Compute, Error, ErrorKind, Grid, Job, Module, Part, Scope, Value};
+use wasmgrid_model::list_numbers;
+
+use crate::output::{Format, Output, count, note};
+use crate::session::Session;
+
+/// Run a job where the data is
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  wasmgrid run top-customers --cache invoices --broadcast --args '{\"n\": 3}'
+  wasmgrid run credit --cache accounts --affinity-key 47 --args '\"1.50\"' --request-id pay-17
+  wasmgrid run ./my-jobs:bonus --cache accounts --each-partition --timeout 5m")]
+pub struct Args {
+    /// A .wasm file, a job crate's folder (built first) or a bundled example; name the function if it has several
+    #[arg(value_name = "JOB[:FUNCTION]")]
+    job: String,
+    /// A cache of the group to run over
+    #[arg(long = "cache", value_name = "CACHE", required = true)]
+    caches: Vec<String>,
+    #[command(flatten)]
+    scope: ScopeArgs,
+    /// The job's arguments
+    #[arg(long, value_name = "JSON", default_value = "null", allow_hyphen_values = true, value_parser = parse_json)]
+    args: Box<RawValue>,
+    /// Stop the job after this long [default: 30s]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    timeout: Option<Duration>,
+    /// The memory that each instance of the job may take [default: 256MiB]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<ByteSize>,
+    /// Apply the job's writes once, however often it is run with this id within a day
+    #[arg(long, value_name = "ID")]
+    request_id: Option<String>,
+    /// Print each node's or partition's result, without the job's reduce
+    #[arg(long)]
+    no_reduce: bool,
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+struct ScopeArgs {
+    /// Run on every node, over the partitions that it leads
+    #[arg(long)]
+    broadcast: bool,
+    /// Run over the rows with this affinity key
+    #[arg(long, value_name = "VALUE", allow_negative_numbers = true)]
+    affinity_key: Option<String>,
+    /// Run over this partition
+    #[arg(long, value_name = "N")]
+    partition: Option<u32>,
+    /// Run once for each partition
+    #[arg(long)]
+    each_partition: bool,
+}
+
+type Results = BoxStream<'static, Result<Part<serde_json::Value>, Error>>;
+
+pub async fn run(args: Args, session: &Session) -> Result<()> {
+    let job = load(&args.job)?;
+    let grid = session.connect().await?;
+    let scope = args.scope.resolve(&grid, &args.caches[0]).await?;
+    let call = args.compute(&grid).call(scope, &job, &args.args);
+    let info = call.describe().await?.clone();
+
+    let stop = crate::signal::stop_requested()?;
+    let mut output = session.output(["nodes", "partitions", "result"]);
+    let outcome = tokio::select! {
+        outcome = print(results(call, info.reduces && !args.no_reduce), &mut output, session.format) => outcome,
+        () = stop => Err(interrupted(info.writes).into()),
+    };
+    let finished = output.finish();
+    let summary = outcome?;
+    finished?;
+    note(summary);
+    Ok(())
+}
+
+impl Args {
+    fn compute(&self, grid: &Grid) -> Compute {
+        let compute = grid
+            .compute(&self.caches)
+            .timeout(self.timeout.unwrap_or(Compute::TIMEOUT_DEFAULT))
+            .memory(self.memory.map_or(Compute::MEMORY_BYTES_DEFAULT, |size| size.as_u64()))
+            .on_log(|line| line.text.lines().for_each(|text| note(format_args!("[{}] {text}", line.node))));
+        match &self.request_id {
+            Some(id) => compute.request_id(id),
+            None => compute,
+        }
+    }
+}
+
+impl ScopeArgs {
+    async fn resolve(&self, grid: &Grid, cache: &str) -> Result<Scope, Error> {
+        Ok(match self {
+            Self { affinity_key: Some(text), .. } => {
+                let column = grid.resolve(|map| Ok(map.cache_named(cache)?.schema.affinity_column().clone())).await?;
+                let named = |error| Error::from(error).context(format_args!("the affinity key `{}`", column.name));
+                Scope::AffinityKey(Value::parse(column.ty, text).map_err(named)?)
+            }
+            Self { partition: Some(number), .. } => Scope::Partition(*number),
+            Self { broadcast: true, .. } => Scope::Broadcast,
+            _ => Scope::EachPartition,
+        })
+    }
+}
+
+fn parse_json(text: &str) -> Result<Box<RawValue>, String> {
+    serde_json::from_str(text).map_err(|error| format!("not JSON ({error}); text needs its own quotes, as in '\"a\"'"))
+}
+
+/// The job that `JOB[:FUNCTION]` names. A path may have a colon of its own.
+fn load(spec: &str) -> Result<Job> {
+    let (source, function) = match spec.rsplit_once(':') {
+        Some((source, function)) if !Path::new(spec).exists() && !function.contains('/') => (source, Some(function)),
+        _ => (spec, None),
+    };
+    let module = if Path::new(source).is_file() {
+        Module::from_file(source)?
+    } else {
+        Module::from_bytes(crate::job::component(source)?)?
+    };
+    Ok(function.map_or_else(|| module.only_job(), |name| module.job(name)))
+}
+
+fn results(call: Call, reduce: bool) -> Results {
+    if reduce { call.reduce_in_detail().into_stream().boxed() } else { call.parts() }
+}
+
+/// Prints the results as they come, and returns what they cost.
+async fn print(mut results: Results, output: &mut Output, format: Format) -> Result<String> {
+    let (start, mut parts, mut rows, mut bytes) = (Instant::now(), 0, 0, 0);
+    while let Some(part) = results.try_next().await? {
+        (parts, rows, bytes) = (parts + 1, rows + part.rows_read, bytes + part.bytes_read);
+        match format {
+            Format::Json => output.row(&[json!(part.nodes), json!(part.partitions), part.result])?,
+            _ => output.row(&[json!(part.nodes.join(", ")), json!(list_numbers(part.partitions)), part.result])?,
+        }
+        if format != Format::Table {
+            output.flush()?;
+        }
+    }
+    let (parts, rows) = (count(parts, "result"), count(rows, "row"));
+    Ok(format!("{parts} in {:.1?}; the job read {rows} ({})", start.elapsed(), ByteSize(bytes)))
+}
+
+fn interrupted(writes: bool) -> Error {
+    if !writes {
+        return Error::job_failed("interrupted; the job was stopped");
+    }
+    Error::new(
+        ErrorKind::OutcomeUnknown,
+        "interrupted; the job was stopped, but it may already have committed in some partitions. If it had a \
+         --request-id, run it again to finish",
+    )
+}
