@@ -1,0 +1,107 @@
+//! Where `scan` and `sql` send their rows: standard output, or a CSV, JSON Lines or Parquet file.
+
+use std::fs::{File, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use tempfile::NamedTempFile;
+use wasmgrid_model::ColumnDef;
+use wasmgrid_record::Batch;
+
+use crate::exit::Usage;
+use crate::output::{Format, Output, count, note};
+use crate::parquet;
+use crate::session::Session;
+
+/// The `--output` flag.
+#[derive(Clone, Default, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct Destination {
+    /// Write the rows to a .csv, .jsonl or .parquet file, which is replaced only once all of them are there
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+}
+
+/// Rows on their way out. A file appears only at [`Export::finish`].
+pub struct Export {
+    writer: Writer,
+    file: Option<(NamedTempFile, PathBuf)>,
+    rows: u64,
+}
+
+enum Writer {
+    Text(Output),
+    Parquet(Box<parquet::Writer>),
+}
+
+impl Destination {
+    /// Starts writing rows with these columns.
+    pub fn open(&self, session: &Session, columns: &[ColumnDef]) -> Result<Export> {
+        match &self.output {
+            Some(path) => Export::to_file(path, columns).with_context(|| cannot_write(path)),
+            None => {
+                let writer = Writer::Text(session.output(columns.iter().map(|column| &column.name)));
+                Ok(Export { writer, file: None, rows: 0 })
+            }
+        }
+    }
+}
+
+impl Export {
+    /// Starts a file, in the format that its name's ending gives.
+    pub fn to_file(path: &Path, columns: &[ColumnDef]) -> Result<Self> {
+        let format = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+            Some("csv") => Some(Format::Csv),
+            Some("jsonl" | "ndjson") => Some(Format::Json),
+            Some("parquet") => None,
+            _ => return Err(Usage("end its name in .csv, .jsonl or .parquet, to pick the format".into()).into()),
+        };
+        // A file that is replaced keeps its permissions; a new one gets what the umask allows.
+        let permissions = path.metadata().map_or(Permissions::from_mode(0o666), |old| old.permissions());
+        let folder = path.parent().unwrap_or(Path::new("."));
+        let temporary = tempfile::Builder::new().prefix(".wasmgrid-").permissions(permissions).tempfile_in(folder)?;
+        let mut file: File = temporary.as_file().try_clone()?;
+        if format == Some(Format::Csv) {
+            // Without a byte-order mark, Excel does not read the file as UTF-8.
+            file.write_all("\u{feff}".as_bytes())?;
+        }
+        let writer = match format {
+            Some(format) => {
+                Writer::Text(Output::new(Box::new(file), format, columns.iter().map(|column| &column.name)))
+            }
+            None => Writer::Parquet(Box::new(parquet::Writer::new(file, columns)?)),
+        };
+        Ok(Self { writer, file: Some((temporary, path.to_owned())), rows: 0 })
+    }
+
+    /// Adds rows.
+    pub fn batch(&mut self, rows: &Batch) -> Result<()> {
+        self.rows += rows.len() as u64;
+        let written = match &mut self.writer {
+            Writer::Text(output) => output.batch(rows).map_err(Into::into),
+            Writer::Parquet(writer) => writer.batch(rows),
+        };
+        match &self.file {
+            Some((_, path)) => written.with_context(|| cannot_write(path)),
+            None => written,
+        }
+    }
+
+    /// Writes whatever is left, and puts the file in its place.
+    pub fn finish(self) -> Result<()> {
+        let written = match self.writer {
+            Writer::Text(output) => output.finish().map_err(Into::into),
+            Writer::Parquet(writer) => writer.finish(),
+        };
+        let Some((temporary, path)) = self.file else { return written };
+        written.and_then(|()| Ok(temporary.persist(&path)?)).with_context(|| cannot_write(&path))?;
+        note(format_args!("Wrote {} to {}.", count(self.rows, "row"), path.display()));
+        Ok(())
+    }
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}

@@ -1,0 +1,228 @@
+//! Reads a whole input against a cache's columns, and keeps its rows for writing.
+
+mod cells;
+pub mod keys;
+
+use anyhow::Result;
+use wasmgrid_model::limits::ROW_BYTES_MAX;
+use wasmgrid_model::{Schema, unknown_name};
+use wasmgrid_record::{Batch, ValueRef};
+
+use self::cells::Cells;
+use self::keys::Keys;
+use super::Options;
+use super::chunk::{Chunk, Field, Kind, Rows, find_name};
+use super::faults::Faults;
+use super::read::Input;
+use super::spelling::Side;
+use super::spool::Spool;
+
+/// An input in which no fault was found.
+pub struct Checked {
+    /// The position in the schema of each column of the rows. Early rows of JSON may lack the last ones.
+    pub columns: Vec<u16>,
+    pub rows: Spool,
+    /// The line of a CSV file's header.
+    pub header_line: Option<u64>,
+}
+
+/// One reading of the input, from top to bottom.
+struct Pass<'a> {
+    schema: &'a Schema,
+    options: &'a Options,
+    /// The columns of the pass before, which knows their sides.
+    earlier: Vec<Cells>,
+    fields: Vec<Field>,
+    /// For each field, whether it is loaded.
+    loaded: Vec<bool>,
+    /// For each field that is loaded, its position in the schema.
+    columns: Vec<u16>,
+    cells: Vec<Cells>,
+    /// Which of `columns` make the key. Empty until the first chunk is read.
+    key: Vec<usize>,
+    expects_points: bool,
+    keys: Keys,
+    rows: Spool,
+    faults: Faults,
+}
+
+/// Reads all of `input` as rows of `schema`, or refuses it with its faults.
+pub fn check(input: &Input, schema: &Schema, options: &Options) -> Result<Checked> {
+    let key: Vec<String> = schema.key.iter().map(|&at| schema.column(at).name.clone()).collect();
+    let run = |earlier| {
+        let mut pass = Pass::new(schema, options, earlier);
+        input.read(&key, options, "Checking", |chunk| pass.take(chunk)).map(|()| pass)
+    };
+    let mut pass = run(Vec::new())?;
+    // A cell that came before the one that settled its column was taken for the first side.
+    if pass.cells.iter().any(|cells| cells.evidence.doubt.is_some() && cells.evidence.side == Some(Side::Second)) {
+        let earlier = std::mem::take(&mut pass.cells);
+        drop(pass);
+        pass = run(earlier)?;
+    }
+    pass.report_doubts();
+    pass.keys.report(&pass.rows, &pass.key, &key, input.unit(), &mut pass.faults)?;
+    pass.faults.refuse(&input.name, input.unit())?;
+    let header_line = pass.fields.first().filter(|field| field.kind == Kind::Csv).map(|field| field.line);
+    Ok(Checked { columns: pass.columns, rows: pass.rows, header_line })
+}
+
+impl<'a> Pass<'a> {
+    fn new(schema: &'a Schema, options: &'a Options, earlier: Vec<Cells>) -> Self {
+        Self {
+            schema,
+            options,
+            earlier,
+            fields: Vec::new(),
+            loaded: Vec::new(),
+            columns: Vec::new(),
+            cells: Vec::new(),
+            key: Vec::new(),
+            expects_points: false,
+            keys: Keys::new(),
+            rows: Spool::default(),
+            faults: Faults::default(),
+        }
+    }
+
+    /// Checks a chunk, and says whether there is a point in reading on.
+    fn take(&mut self, chunk: Chunk) -> Result<bool> {
+        let Chunk { fields, rows: Rows { batch, lines }, faults, expects_points } = chunk;
+        self.faults.merge(faults);
+        self.expects_points = expects_points;
+        fields[self.loaded.len()..].iter().for_each(|field| self.add_field(field));
+        self.fields = fields;
+        if self.fields.is_empty() && lines.len() == 0 || self.key.is_empty() && !self.find_key() {
+            return Ok(false);
+        }
+        let mut rows = Rows { batch: Batch::default(), lines };
+        for (at, column) in batch.columns.into_iter().enumerate() {
+            if self.loaded[at] {
+                let cells = &mut self.cells[rows.batch.columns.len()];
+                rows.batch.columns.push(cells.convert(column, &rows.lines, &mut self.faults));
+            } else if self.fields[at].name.is_empty() && !self.options.skip_unknown {
+                for row in
+                    (0..column.len()).filter(|&row| !matches!(column.get(row), ValueRef::Null | ValueRef::Text("")))
+                {
+                    let (cell, number) = (column.get(row).quoted(), at + 1);
+                    let fault = format_args!(
+                        "{cell} is in column {number}, which has no name; name it, or pass --skip-unknown"
+                    );
+                    self.faults.add(rows.lines.get(row), fault);
+                }
+            }
+        }
+        self.check_sizes(&rows);
+        self.keys.add(&rows.batch, &self.key)?;
+        self.rows.push(rows)?;
+        Ok(true)
+    }
+
+    fn add_field(&mut self, field: &Field) {
+        let position = self.place(field).unwrap_or_else(|fault| {
+            self.faults.add(field.line, fault);
+            None
+        });
+        self.loaded.push(position.is_some());
+        let Some(position) = position else { return };
+        let column = self.schema.column(position);
+        if !column.nullable && self.rows.rows > 0 {
+            self.faults.add_cell(
+                field.line,
+                &column.name,
+                "the rows above have no value, and the column cannot be null",
+            );
+        }
+        self.cells.push(Cells::new(column.clone(), field, self.earlier.get(self.cells.len()), self.options));
+        self.columns.push(position);
+    }
+
+    /// The column of the cache that a field goes into, if any.
+    fn place(&self, field: &Field) -> Result<Option<u16>, String> {
+        let names = self.schema.columns.iter().map(|column| column.name.as_str());
+        let Some(position) = find_name(names.clone(), &field.name).map(|at| at as u16) else {
+            if field.name.is_empty() || self.options.skip_unknown {
+                return Ok(None);
+            }
+            let unknown = unknown_name("column", &field.name, names);
+            return Err(format!("the cache has {unknown}; rename it, or pass --skip-unknown"));
+        };
+        if self.columns.contains(&position) {
+            return Err(format!("column `{}` is there twice; rename or remove one", self.schema.column(position).name));
+        }
+        #[cfg(feature = "parquet")]
+        if let Kind::Unsupported(ty) = &field.kind {
+            let name = &field.name;
+            return Err(format!(
+                "column `{name}` is a {ty}, which no cache can hold; create the cache without it, and pass --skip-unknown"
+            ));
+        }
+        Ok(Some(position))
+    }
+
+    fn find_key(&mut self) -> bool {
+        for &position in &self.schema.key {
+            match self.columns.iter().position(|&column| column == position) {
+                Some(at) => self.key.push(at),
+                None => {
+                    let (line, name) =
+                        (self.fields.first().map_or(1, |field| field.line), &self.schema.column(position).name);
+                    let is_csv = self.fields.first().is_some_and(|field| field.kind == Kind::Csv);
+                    let hint = if is_csv { "; is this the header, and does the file need --delimiter?" } else { "" };
+                    self.faults.add(line, format_args!("the key column `{name}` is missing{hint}"));
+                }
+            }
+        }
+        self.key.len() == self.schema.key.len()
+    }
+
+    fn check_sizes(&mut self, Rows { batch, lines }: &Rows) {
+        if batch.bytes() <= ROW_BYTES_MAX {
+            return;
+        }
+        for row in 0..batch.len() {
+            let sizes = batch.columns.iter().map(|column| match column.get(row) {
+                ValueRef::Text(text) => text.len(),
+                ValueRef::Bytes(bytes) => bytes.len(),
+                _ => 0,
+            });
+            let bytes: usize = sizes.clone().sum();
+            if let Some((_, cells)) =
+                sizes.zip(&self.cells).max_by_key(|(size, _)| *size).filter(|_| bytes > ROW_BYTES_MAX)
+            {
+                let fault = format_args!("the row has {bytes} bytes, and the limit is {} MiB", ROW_BYTES_MAX >> 20);
+                self.faults.add_cell(lines.get(row), &cells.column.name, fault);
+            }
+        }
+    }
+
+    /// Adds a fault for each column that can still be read two ways.
+    fn report_doubts(&mut self) {
+        let uses = |side| self.cells.iter().any(|cells| cells.is_numeric() && cells.evidence.side == Some(side));
+        let trusts_points = !uses(Side::Second) && (self.expects_points || uses(Side::First));
+        let fields = self.fields.iter().zip(&self.loaded).filter(|(_, loaded)| **loaded);
+        for (cells, (field, _)) in self.cells.iter().zip(fields) {
+            let has_json_numbers = cells.is_numeric() && matches!(field.kind, Kind::Json { numbers: true, .. });
+            let (line, fault) = match (cells.evidence.side, &cells.evidence.doubt) {
+                (Some(Side::Second), _) if has_json_numbers => {
+                    let line = cells.evidence.witness.as_ref().map_or(field.line, |(line, _)| *line);
+                    (line, "a decimal comma cannot be mixed with JSON numbers, which have a point".to_owned())
+                }
+                (None, Some((line, text))) if !cells.is_numeric() => (
+                    *line,
+                    format!(
+                        "{text:?} could have the day or the month first; pass --date-order dmy or --date-order mdy"
+                    ),
+                ),
+                (None, Some((line, text))) if text.contains(',') || !trusts_points => (
+                    *line,
+                    format!(
+                        "{text:?} could be a fraction or thousands; pass --decimal-separator point or --decimal-separator comma"
+                    ),
+                ),
+                _ => continue,
+            };
+            self.faults.add_cell(line, &cells.column.name, fault);
+        }
+    }
+}

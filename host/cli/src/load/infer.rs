@@ -1,0 +1,182 @@
+//! Chooses each column's type from all of its cells: the narrowest that loses nothing.
+
+use anyhow::Result;
+use wasmgrid_model::ColumnDef;
+use wasmgrid_record::{Decimal, Type, ValueRef};
+
+use super::Options;
+use super::chunk::{Field, Kind};
+use super::read::Input;
+use super::spelling::Side;
+use super::spelling::moment::Moment;
+use super::spelling::number::{self, Number};
+
+/// A column with this many cells that can only be text is not looked at further.
+const TEXT_CELLS_MAX: u64 = 16;
+/// A narrow decimal is chosen only if later rows can be this many digits larger.
+const SPARE_DIGITS: u32 = 3;
+
+/// A column that was chosen.
+pub struct Inferred {
+    pub column: ColumnDef,
+    /// If it is text although most of its cells are not: the line and the cell that made it so.
+    pub spoiler: Option<(u64, String)>,
+}
+
+/// The types that a column's cells so far still allow.
+struct Survey {
+    /// Whether they are all booleans, and whether one is more than `no`, which is also Norway.
+    boolean: Option<bool>,
+    /// On each side, whether they are all numbers.
+    numbers: [Option<Numbers>; 2],
+    /// On each side, whether they are all dates, and whether one has a time.
+    moments: [Option<bool>; 2],
+    typed_cells: u64,
+    text_cells: u64,
+    spoiler: Option<(u64, String)>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Numbers {
+    whole_digits: u32,
+    scale: u32,
+    beyond_int: bool,
+    beyond_decimal: bool,
+    beyond_float: bool,
+    /// Whether one has a space in it, as telephone numbers do.
+    spaced: bool,
+}
+
+/// The input's named columns. Its faults are left for the check to report.
+pub fn columns(input: &Input, key: &[String], options: &Options) -> Result<Vec<Inferred>> {
+    let (mut fields, mut surveys) = (Vec::new(), Vec::new());
+    input.read(key, options, "Choosing types", |chunk| {
+        surveys.resize_with(chunk.fields.len(), || Survey::new(options));
+        for ((survey, field), cells) in surveys.iter_mut().zip(&chunk.fields).zip(&chunk.rows.batch.columns) {
+            let is_json = matches!(field.kind, Kind::Json { strings: false, .. });
+            for row in 0..cells.len() {
+                match cells.get(row) {
+                    _ if survey.text_cells >= TEXT_CELLS_MAX => break,
+                    ValueRef::Text(text) => survey.see(text.trim(), is_json, || chunk.rows.lines.get(row)),
+                    _ => {}
+                }
+            }
+        }
+        fields = chunk.fields;
+        if fields.is_empty() {
+            chunk.faults.refuse(&input.name, input.unit())?;
+        }
+        Ok(fields.is_empty() || fields.iter().any(|field| matches!(field.kind, Kind::Csv | Kind::Json { .. })))
+    })?;
+    let named = fields.iter().zip(surveys).filter(|(field, _)| !field.name.trim().is_empty());
+    Ok(named.map(|(field, survey)| survey.conclude(field)).collect())
+}
+
+impl Survey {
+    fn new(options: &Options) -> Self {
+        let allows = |flag: Option<Side>, side| flag.is_none_or(|flag| flag == side);
+        Self {
+            boolean: Some(false),
+            numbers: Side::BOTH.map(|side| allows(options.number_side(), side).then(Numbers::default)),
+            moments: Side::BOTH.map(|side| allows(options.date_side(), side).then_some(false)),
+            typed_cells: 0,
+            text_cells: 0,
+            spoiler: None,
+        }
+    }
+
+    fn see(&mut self, text: &str, is_json: bool, line: impl Fn() -> u64) {
+        if text.is_empty() {
+            return;
+        }
+        let is_word = |word: &&str| word.eq_ignore_ascii_case(text);
+        let boolean = self.boolean.filter(|_| ["true", "false", "yes", "no"].iter().any(is_word));
+        let is_code = !is_json && is_code(text);
+        let numbers = [0, 1].map(|at| self.numbers[at].filter(|_| !is_code)?.with(text, Side::BOTH[at]));
+        let moments = [0, 1].map(|at| Some(self.moments[at]? | Moment::read(text, Side::BOTH[at])?.has_time));
+        if boolean.is_none() && numbers.iter().all(Option::is_none) && moments == [None, None] {
+            self.text_cells += 1;
+            self.spoiler.get_or_insert_with(|| (line(), ValueRef::Text(text).quoted()));
+            return;
+        }
+        self.typed_cells += 1;
+        (self.boolean, self.numbers, self.moments) = (boolean.map(|sure| sure || !is_word(&"no")), numbers, moments);
+    }
+
+    fn conclude(self, field: &Field) -> Inferred {
+        let ty = match field.kind {
+            Kind::Typed(ty) => ty,
+            _ if self.text_cells > 0 || self.typed_cells == 0 => Type::Text,
+            // Whoever put quotes around whole numbers meant them as text.
+            Kind::Json { numbers: false, .. } => self.narrowest(2).filter(|&ty| ty != Type::Int).unwrap_or(Type::Text),
+            Kind::Json { .. } => self.narrowest(1).unwrap_or(Type::Text),
+            Kind::Csv => self.narrowest(2).unwrap_or(Type::Text),
+            #[cfg(feature = "parquet")]
+            Kind::Unsupported(_) => Type::Text,
+        };
+        let surprising = self.typed_cells >= self.text_cells && !matches!(field.kind, Kind::Typed(_));
+        Inferred { column: ColumnDef::new(field.name.trim(), ty), spoiler: self.spoiler.filter(|_| surprising) }
+    }
+
+    /// The type, with numbers read on the first so many sides. If both are left, the check reports any doubt.
+    fn narrowest(&self, number_sides: usize) -> Option<Type> {
+        if let Some(numbers) = self.numbers[..number_sides].iter().flatten().next() {
+            return numbers.narrowest();
+        }
+        let moment = self.moments[0].or(self.moments[1]).map(|time| if time { Type::Timestamp } else { Type::Date });
+        moment.or((self.boolean == Some(true)).then_some(Type::Bool))
+    }
+}
+
+impl Numbers {
+    #[inline]
+    fn with(mut self, text: &str, side: Side) -> Option<Self> {
+        if let Some((int, 0)) = number::plain(text).filter(|_| text.len() <= 15) {
+            self.whole_digits = self.whole_digits.max(int.unsigned_abs().checked_ilog10().unwrap_or(0) + 1);
+            return Some(self);
+        }
+        let Some(number) = Number::read(text, side) else {
+            let is_special =
+                ["nan", "inf", "infinity"].iter().any(|word| word.eq_ignore_ascii_case(text.trim_start_matches('-')));
+            return is_special.then_some(Self { beyond_int: true, beyond_decimal: true, ..self });
+        };
+        let (whole_digits, scale) = number.shape();
+        Some(Self {
+            whole_digits: self.whole_digits.max(whole_digits),
+            scale: self.scale.max(scale),
+            beyond_int: self.beyond_int || scale > 0 || number.int().is_none(),
+            beyond_float: self.beyond_float || !number.survives_float(),
+            spaced: self.spaced || text.contains(' '),
+            ..self
+        })
+    }
+
+    fn narrowest(self) -> Option<Type> {
+        let digits = self.whole_digits + self.scale;
+        let decimal = |precision| Some(Type::Decimal { precision, scale: self.scale as u8 });
+        match self {
+            Self { spaced: true, scale: 0, .. } => None,
+            Self { beyond_int: false, .. } => Some(Type::Int),
+            _ if self.beyond_decimal || digits > Decimal::DIGITS_MAX.into() => {
+                (!self.beyond_float).then_some(Type::Float)
+            }
+            _ if digits + SPARE_DIGITS <= Type::NARROW_DECIMAL_DIGITS_MAX.into() => {
+                decimal(Type::NARROW_DECIMAL_DIGITS_MAX)
+            }
+            _ => decimal(Decimal::DIGITS_MAX),
+        }
+    }
+}
+
+/// Whether the text would read as a number, but not print as itself again: `0171`, `+4722334455`, `12E3`.
+fn is_code(text: &str) -> bool {
+    match text.trim_start_matches('-').as_bytes() {
+        [b'0', b'0'..=b'9', ..] => true,
+        [b'+', rest @ ..] => !rest.contains(&b'.') && !rest.contains(&b','),
+        bytes => {
+            bytes.iter().any(u8::is_ascii_alphabetic)
+                && bytes[0].is_ascii_digit()
+                && bytes.iter().all(u8::is_ascii_alphanumeric)
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! The types that are chosen lose nothing.
+
+use super::*;
+
+#[test]
+fn a_column_gets_the_narrowest_type_that_holds_every_cell() {
+    for (cells, ty, first) in [
+        ("1|-20|", "int", "1"),
+        ("3.96|12", "decimal(18,2)", "3.96"),
+        ("1.234|7,5", "decimal(18,1)", "1234.0"),
+        ("1,234|1,234,567", "int", "1234"),
+        ("12345678901234567890|1", "decimal(38,0)", "12345678901234567890"),
+        ("1e-07|0.5", "decimal(18,7)", "0.0000001"),
+        ("1.5e+300|0.5", "float", "1.5e300"),
+        ("0.1|NaN", "float", "0.1"),
+        ("12345678901234567891|NaN", "text", "12345678901234567891"),
+        ("1234567890123456789012345678901234567890", "text", "1234567890123456789012345678901234567890"),
+        ("70174|0171", "text", "70174"),
+        ("+4722334455", "text", "+4722334455"),
+        ("123 456 789", "text", "123 456 789"),
+        ("12E3|1", "text", "12E3"),
+        ("TRUE|false", "bool", "true"),
+        ("NO|NO", "text", "NO"),
+        ("03/04/2024|03/25/2024", "date", "2024-03-04"),
+        ("2024-03-25|2024-03-25 09:30", "timestamp", "2024-03-25T00:00:00Z"),
+        ("20240325|2024-03-25", "date", "2024-03-25"),
+        ("1|2024-03-25", "text", "1"),
+        ("|", "text", "null"),
+    ] {
+        let rows: String = cells.split('|').enumerate().map(|(id, cell)| format!("{id};{cell}\n")).collect();
+        let loaded = load("t.csv", format!("id;x\n{rows}"), "", "").unwrap();
+        let got = (loaded.columns[1].ty.to_string(), loaded.rows.columns[1].get(0).to_string());
+        assert_eq!(got, (ty.into(), first.into()), "{cells}");
+    }
+}
+
+#[test]
+fn the_last_row_counts_as_much_as_the_first() {
+    let rows: String = (0..80_000).map(|id| format!("{id},{id}\n")).collect();
+    let loaded = load("t.csv", format!("id,zip\n{rows}-1,0171\n"), "", "").unwrap();
+    assert_eq!(loaded.columns[1].to_string(), "zip text");
+}
+
+#[test]
+fn json_strings_of_whole_numbers_stay_text() {
+    let loaded = load("t.jsonl", r#"{"id":1,"zip":"70174","total":"2668.00","n":1e3,"ok":true}"#, "", "").unwrap();
+    assert_eq!(loaded.lines(), [r#"1|"70174"|2668.00|1000|true"#]);
+}
+
+#[test]
+fn the_key_is_found_as_the_header_spells_it() {
+    let loaded = load("t.csv", "Customer ID ,Name\n1,a", "", "--key customer_id").unwrap();
+    assert_eq!(loaded.columns[0].name, "Customer ID");
+    assert_refused(load("t.csv", "idd,name\n1,a", "", ""), &["no column `id`", "`idd`"]);
+}
+
+#[test]
+fn doubts_and_repeats_are_refused_here_too() {
+    assert_refused(load("t.csv", "id,day\n1,03/04/2024", "", ""), &["`day`", "--date-order"]);
+    assert_refused(load("t.csv", "id,a,A\n1,2,3", "", ""), &["`a` is there twice"]);
+    assert_refused(load("t.csv", "", "", ""), &["empty"]);
+}

@@ -1,0 +1,158 @@
+//! Reads and writes Parquet files.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use arrow_array::cast::AsArray;
+use arrow_array::types::{Int64Type, TimestampMicrosecondType};
+use arrow_array::{Array, ArrayRef};
+use arrow_cast::{CastOptions, cast_with_options};
+use arrow_schema::{ArrowError, DataType, Schema, SchemaRef, TimeUnit};
+use indicatif::ProgressBar;
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::basic::{Compression, Type as Physical};
+use parquet::file::metadata::RowGroupMetaData;
+use parquet::file::properties::WriterProperties;
+use wasmgrid_model::ColumnDef;
+use wasmgrid_model::limits::COLUMNS_MAX;
+use wasmgrid_record::{Batch, Column, Type};
+use wasmgrid_store::arrow;
+
+use crate::load::chunk::{CHUNK_BYTES, CHUNK_CELLS, Chunk, Field, Kind, Lines, nulls};
+use crate::load::faults::Faults;
+
+/// The writer holds a row group in memory until it has this size.
+const ROW_GROUP_BYTES_MAX: usize = 64 << 20;
+
+/// A file that is being written.
+pub struct Writer {
+    file: ArrowWriter<File>,
+    schema: SchemaRef,
+}
+
+impl Writer {
+    pub fn new(file: File, columns: &[ColumnDef]) -> Result<Self> {
+        let schema = arrow::schema(columns);
+        let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
+        Ok(Self { file: ArrowWriter::try_new(file, schema.clone(), Some(properties))?, schema })
+    }
+
+    pub fn batch(&mut self, rows: &Batch) -> Result<()> {
+        self.file.write(&arrow::to_record_batch(self.schema.clone(), rows.clone())?)?;
+        if self.file.memory_size() >= ROW_GROUP_BYTES_MAX {
+            self.file.flush()?;
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<()> {
+        Ok(self.file.close().map(drop)?)
+    }
+}
+
+/// The rows of a file. `bar` moves up to its length.
+pub fn read(file: File, bar: ProgressBar) -> Result<impl Iterator<Item = Result<Chunk>> + Send> {
+    let metadata = metadata(&file).context("it is truncated, or not a sound Parquet file")?;
+    let fields: Vec<Field> = metadata.schema().fields().iter().map(|field| describe(field)).collect();
+    if fields.len() > COLUMNS_MAX {
+        bail!("it has more than {COLUMNS_MAX} columns");
+    }
+    let total_rows = metadata.metadata().file_metadata().num_rows().max(1) as u64;
+    let widest = metadata.metadata().row_groups().iter().map(row_bytes).max().unwrap_or(1);
+    let batch_rows = (CHUNK_CELLS / fields.len().max(1)).min(CHUNK_BYTES / widest).max(1);
+    let batches =
+        ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata).with_batch_size(batch_rows).build()?;
+
+    // A file with no rows still has its columns.
+    let first = Chunk::new(fields.clone(), true);
+    let mut next_row = 1;
+    let chunks = batches.map(move |batch| {
+        let batch = batch.with_context(|| format!("it is damaged after row {}", next_row - 1))?;
+        let mut chunk = Chunk::new(fields.clone(), true);
+        chunk.rows.lines = Lines::run(next_row, batch.num_rows());
+        for ((field, array), cells) in fields.iter().zip(batch.columns()).zip(&mut chunk.rows.batch.columns) {
+            *cells = column(field, array, next_row, &mut chunk.faults);
+        }
+        next_row += batch.num_rows() as u64;
+        bar.set_position((bar.length().unwrap_or(0) as f64 * next_row as f64 / total_rows as f64) as u64);
+        Ok(chunk)
+    });
+    Ok([Ok(first)].into_iter().chain(chunks))
+}
+
+/// The file's own types, and not those that its writer had in memory, of which there are many more.
+fn metadata(file: &File) -> Result<ArrowReaderMetadata> {
+    let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
+    let metadata = ArrowReaderMetadata::load(file, options.clone())?;
+    let stored = metadata.parquet_schema().root_schema().get_fields();
+    // As nanoseconds, which is the default, Spark's timestamps would wrap around after the year 2262.
+    let fields = metadata.schema().fields().iter().zip(stored).map(|(field, stored)| {
+        let is_int96 = stored.is_primitive() && stored.get_physical_type() == Physical::INT96;
+        let ty = if is_int96 { DataType::Timestamp(TimeUnit::Microsecond, None) } else { field.data_type().clone() };
+        field.as_ref().clone().with_data_type(ty)
+    });
+    let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+    Ok(ArrowReaderMetadata::try_new(metadata.metadata().clone(), options.with_schema(schema))?)
+}
+
+/// Roughly what a row of this group takes once it is decoded.
+fn row_bytes(group: &RowGroupMetaData) -> usize {
+    let decoded = group
+        .columns()
+        .iter()
+        .map(|column| column.unencoded_byte_array_data_bytes().unwrap_or_else(|| column.uncompressed_size()));
+    (decoded.fold(0, i64::saturating_add) / group.num_rows().max(1)).max(1) as usize
+}
+
+fn describe(field: &arrow_schema::Field) -> Field {
+    use DataType::*;
+    let ty = match field.data_type() {
+        Int8 | Int16 | Int32 | UInt8 | UInt16 | UInt32 => Some(Type::Int),
+        UInt64 => Some(Type::Decimal { precision: 20, scale: 0 }),
+        Float16 | Float32 => Some(Type::Float),
+        Timestamp(..) => Some(Type::Timestamp),
+        FixedSizeBinary(_) => Some(Type::Bytes),
+        Null | Time32(_) | Time64(_) | Decimal256(..) => Some(Type::Text),
+        other => arrow::column_type(other),
+    };
+    let kind = ty.map_or_else(|| Kind::Unsupported(field.data_type().to_string()), Kind::Typed);
+    Field { name: field.name().clone(), line: 1, kind }
+}
+
+/// The cells of `array`, with a fault and a null for each that no column can hold.
+fn column(field: &Field, array: &ArrayRef, first_row: u64, faults: &mut Faults) -> Column {
+    let Kind::Typed(ty) = field.kind else { return nulls(Type::Text, array.len()) };
+    convert(array, ty).unwrap_or_else(|_| {
+        let mut column = Column::new(ty);
+        for row in 0..array.len() {
+            let cell = convert(&array.slice(row, 1), ty).unwrap_or_else(|cause| {
+                faults.add_cell(first_row + row as u64, &field.name, cause);
+                nulls(ty, 1)
+            });
+            column.extend_from(&cell, 0..1);
+        }
+        column
+    })
+}
+
+fn convert(array: &dyn Array, ty: Type) -> Result<Column> {
+    let exact = CastOptions { safe: false, ..CastOptions::default() };
+    let DataType::Timestamp(unit, _) = array.data_type() else {
+        return Ok(arrow::from_array(&cast_with_options(array, &arrow::data_type(ty), &exact)?, ty)?);
+    };
+    // Arrow's own cast would drop nanoseconds without a word.
+    let micros = |ticks: i64| match unit {
+        TimeUnit::Second => ticks.checked_mul(1_000_000),
+        TimeUnit::Millisecond => ticks.checked_mul(1000),
+        TimeUnit::Microsecond => Some(ticks),
+        TimeUnit::Nanosecond => (ticks % 1000 == 0).then_some(ticks / 1000),
+    };
+    let ticks = cast_with_options(array, &DataType::Int64, &exact)?;
+    let times = ticks.as_primitive::<Int64Type>().try_unary::<_, TimestampMicrosecondType, _>(|ticks| {
+        micros(ticks)
+            .ok_or_else(|| ArrowError::CastError(format!("{ticks} {unit} is not a whole number of microseconds")))
+    })?;
+    Ok(arrow::from_array(&times, ty)?)
+}

@@ -1,0 +1,138 @@
+//! `put`, `get`, `delete`, `locate` and `scan`.
+
+use anyhow::{Context, Result};
+use futures::TryStreamExt;
+use serde_json::json;
+use wasmgrid_client::UntypedCache;
+use wasmgrid_model::{ChangeKind, ColumnDef};
+use wasmgrid_record::{Batch, Value};
+
+use crate::exit::{Negative, Usage};
+use crate::export::Destination;
+use crate::load::read::json::{Members, Str, cell_text};
+use crate::output::note;
+use crate::session::Session;
+
+/// Write one row. Columns that it does not name keep their values, or are null in a new row
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  wasmgrid put customers '{\"id\": 47, \"name\": \"Zoë\"}'")]
+pub struct PutArgs {
+    /// The cache
+    cache: String,
+    /// A JSON object with the key's columns and any others
+    #[arg(value_name = "ROW_JSON")]
+    row: String,
+}
+
+/// A cache and one of its keys.
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct KeyArgs {
+    /// The cache
+    cache: String,
+    /// One value for each column of the key, in its order
+    #[arg(required = true, allow_negative_numbers = true)]
+    key: Vec<String>,
+}
+
+/// Print a cache's rows, in no order, or write them to a file
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  wasmgrid scan customers --columns id,name
+  wasmgrid scan invoices --output invoices.parquet")]
+pub struct ScanArgs {
+    /// The cache
+    cache: String,
+    /// Only these columns
+    #[arg(long, value_name = "COLUMN,...", value_delimiter = ',')]
+    columns: Vec<String>,
+    /// Only this partition
+    #[arg(long, value_name = "N")]
+    partition: Option<u32>,
+    #[command(flatten)]
+    destination: Destination,
+}
+
+pub async fn put(args: PutArgs, session: &Session) -> Result<()> {
+    let Members(members) = serde_json::from_str(&args.row)
+        .map_err(|error| Usage(format!("the row is not a JSON object such as '{{\"id\": 1}}': {error}")))?;
+    let cache = session.connect().await?.untyped(&args.cache).await?;
+    let schema = cache.schema();
+    let columns = members.iter().map(|(Str(name), _)| schema.position(name)).collect::<Result<Vec<_>, _>>()?;
+    let mut row = schema.batch(&columns)?;
+    for ((Str(name), value), cells) in members.iter().zip(&mut row.columns) {
+        let mut push = || {
+            let text = cell_text(value).map_err(anyhow::Error::msg)?;
+            let value = text.map_or(Ok(Value::Null), |text| Value::parse(cells.ty(), &text))?;
+            anyhow::Ok(cells.push(value.as_ref())?)
+        };
+        push().with_context(|| format!("column `{name}`"))?;
+    }
+    cache.write(ChangeKind::Put, &columns, row).await?;
+    Ok(())
+}
+
+pub async fn get(args: KeyArgs, session: &Session) -> Result<()> {
+    let (cache, key) = args.open(session).await?;
+    let row: Batch = cache.get(&key, &cache.schema().all()).await?.ok_or_else(|| Negative(no_row(&cache, &key)))?;
+    let mut output = session.output(cache.schema().columns.iter().map(|column| &column.name));
+    output.batch(&row)?;
+    Ok(output.finish()?)
+}
+
+pub async fn delete(args: KeyArgs, session: &Session) -> Result<()> {
+    let (cache, key) = args.open(session).await?;
+    if !cache.delete(&key).await? {
+        note(no_row(&cache, &key));
+    }
+    Ok(())
+}
+
+pub async fn locate(args: KeyArgs, session: &Session) -> Result<()> {
+    let (cache, key) = args.open(session).await?;
+    let owners = cache.locate(&key)?;
+    let mut output = session.output(["partition", "primary", "backups"]);
+    output.row(&[json!(owners.partition()), json!(owners.primary()), json!(owners.backups())])?;
+    Ok(output.finish()?)
+}
+
+pub async fn scan(args: ScanArgs, session: &Session) -> Result<()> {
+    let grid = session.connect().await?;
+    let cache = grid.untyped(&args.cache).await?;
+    let schema = cache.schema();
+    let named = args.columns.iter().map(|name| schema.position(name.trim())).collect::<Result<Vec<_>, _>>()?;
+    let positions = if named.is_empty() { schema.all() } else { named };
+    let mut batches = match args.partition {
+        Some(number) => cache.scan_partitions(&positions, [number]),
+        None => cache.scan(&positions),
+    };
+    let columns: Vec<ColumnDef> = positions.iter().map(|&at| schema.column(at).clone()).collect();
+    let mut export = args.destination.open(session, &columns)?;
+    while let Some(rows) = batches.try_next().await? {
+        // A pager may hold the write up for long, and the connections must be kept alive meanwhile.
+        export = tokio::task::spawn_blocking(move || export.batch(&rows).map(|()| export)).await??;
+    }
+    export.finish()
+}
+
+impl KeyArgs {
+    async fn open(&self, session: &Session) -> Result<(UntypedCache, Vec<Value>)> {
+        let cache = session.connect().await?.untyped(&self.cache).await?;
+        let columns: Vec<&ColumnDef> = cache.schema().key.iter().map(|&at| cache.schema().column(at)).collect();
+        if columns.len() != self.key.len() {
+            let names: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();
+            let message = format!("the key of `{}` is ({}); give one value for each", self.cache, names.join(", "));
+            return Err(Usage(message).into());
+        }
+        let parse = |(column, text): (&&ColumnDef, &String)| {
+            Value::parse(column.ty, text).with_context(|| format!("key column `{}`", column.name))
+        };
+        let key = columns.iter().zip(&self.key).map(parse).collect::<Result<_>>()?;
+        Ok((cache, key))
+    }
+}
+
+fn no_row(cache: &UntypedCache, key: &[Value]) -> String {
+    let key: Vec<String> = key.iter().map(|value| value.as_ref().quoted()).collect();
+    format!("`{}` has no row with the key {}.", cache.definition().name, key.join(", "))
+}
