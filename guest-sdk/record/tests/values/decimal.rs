@@ -41,7 +41,7 @@ fn sums_and_differences_are_exact_or_fail() {
         let scale = a.scale().max(b.scale());
         let (x, y) = (at(a, scale), at(b, scale));
         for (got, exact) in [(a.checked_add(b), &x + &y), (a.checked_sub(b), &x - &y)] {
-            let wanted = [&x, &y, &exact].into_iter().all(fits).then_some((exact, scale));
+            let wanted = (fits(&x) && fits(&y) && fits(&exact)).then_some((exact, scale));
             assert_eq!(got.map(|got| (got.mantissa().into(), got.scale())), wanted, "{a} and {b}");
         }
     });

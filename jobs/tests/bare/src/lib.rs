@@ -1,6 +1,7 @@
 //! A guest written from the WIT's comments, as one in another language would be. It shares no code with the host.
 //!
-//! Both jobs work on `counters`, whose columns are `id int` (the key) and `hits int`.
+//! `total` and `hit` work on `counters`, whose columns are `id int` (the key) and `hits int`. `transfer` works on
+//! `balances`, whose columns are `account int` and `side int` (the key) and `amount int`.
 #![cfg(target_family = "wasm")]
 
 wit_bindgen::generate!({ path: "../../../wit", world: "module" });
@@ -18,11 +19,12 @@ struct Bare;
 
 impl Guest for Bare {
     fn list_jobs() -> Vec<Job> {
-        vec![Job { name: "total".into(), marks: REDUCES | FINISHES }, Job { name: "hit".into(), marks: WRITES }]
+        let jobs = [("total", REDUCES | FINISHES), ("hit", WRITES), ("transfer", WRITES)];
+        jobs.map(|(name, marks)| Job { name: name.into(), marks }).into()
     }
 
     fn run(job: u32, _: Json) -> Result<Json, String> {
-        let number = if job == 0 { total() } else { hit() };
+        let number = [total, hit, transfer][job as usize]();
         Ok(number.map_err(|error| error.message)?.to_string().into())
     }
 
@@ -36,14 +38,22 @@ impl Guest for Bare {
     }
 }
 
-fn open() -> Result<u32, Error> {
+fn open(cache: &str, column: &str) -> Result<u32, Error> {
     let ty = ColumnType { code: INT, precision: 0, scale: 0 };
-    data::open("counters", &[Field { name: "hits".into(), ty, marks: 0 }])
+    data::open(cache, &[Field { name: column.into(), ty, marks: 0 }])
+}
+
+fn pack(number: i64) -> Vec<u8> {
+    [&[INT][..], &number.to_le_bytes()].concat()
+}
+
+fn get(cache: u32, key: &[u8]) -> Result<Option<i64>, Error> {
+    Ok(data::get(cache, key)?.strip_prefix(&[INT]).and_then(|bytes| bytes.try_into().ok()).map(i64::from_le_bytes))
 }
 
 /// The sum of the hits in the scope.
 fn total() -> Result<i64, Error> {
-    let (mut batch, mut sum) = (data::scan(open()?)?, 0);
+    let (mut batch, mut sum) = (data::scan(open("counters", "hits")?)?, 0);
     loop {
         let Values::Ints64(hits) = &batch.columns[0].values else { unreachable!("an int column has this layout") };
         sum += hits.iter().sum::<i64>();
@@ -56,13 +66,20 @@ fn total() -> Result<i64, Error> {
 
 /// Adds one to the hits of the affinity key, which is also the row's key.
 fn hit() -> Result<i64, Error> {
-    let (counters, key) = (open()?, context::affinity_key());
-    let hits = match data::get(counters, &key)?[..] {
-        [INT, a, b, c, d, e, f, g, h] => i64::from_le_bytes([a, b, c, d, e, f, g, h]) + 1,
-        _ => 1,
-    };
-    data::put(counters, &key, &[&[INT][..], &hits.to_le_bytes()].concat())?;
+    let (counters, key) = (open("counters", "hits")?, context::affinity_key());
+    let hits = get(counters, &key)?.unwrap_or(0) + 1;
+    data::put(counters, &key, &pack(hits))?;
     Ok(hits)
+}
+
+/// Moves 1 from side 0 of the account to side 1, if it has both. Returns what it moved.
+fn transfer() -> Result<i64, Error> {
+    let balances = open("balances", "amount")?;
+    let [from, to] = [0, 1].map(|side| [context::affinity_key(), pack(side)].concat());
+    let (Some(less), Some(more)) = (get(balances, &from)?, get(balances, &to)?) else { return Ok(0) };
+    data::put(balances, &from, &pack(less - 1))?;
+    data::put(balances, &to, &pack(more + 1))?;
+    Ok(1)
 }
 
 export!(Bare);
