@@ -1,46 +1,17 @@
 //! Reading a snapshot's rows, a batch at a time.
 
-use std::ops::{Bound, Range, RangeBounds};
+use std::ops::Range;
 use std::sync::Arc;
 
-use wasmgrid_model::{CacheDef, Error, Result, Schema};
-use wasmgrid_record::{Batch, Column, Type, Value};
+use wasmgrid_model::{CacheDef, Result};
+use wasmgrid_record::{Batch, Type};
 
-use crate::BATCH_BYTES;
-use crate::cell::{Cell, single, width};
-use crate::order::Bounds;
-use crate::segment::{NONE, RowId, Segment, Segments, offset_of, row_id, segment_of};
+use crate::cell::{Cell, width};
+use crate::pick::{Filter, Picker, check_position};
+use crate::segment::{NONE, RowId, Segment, Segments, offset_of};
 use crate::snapshot::Layers;
-use crate::table::{Extent, Table, Version};
-
-/// How many rows are tested one by one before the lock is released.
-const PICK_ROWS: usize = 4096;
-/// An index that finds more than one row in this many is slower than testing them all.
-const INDEX_SHARE: usize = 4;
-
-/// Which rows a scan reads.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Rows {
-    /// All of them.
-    All,
-    /// Those with this affinity key, found by index.
-    Affinity(Value),
-    /// Those whose cell in a column is within bounds, which a null never is. An ordered index on the column makes
-    /// this faster and changes no answer.
-    ///
-    /// The bounds must fit the column. Text compares by its bytes, and floats by IEEE 754's total order, except
-    /// that the two zeros are equal.
-    Range {
-        /// The column's position in the schema.
-        column: u16,
-        /// The low end.
-        low: Bound<Value>,
-        /// The high end.
-        high: Bound<Value>,
-        /// If given, only rows with this affinity key count.
-        affinity: Option<Value>,
-    },
-}
+use crate::table::Version;
+use crate::{BATCH_BYTES, Rows};
 
 /// A scan in progress. It holds its snapshot's rows, but no lock between calls.
 pub struct Cursor {
@@ -57,13 +28,6 @@ pub struct Cursor {
     run: Range<RowId>,
     picked: Vec<RowId>,
     copied: usize,
-}
-
-/// [`Rows`], with each value as a column of one cell.
-#[derive(Default)]
-struct Filter {
-    affinity: Option<Column>,
-    range: Option<(u16, Bound<Column>, Bound<Column>)>,
 }
 
 impl Cursor {
@@ -215,113 +179,4 @@ impl Cursor {
         let varies = |at: &u16| matches!(self.cache.schema.column(*at).ty, Type::Text | Type::Bytes);
         self.columns.iter().copied().filter(varies).map(in_column).sum()
     }
-}
-
-/// Chooses rows of a locked table.
-struct Picker<'a> {
-    table: &'a Table,
-    extent: Extent,
-    filter: &'a Filter,
-}
-
-impl Picker<'_> {
-    /// Picks among the keys of a family from `next` on, and returns where to go on.
-    fn members(&self, schema: &Schema, mut next: RowId, picked: &mut Vec<RowId>) -> RowId {
-        for _ in 0..PICK_ROWS {
-            if next == NONE {
-                break;
-            }
-            picked.extend(self.table.next_member(schema, &mut next, self.extent));
-        }
-        self.keep_in_range(picked);
-        // The chain runs from new to old, and memory is read faster forwards.
-        picked.reverse();
-        next
-    }
-
-    /// Chooses among the rows of one segment from `next` on, and returns where to go on.
-    fn in_order(&self, next: RowId, run: &mut Range<RowId>, picked: &mut Vec<RowId>, may_run: bool) -> RowId {
-        if next >= self.extent.end {
-            return NONE;
-        }
-        let (number, segment) = (segment_of(next), self.table.segments.of(next));
-        let end = row_id(number, segment.len()).min(self.extent.end);
-        let alive = |row: &RowId| segment.died.get(offset_of(*row)) >= self.extent.deaths;
-        let searched = if offset_of(next) == 0 { self.filter.search(segment) } else { None };
-        let stop = if let Some((found, covered)) = searched {
-            picked.extend(found.iter().map(|&at| row_id(number, at.into())).filter(|row| *row < end && alive(row)));
-            row_id(number, covered)
-        } else if may_run && self.filter.range.is_none() && (self.extent.deaths == 0 || segment.died.is_empty()) {
-            *run = next..end;
-            end
-        } else {
-            let stop = end.min(next + PICK_ROWS as RowId);
-            picked.extend(next..stop);
-            self.keep_in_range(picked);
-            picked.retain(alive);
-            stop
-        };
-        match stop {
-            _ if stop >= self.extent.end => NONE,
-            _ if stop >= end => row_id(number + 1, 0),
-            _ => stop,
-        }
-    }
-
-    fn keep_in_range(&self, picked: &mut Vec<RowId>) {
-        let Some((position, bounds)) = self.filter.bounds() else { return };
-        picked.retain(|&row| {
-            let (column, offset) = (self.table.segments.of(row).column(position), offset_of(row));
-            column.is_some_and(|column| bounds.contains(&Cell::of(column, offset)) && !column.is_null(offset))
-        });
-    }
-}
-
-impl Filter {
-    fn new(cache: &CacheDef, rows: &Rows) -> Result<Self> {
-        let cell = |at: u16, value: &Value| {
-            let column = cache.schema.column(at);
-            let cell = match value {
-                Value::Null => Err(Error::refused("rows cannot be looked up by null")),
-                _ => single(column.ty, value.as_ref()).map_err(Error::from),
-            };
-            cell.map_err(|error| error.context(format_args!("column `{}` of `{}`", column.name, cache.name)))
-        };
-        let affinity_cell = |value| cell(cache.schema.affinity, value);
-        Ok(match rows {
-            Rows::All => Self::default(),
-            Rows::Affinity(value) => Self { affinity: Some(affinity_cell(value)?), range: None },
-            Rows::Range { column, low, high, affinity } => {
-                check_position(cache, *column)?;
-                let bound = |bound: &Bound<Value>| match bound {
-                    Bound::Included(value) => cell(*column, value).map(Bound::Included),
-                    Bound::Excluded(value) => cell(*column, value).map(Bound::Excluded),
-                    Bound::Unbounded => Ok(Bound::Unbounded),
-                };
-                let range = Some((*column, bound(low)?, bound(high)?));
-                Self { affinity: affinity.as_ref().map(affinity_cell).transpose()?, range }
-            }
-        })
-    }
-
-    fn bounds(&self) -> Option<(u16, Bounds<'_>)> {
-        let (position, low, high) = self.range.as_ref()?;
-        let cell = |column| Cell::of(column, 0);
-        Some((*position, (low.as_ref().map(cell), high.as_ref().map(cell))))
-    }
-
-    /// What the segment's index finds, and how many rows it covers, if it has one that is worth using.
-    fn search<'a>(&self, segment: &'a Segment) -> Option<(&'a [u16], usize)> {
-        let (position, bounds) = self.bounds()?;
-        let order = segment.order(position)?;
-        let found = order.between(segment.column(position)?, bounds);
-        (found.len() <= order.covered / INDEX_SHARE).then_some((found, order.covered))
-    }
-}
-
-fn check_position(cache: &CacheDef, position: u16) -> Result<()> {
-    if usize::from(position) < cache.schema.columns.len() {
-        return Ok(());
-    }
-    Err(Error::refused(format!("`{}` has no column at position {position}", cache.name)))
 }

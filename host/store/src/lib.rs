@@ -13,16 +13,18 @@ mod cursor;
 mod draft;
 mod order;
 mod partition;
+mod pick;
 mod segment;
 mod slots;
 mod snapshot;
 mod table;
 mod upkeep;
 
-pub use cursor::{Cursor, Rows};
+pub use cursor::Cursor;
 pub use draft::Draft;
 pub use order::index_bytes;
 pub use partition::Partition;
+pub use pick::Rows;
 pub use snapshot::Snapshot;
 
 /// About the most that one [`Cursor::fill`] appends. A larger row comes by itself.

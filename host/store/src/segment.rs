@@ -208,7 +208,8 @@ impl Marks {
         self.0.get(offset).copied().unwrap_or(NONE)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    /// The marks of `count` rows from `offset` on. It may end early: the rest are [`NONE`].
+    pub fn set_among(&self, offset: usize, count: usize) -> &[u32] {
+        &self.0[offset.min(self.0.len())..(offset + count).min(self.0.len())]
     }
 }
