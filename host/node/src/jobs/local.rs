@@ -1,0 +1,181 @@
+//! Running a job on partitions that this node leads.
+
+use std::sync::{Arc, OnceLock};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use wasmgrid_cluster::Begun;
+use wasmgrid_model::{Error, PartitionId, Result, Retry, WriteId};
+use wasmgrid_net::message::{JobPart, JobResponse};
+use wasmgrid_record::{Column, Value};
+use wasmgrid_sandbox::Outcome;
+use wasmgrid_scope::{Read, Scope};
+use wasmgrid_store::Snapshot;
+
+use super::merge::Merge;
+use super::surroundings::Node;
+use super::{Running, after_commit};
+
+/// A job is split over cores only into pieces of this many rows, as each piece costs an instance and a `reduce`.
+const SPLIT_ROWS_MIN: u64 = 50_000;
+/// A request keeps this many instances running or queued per core, so that no core waits for the I/O thread.
+const INSTANCES_PER_CORE: usize = 2;
+
+/// Partitions with their snapshots, in rising order.
+type Pinned = Vec<(u32, Snapshot)>;
+
+impl Running<'_> {
+    /// Runs the job once, for one partition or for one affinity key in it.
+    pub(super) async fn run(
+        &self,
+        number: u32,
+        key: Option<Column>,
+        write: Option<WriteId>,
+        finish: bool,
+    ) -> Result<JobPart> {
+        let key = key.map(|key| self.checked_key(&key, number)).transpose()?;
+        let node = Node::prepare(self).await;
+        let mut part = match write {
+            Some(id) => self.write(number, key, id, &node).await?,
+            None => {
+                let (cluster, at) = (&self.services.cluster, PartitionId::new(self.group, number));
+                let snapshot = match cluster.try_pin(at) {
+                    Some(snapshot) => snapshot,
+                    None => Box::pin(self.call.watch.guard(cluster.pin(at))).await?,
+                };
+                self.read(vec![(number, snapshot)], key, &node).await?
+            }
+        };
+        if finish && self.call.export().finishes {
+            let finished = Box::pin(self.sandbox.reduce(&self.call, vec![part.result], true)).await;
+            part.result = if self.call.export().writes { finished.map_err(after_commit) } else { finished }?;
+        }
+        Ok(part)
+    }
+
+    /// Runs the job over these partitions, and sends results that cover them.
+    pub(super) async fn cover(
+        &self,
+        numbers: Vec<u32>,
+        each: bool,
+        write: Option<WriteId>,
+        reduce: bool,
+    ) -> Result<()> {
+        if numbers.is_empty() || !numbers.is_sorted_by(|a, b| a < b) {
+            return Err(Error::refused("a request lists one or more partitions, in rising order"));
+        }
+        self.services.cluster.map().group(self.group)?.assignment(numbers[numbers.len() - 1])?;
+        match write {
+            Some(id) if each => self.write_each(numbers, id).await,
+            Some(_) => Err(Error::refused(format!(
+                "job `{}` writes, and a write is atomic only within a partition, so it cannot be broadcast; run it \
+                 with --each-partition",
+                self.call.export().name
+            ))),
+            None => self.read_all(numbers, each, reduce && self.call.export().reduces).await,
+        }
+    }
+
+    async fn read_all(&self, numbers: Vec<u32>, each: bool, reduce: bool) -> Result<()> {
+        let snapshots = self.call.watch.guard(self.services.cluster.pin_all(self.group, &numbers)).await?;
+        let pinned: Pinned = numbers.into_iter().zip(snapshots).collect();
+        let node = Node::prepare(self).await;
+        let scopes = match (each, reduce) {
+            (true, _) => pinned.into_iter().map(|partition| vec![partition]).collect(),
+            (false, true) => split(pinned, self.sandbox.cores()),
+            (false, false) => vec![pinned],
+        };
+        let runs = stream::iter(scopes).map(|pinned| self.read(pinned, None, &node));
+        let mut parts = runs.buffer_unordered(self.sandbox.cores() * INSTANCES_PER_CORE);
+        if !reduce {
+            return parts.try_for_each(|part| self.reply.send(JobResponse::Part(part))).await;
+        }
+        let mut merge = Merge::new(self);
+        while let Some(part) = parts.try_next().await? {
+            merge.add(part).await?;
+        }
+        self.reply.send(JobResponse::Part(merge.into_one(false).await?)).await
+    }
+
+    /// Every partition gets an answer of its own, so that the caller knows exactly which were written.
+    async fn write_each(&self, numbers: Vec<u32>, id: WriteId) -> Result<()> {
+        let (node, final_failure) = (Node::prepare(self).await, OnceLock::<Error>::new());
+        let (node, final_failure, id) = (&node, &final_failure, &id);
+        let write = |number| async move {
+            let outcome = match final_failure.get() {
+                Some(error) => Err(error.clone()),
+                None => self.write(number, None, id.clone(), node).await,
+            };
+            if let Err(error) = &outcome
+                && error.retry() == Retry::No
+                && error.kind() != wasmgrid_model::ErrorKind::OutcomeUnknown
+            {
+                final_failure.get_or_init(|| error.clone());
+            }
+            self.reply
+                .send(outcome.map_or_else(|error| JobResponse::Failed(vec![number], error), JobResponse::Part))
+                .await
+        };
+        // Commits wait for disks and backups, so more are under way than there are cores.
+        let at_once = 2 * self.sandbox.cores() * INSTANCES_PER_CORE;
+        stream::iter(numbers).map(Ok).try_for_each_concurrent(at_once, write).await
+    }
+
+    async fn read(&self, pinned: Pinned, key: Option<Value>, node: &Arc<Node>) -> Result<JobPart> {
+        let numbers = pinned.iter().map(|(number, _)| *number).collect();
+        let Outcome { result, read, .. } = self.execute(pinned, key, node).await?;
+        Ok(self.part(result, numbers, read))
+    }
+
+    /// Runs the job in its turn and commits it, unless the partition remembers having done so.
+    async fn write(&self, number: u32, key: Option<Value>, id: WriteId, node: &Arc<Node>) -> Result<JobPart> {
+        let (at, holder) = (PartitionId::new(self.group, number), format!("job `{}`", self.call.export().name));
+        let begin = self.services.cluster.begin(at, key.as_ref().map(Value::as_ref), id, &holder);
+        let turn = match self.call.watch.guard(begin).await? {
+            Begun::Turn(turn) => turn,
+            Begun::Done(answer) => return Ok(self.part(remembered(answer)?, vec![number], Read::default())),
+        };
+        let Outcome { result, read, changes } = self.execute(vec![(number, turn.snapshot())], key, node).await?;
+        // From here on a time-out or `cancel` could no longer promise that nothing changed.
+        turn.commit(changes, result.clone().into_bytes()).await?;
+        Ok(self.part(result, vec![number], read))
+    }
+
+    async fn execute(&self, partitions: Pinned, key: Option<Value>, node: &Arc<Node>) -> Result<Outcome> {
+        let map = self.services.cluster.map();
+        let group = map.group(self.group)?.clone();
+        let scope = Scope { map, group, partitions, key, writes: self.call.export().writes };
+        self.sandbox.run(&self.call, scope, node.clone()).await
+    }
+
+    fn part(&self, result: String, partitions: Vec<u32>, read: Read) -> JobPart {
+        let nodes = vec![self.services.cluster.id()];
+        JobPart { result, partitions, nodes, rows_read: read.rows, bytes_read: read.bytes }
+    }
+
+    /// The one value in `key`, if it is an affinity key of this partition.
+    fn checked_key(&self, key: &Column, number: u32) -> Result<Value> {
+        key.check()?;
+        let map = self.services.cluster.map();
+        let group = map.group(self.group)?;
+        let ty = map.caches_of(group.id).next().map(|cache| cache.schema.affinity_column().ty);
+        if key.len() != 1 || key.has_nulls() || Some(key.ty()) != ty || group.locate(key.get(0)).number != number {
+            return Err(Error::refused(format!(
+                "an affinity key of `{}` is one value that is not null, sent to its own partition",
+                group.name
+            )));
+        }
+        Ok(key.get(0).to_value())
+    }
+}
+
+/// Divides partitions into at most `cores` runs of about equal length.
+fn split(pinned: Pinned, cores: usize) -> Vec<Pinned> {
+    let rows_in = |snapshot: &Snapshot| snapshot.caches().iter().map(|cache| snapshot.len(cache.id)).sum::<u64>();
+    let rows: u64 = pinned.iter().map(|(_, snapshot)| rows_in(snapshot)).sum();
+    let pieces = ((rows / SPLIT_ROWS_MIN) as usize).clamp(1, cores);
+    pinned.chunks(pinned.len().div_ceil(pieces)).map(<[_]>::to_vec).collect()
+}
+
+fn remembered(answer: Vec<u8>) -> Result<String> {
+    String::from_utf8(answer).map_err(|_| Error::refused("the write's id was used for something else; pick another"))
+}

@@ -1,0 +1,167 @@
+//! Serves jobs: on this node's partitions, or by coordinating the nodes of a whole group.
+
+mod calls;
+mod coordinate;
+mod local;
+mod merge;
+mod surroundings;
+
+use std::sync::Arc;
+
+pub(crate) use calls::{Calls, Registered};
+use tokio::sync::mpsc;
+use wasmgrid_model::{Error, ErrorKind, GroupId, Result};
+use wasmgrid_net::Reply;
+use wasmgrid_net::message::{CallKind, JobCall, JobInfo, JobRequest, JobResponse, LogLine, ModuleHash, Response};
+use wasmgrid_sandbox::{Call, Config, Export, Log, Module, Sandbox, Watch};
+
+use crate::Services;
+
+/// The node's side of every job.
+#[derive(Clone)]
+pub(crate) struct Jobs(Arc<Shared>);
+
+struct Shared {
+    services: Services,
+    sandbox: Sandbox,
+}
+
+/// A request whose module is ready, and which `ps` lists until it is dropped.
+struct Running<'a> {
+    services: &'a Services,
+    sandbox: &'a Sandbox,
+    call: Arc<Call>,
+    group: GroupId,
+    reply: &'a Reply,
+    _registered: Registered,
+}
+
+/// Where log lines wait for the caller. The limit on a call's log bounds it.
+type Lines = mpsc::UnboundedSender<LogLine>;
+
+impl Jobs {
+    pub fn new(services: Services) -> Result<Self> {
+        let cluster = &services.cluster;
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let sandbox = Sandbox::new(Config {
+            node: cluster.id(),
+            name: cluster.name().to_owned(),
+            folder: services.folder.as_ref().map(|folder| folder.join("modules")),
+            memory: cluster.memory().clone(),
+            // A node with no folder is simulated, and threads would race its clock.
+            cores: if services.folder.is_some() { cores } else { 0 },
+        });
+        Ok(Self(Arc::new(Shared { services, sandbox })))
+    }
+
+    /// How many times a module's bytes have come to this node since it started.
+    pub fn modules_received(&self) -> u64 {
+        self.0.sandbox.modules_received()
+    }
+
+    /// Starts on a request whose role has been checked. The work stops if the caller goes away.
+    pub fn serve(&self, request: JobRequest, reply: Reply) {
+        let shared = Arc::clone(&self.0);
+        tokio::spawn(async move {
+            let (lines, logged) = mpsc::unbounded_channel();
+            let outcome = tokio::select! {
+                biased;
+                (outcome, ()) = async { tokio::join!(shared.answer(request, &reply, lines), forward(logged, &reply)) } => outcome,
+                () = reply.cancelled() => return,
+            };
+            reply.finish(outcome);
+        });
+    }
+}
+
+impl Shared {
+    async fn answer(&self, request: JobRequest, reply: &Reply, lines: Lines) -> Result<Response> {
+        // The rarer requests are boxed, to keep the task of an affinity call small.
+        let response = match request {
+            JobRequest::Run { call, partition, key, write, finish } => {
+                let running = self.start(&call, write.is_some(), reply, lines).await?;
+                JobResponse::Part(running.run(partition, key, write, finish).await?)
+            }
+            JobRequest::Cover { call, partitions, each, write, reduce } => {
+                let running = self.start(&call, write.is_some(), reply, lines).await?;
+                return Box::pin(running.cover(partitions, each, write, reduce)).await.map(|()| Response::Done);
+            }
+            JobRequest::Coordinate { call, each, write, list_nodes } => {
+                let running = self.start(&call, write.is_some(), reply, lines.clone()).await?;
+                JobResponse::Part(Box::pin(running.coordinate(call, each, write, list_nodes, lines)).await?)
+            }
+            JobRequest::Describe(hash) => {
+                JobResponse::Jobs(self.module(hash, reply).await?.exports().iter().map(info).collect())
+            }
+            JobRequest::Module(source) => return Box::pin(self.receive(source)).await,
+            JobRequest::List => JobResponse::Calls(self.services.calls.list()),
+            JobRequest::Cancel(id) => JobResponse::Cancelled(self.services.calls.cancel(id)),
+        };
+        Ok(response.into())
+    }
+
+    async fn start<'a>(
+        &'a self,
+        request: &JobCall,
+        may_write: bool,
+        reply: &'a Reply,
+        lines: Lines,
+    ) -> Result<Running<'a>> {
+        request.check()?;
+        let Self { services, sandbox } = self;
+        let registered = services.calls.register(request.id, CallKind::Job, &request.job)?;
+        let module = registered.token().run_until_cancelled(self.module(request.module, reply)).await;
+        let module = module.ok_or_else(|| Error::job_failed("the job was cancelled before it started"))??;
+        let job = module.find(&request.job)?;
+        // Only a request that needs a writer's role can carry a write id, so this is what keeps readers from writing.
+        if module.exports()[job].writes != may_write {
+            let (does, came) = if may_write { ("only reads", "with") } else { ("writes", "without") };
+            return Err(Error::refused(format!(
+                "job `{}` {does}, but the request came {came} a write id",
+                request.job
+            )));
+        }
+        let cluster = services.cluster.clone();
+        let log = Log::new(move |text| drop(lines.send(LogLine { node: cluster.name().to_owned(), text })));
+        let watch = Watch::start(request.timeout(), registered.token().clone());
+        let call = Call {
+            module,
+            job,
+            args: request.args.as_str().into(),
+            memory_bytes_max: request.memory_bytes,
+            watch,
+            log,
+        };
+        Ok(Running { services, sandbox, call: Arc::new(call), group: request.group, reply, _registered: registered })
+    }
+
+    async fn module(&self, hash: ModuleHash, reply: &Reply) -> Result<Arc<Module>> {
+        self.sandbox.module(hash.0, reply.send(JobResponse::SendModule)).await
+    }
+
+    async fn receive(&self, source: Vec<u8>) -> Result<Response> {
+        // Hashing this much holds up the I/O thread for less than a millisecond.
+        const HASHED_IN_PLACE_BYTES_MAX: usize = 256 << 10;
+        let in_place = source.len() <= HASHED_IN_PLACE_BYTES_MAX;
+        let hashed = move || ModuleHash::of(&source).map(|hash| (hash, source));
+        let (hash, source) = if in_place { hashed() } else { wasmgrid_cluster::background(hashed).await }?;
+        self.sandbox.receive(hash.0, source);
+        Ok(Response::Done)
+    }
+}
+
+/// Sends log lines on until the call has ended everywhere on this node.
+async fn forward(mut logged: mpsc::UnboundedReceiver<LogLine>, reply: &Reply) {
+    while let Some(line) = logged.recv().await {
+        reply.send(JobResponse::Log(line)).await.ok();
+    }
+}
+
+fn info(export: &Export) -> JobInfo {
+    JobInfo { name: export.name.clone(), writes: export.writes, reduces: export.reduces }
+}
+
+/// A failure to merge the results of a job whose writes are committed.
+fn after_commit(error: Error) -> Error {
+    Error::new(ErrorKind::Partial, format!("the job's writes were all applied, but it has no result: {error}"))
+}

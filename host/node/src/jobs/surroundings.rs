@@ -1,0 +1,66 @@
+//! What the node gives a job beside its partitions: the replicated caches, and SQL.
+
+use std::sync::Arc;
+
+use futures::future::join_all;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use wasmgrid_cluster::Cluster;
+use wasmgrid_model::{Group, GroupId, Result};
+use wasmgrid_record::{Batch, Value};
+use wasmgrid_sandbox::Call;
+use wasmgrid_scope::{Surroundings, Table};
+use wasmgrid_store::Snapshot;
+
+use super::Running;
+
+/// The node, as all the instances of one request see it.
+pub(super) struct Node {
+    cluster: Cluster,
+    runtime: Handle,
+    call: Arc<Call>,
+    replicated: Mutex<Vec<(GroupId, Snapshot)>>,
+}
+
+impl Node {
+    /// Pins the replicated groups that the job read last time, all at once, so that its thread need not wait for each.
+    pub async fn prepare(running: &Running<'_>) -> Arc<Self> {
+        let (cluster, call) = (running.services.cluster.clone(), running.call.clone());
+        let groups = call.export().replicated_read.lock().clone();
+        let mut replicated = Vec::new();
+        if !groups.is_empty() {
+            let pin = |group| call.watch.guard(cluster.pin_replicated(group));
+            let pinned = Box::pin(join_all(groups.iter().copied().map(pin))).await;
+            // A group that fails here is an error only if the job asks for it.
+            replicated.extend(groups.into_iter().zip(pinned).filter_map(|(group, pin)| Some((group, pin.ok()?))));
+            *call.export().replicated_read.lock() = replicated.iter().map(|(group, _)| *group).collect();
+        }
+        Arc::new(Self { cluster, runtime: Handle::current(), call, replicated: Mutex::new(replicated) })
+    }
+
+    fn pinned(&self, group: GroupId) -> Option<Snapshot> {
+        self.replicated.lock().iter().find(|(id, _)| *id == group).map(|(_, snapshot)| snapshot.clone())
+    }
+}
+
+impl Surroundings for Node {
+    fn replicated(&self, group: &Group) -> Result<Snapshot> {
+        /// A job that reads more of them than this waits for the others itself.
+        const PINNED_AHEAD_MAX: usize = 16;
+        if let Some(snapshot) = self.pinned(group.id) {
+            return Ok(snapshot);
+        }
+        let snapshot = self.call.watch.wait(&self.runtime, self.cluster.pin_replicated(group.id))?;
+        self.replicated.lock().push((group.id, snapshot.clone()));
+        let mut ahead = self.call.export().replicated_read.lock();
+        if ahead.len() < PINNED_AHEAD_MAX && !ahead.contains(&group.id) {
+            ahead.push(group.id);
+        }
+        // Another instance may have pinned it meanwhile, and all read the first.
+        Ok(self.pinned(group.id).unwrap_or(snapshot))
+    }
+
+    fn sql(&self, _: &str, _: &[Value], _: &mut dyn FnMut(&str) -> Result<Table>) -> Result<(Vec<String>, Vec<Batch>)> {
+        Err(wasmgrid_model::Error::refused("this node was built without SQL"))
+    }
+}
