@@ -54,10 +54,12 @@ pub async fn run(mut args: Args, session: &Session) -> Result<()> {
 
 async fn measure_all(sizes: &[i64]) -> Result<Vec<Measurement>> {
     note(format_args!("Starting {NODES} nodes"));
-    let cluster = LocalCluster::start(std::env::current_exe()?, NODES).await?;
+    let flags = crate::dev::memory_share(NODES);
+    let cluster = LocalCluster::start_with(std::env::current_exe()?, &[&[flags.as_str()][..]; NODES]).await?;
     let grid = cluster.grid();
     wasmgrid_workload::create(grid, true).await?;
-    let top_ten = TopTen::open(grid, &Module::from_bytes(crate::job::component("top-customers")?)?).await?;
+    let module = Module::from_bytes(crate::job::bundled("top-customers").expect("it is bundled"))?;
+    let top_ten = TopTen::open(grid, &module).await?;
 
     let (mut loaded, mut measurements) = (0, Vec::new());
     for &customers in sizes {

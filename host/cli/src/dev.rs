@@ -65,6 +65,11 @@ pub fn find() -> Option<(Vec<String>, PathBuf)> {
     Some((addresses, credentials_file(&folder, Role::Admin)))
 }
 
+/// The flag that keeps each of so many nodes to its share of the machine, where each would otherwise count on all of it.
+pub fn memory_share(nodes: usize) -> String {
+    format!("--max-memory={}", wasmgrid_node::default_max_memory() / nodes as u64)
+}
+
 async fn serve(mut cluster: LocalCluster, mut stop: Pin<&mut impl Future<Output = ()>>) -> Result<()> {
     announce(&cluster);
     while cluster.running() > 0 {
@@ -138,7 +143,7 @@ fn plan(folder: &Path, wanted: Option<usize>) -> Result<Vec<LocalNode>> {
             nodes.push(LocalNode::on_free_port(&name, PORTS, &nodes)?);
         }
     }
-    Ok(nodes)
+    Ok(nodes.into_iter().map(|node| LocalNode { flags: vec![memory_share(wanted)], ..node }).collect())
 }
 
 fn read_nodes(folder: &Path) -> Result<Vec<LocalNode>> {
