@@ -31,6 +31,7 @@ mod error;
 mod host;
 #[allow(missing_docs, reason = "only the macros use it")]
 mod job;
+mod lane;
 mod row;
 mod scan;
 mod sql;
@@ -85,3 +86,7 @@ pub mod __private {
     pub use crate::host::wasm::bindings;
     pub use crate::job::*;
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/jobs.md")]
+struct Manual;

@@ -3,8 +3,9 @@
 use std::fmt;
 use std::rc::Rc;
 
-use wasmgrid_record::{Column, FieldDef, ValueError, cells};
+use wasmgrid_record::{FieldDef, ValueError, cells};
 
+use crate::lane::{Lane, LanesRow};
 use crate::{AsValue, Error, ErrorKind, Field, Record, Result, Value};
 
 /// A row whose columns are known by name. As JSON it is an object, with its columns in order.
@@ -22,7 +23,7 @@ pub trait Shape: Sized {
     const FIELDS: &'static [FieldDef<'static>];
 
     #[doc(hidden)]
-    fn from_columns(names: &Names, columns: &[Column], row: usize) -> Result<Self, ValueError>;
+    fn from_columns(names: &Names, columns: &[Lane], row: usize) -> Result<Self, ValueError>;
 
     #[doc(hidden)]
     fn from_cells(names: &Names, cells: cells::Reader<'_>) -> Result<Self, ValueError>;
@@ -76,7 +77,7 @@ impl fmt::Debug for Row {
 impl Shape for Row {
     const FIELDS: &'static [FieldDef<'static>] = &[];
 
-    fn from_columns(names: &Names, columns: &[Column], row: usize) -> Result<Self, ValueError> {
+    fn from_columns(names: &Names, columns: &[Lane], row: usize) -> Result<Self, ValueError> {
         Ok(Self { names: names.clone(), values: columns.iter().map(|column| column.get(row).to_value()).collect() })
     }
 
@@ -103,8 +104,8 @@ impl<T: Record> Shape for T {
     const FIELDS: &'static [FieldDef<'static>] = <T as Record>::FIELDS;
 
     #[inline(always)]
-    fn from_columns(_: &Names, columns: &[Column], row: usize) -> Result<Self, ValueError> {
-        T::read(columns, row)
+    fn from_columns(_: &Names, columns: &[Lane], row: usize) -> Result<Self, ValueError> {
+        T::build(&mut LanesRow { lanes: &columns[..<T as Record>::FIELDS.len()], row })
     }
 
     #[inline]

@@ -2,11 +2,12 @@
 
 use std::marker::PhantomData;
 
-use wasmgrid_record::Column;
+use wasmgrid_record::{Column, FieldDef};
 
 #[cfg(target_family = "wasm")]
 use crate::host::Host;
 use crate::host::Page;
+use crate::lane::Lane;
 use crate::row::Names;
 use crate::{Columns, Context, Shape};
 
@@ -14,7 +15,7 @@ use crate::{Columns, Context, Shape};
 pub struct Scan<'a, T> {
     // Boxed so that fetching does not take this struct's address, which would keep `row` out of a register.
     batches: Box<Batches<'a>>,
-    columns: Vec<Column>,
+    columns: Vec<Lane>,
     row: usize,
     rows: usize,
     shape: PhantomData<fn() -> T>,
@@ -48,9 +49,9 @@ impl<'a> Batches<'a> {
     /// Frees the last batch first, so that the next one takes its memory, which is still in the processor's cache.
     #[cold]
     #[inline(never)]
-    fn replace(&mut self, last: Vec<Column>) -> Vec<Column> {
+    fn replace(&mut self, last: Vec<Lane>, fields: &[FieldDef<'_>]) -> Vec<Lane> {
         drop(last);
-        self.fetch()
+        Lane::all(self.fetch(), fields)
     }
 }
 
@@ -84,7 +85,7 @@ impl<T: Shape> Iterator for Scan<'_, T> {
     #[inline(always)]
     fn next(&mut self) -> Option<T> {
         if self.row >= self.rows {
-            self.columns = self.batches.replace(std::mem::take(&mut self.columns));
+            self.columns = self.batches.replace(std::mem::take(&mut self.columns), T::FIELDS);
             (self.row, self.rows) = (0, self.columns.first()?.len());
         }
         let read = T::from_columns(&self.batches.names, &self.columns, self.row);

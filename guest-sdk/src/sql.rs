@@ -5,6 +5,7 @@ use wasmgrid_record::{Column, FieldDef, cells};
 use crate::host::ColumnInfo;
 #[cfg(target_family = "wasm")]
 use crate::host::Host;
+use crate::lane::Lane;
 use crate::row::Names;
 use crate::{AsValue, Batches, Context, Error, Result, Shape};
 
@@ -41,6 +42,7 @@ impl<'a> Query<'a> {
                 let take = |&at: &usize| std::mem::replace(&mut columns[at], Column::new(result[at].ty));
                 columns = positions.iter().map(take).collect();
             }
+            let columns = Lane::all(columns, T::FIELDS);
             for row in 0..count {
                 rows.push(T::from_columns(&names, &columns, row).map_err(Error::refused)?);
             }

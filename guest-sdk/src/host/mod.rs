@@ -1,5 +1,7 @@
 //! What a job asks of the node that runs it: the WIT's imports, in the SDK's types.
 
+#[cfg(all(target_family = "wasm", not(target_feature = "atomics")))]
+mod allocator;
 #[cfg(target_family = "wasm")]
 pub(crate) mod wasm;
 

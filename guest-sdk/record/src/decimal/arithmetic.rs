@@ -3,7 +3,7 @@
 use std::iter::Sum;
 use std::ops::{Add, AddAssign, Mul, MulAssign, Neg, Sub, SubAssign};
 
-use super::{Decimal, POWERS_OF_TEN, multiply};
+use super::{Decimal, POWERS_OF_TEN, multiply, shift};
 
 impl Decimal {
     /// The sum, at the larger scale, or `None` if it does not fit.
@@ -68,7 +68,7 @@ impl Decimal {
             return Some((self.mantissa(), other.mantissa(), other.scale));
         }
         let scale = self.scale.max(other.scale);
-        Some((self.rescale(scale)?.mantissa(), other.rescale(scale)?.mantissa(), scale))
+        Some((shift(self.mantissa(), self.scale, scale)?, shift(other.mantissa(), other.scale, scale)?, scale))
     }
 
     fn quotient(self, other: Self, scale: u8) -> Option<Self> {
@@ -76,15 +76,15 @@ impl Decimal {
             return None;
         }
         let (dividend, divisor) = (self.mantissa().unsigned_abs(), other.mantissa().unsigned_abs());
-        let shift = i32::from(scale) + i32::from(other.scale) - i32::from(self.scale);
-        let power = POWERS_OF_TEN.get(shift.unsigned_abs() as usize).map(|power| power.unsigned_abs());
-        let magnitude = if shift < 0 {
+        let zeros = i32::from(scale) + i32::from(other.scale) - i32::from(self.scale);
+        let power = POWERS_OF_TEN.get(zeros.unsigned_abs() as usize).map(|power| power.unsigned_abs());
+        let magnitude = if zeros < 0 {
             // A divisor past 128 bits is more than twice any dividend.
             power.and_then(|power| divisor.checked_mul(power)).map_or(Some(0), |by| long_division(dividend, by, 0))?
         } else if let Some(shifted) = power.and_then(|power| dividend.checked_mul(power)) {
             long_division(shifted, divisor, 0)?
         } else {
-            long_division(dividend, divisor, shift)?
+            long_division(dividend, divisor, zeros)?
         };
         let negative = self.is_negative() != other.is_negative();
         let mantissa = if negative { 0i128.checked_sub_unsigned(magnitude)? } else { magnitude.try_into().ok()? };
@@ -109,10 +109,18 @@ fn long_division(dividend: u128, divisor: u128, zeros: i32) -> Option<u128> {
     quotient.checked_add(u128::from(remainder >= divisor - remainder))
 }
 
-#[cold]
+#[inline(always)]
 #[track_caller]
 fn overflow(left: Decimal, operator: &str, right: Decimal) -> ! {
-    panic!("decimal overflow: {left} {operator} {right} needs more than {} digits", Decimal::DIGITS_MAX)
+    // It takes the parts for the reason that `shift` does.
+    #[cold]
+    #[inline(never)]
+    #[track_caller]
+    fn report(left: i128, left_scale: u8, operator: &str, right: i128, right_scale: u8) -> ! {
+        let (left, right) = (Decimal::new(left, left_scale), Decimal::new(right, right_scale));
+        panic!("decimal overflow: {left} {operator} {right} needs more than {} digits", Decimal::DIGITS_MAX)
+    }
+    report(left.mantissa(), left.scale, operator, right.mantissa(), right.scale)
 }
 
 macro_rules! operator {

@@ -78,7 +78,11 @@ impl Decimal {
     /// The same number at another scale, or `None` if a digit would be lost.
     #[inline]
     pub fn rescale(self, scale: u8) -> Option<Self> {
-        if scale == self.scale { Some(self) } else { self.change_scale(scale) }
+        if scale == self.scale {
+            Some(self)
+        } else {
+            Some(Self::new(shift(self.mantissa(), self.scale, scale)?, scale))
+        }
     }
 
     /// The same number with no zeros at the end of its fraction.
@@ -103,28 +107,22 @@ impl Decimal {
         }
         self.to_string().parse().expect("a decimal's text is a float's")
     }
+}
 
-    fn change_scale(self, scale: u8) -> Option<Self> {
-        if self.is_zero() {
-            return Some(Self::new(0, scale));
-        }
-        let factor = *POWERS_OF_TEN.get(usize::from(scale.abs_diff(self.scale)))?;
-        if scale > self.scale {
-            return Some(Self::new(multiply(self.mantissa(), factor)?, scale));
-        }
-        let (quotient, remainder) = divide_with_remainder(self.mantissa(), factor);
-        (remainder == 0).then_some(Self::new(quotient, scale))
+/// The mantissa at another scale, unless a digit would be lost.
+///
+/// A `Decimal` argument is passed in memory. Taking the parts lets a caller's loop keep its decimals in registers.
+#[inline(never)]
+fn shift(mantissa: i128, from: u8, to: u8) -> Option<i128> {
+    if mantissa == 0 {
+        return Some(0);
     }
-
-    fn compare_across_scales(self, other: Self) -> Ordering {
-        let scale = self.scale.max(other.scale);
-        // The one that overflows at the common scale is the further from zero.
-        match (self.rescale(scale), other.rescale(scale)) {
-            (Some(left), Some(right)) => left.mantissa().cmp(&right.mantissa()),
-            (None, _) => self.mantissa().cmp(&0),
-            (_, None) => 0.cmp(&other.mantissa()),
-        }
+    let factor = *POWERS_OF_TEN.get(usize::from(to.abs_diff(from)))?;
+    if to >= from {
+        return multiply(mantissa, factor);
     }
+    let (quotient, remainder) = divide_with_remainder(mantissa, factor);
+    (remainder == 0).then_some(quotient)
 }
 
 /// Wasm has no 128-bit multiplication or division, and the library's are slow, so both try 64 bits first.
@@ -149,10 +147,12 @@ fn divide_with_remainder(dividend: i128, divisor: i128) -> (i128, i128) {
 impl Ord for Decimal {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
-        if self.scale == other.scale {
-            self.mantissa().cmp(&other.mantissa())
-        } else {
-            self.compare_across_scales(*other)
+        let (left, right) = (self.mantissa(), other.mantissa());
+        // One that overflows at the other's scale is the further from zero.
+        match self.scale.cmp(&other.scale) {
+            Ordering::Equal => left.cmp(&right),
+            Ordering::Less => shift(left, self.scale, other.scale).map_or(left.cmp(&0), |left| left.cmp(&right)),
+            Ordering::Greater => shift(right, other.scale, self.scale).map_or(0.cmp(&right), |right| left.cmp(&right)),
         }
     }
 }
