@@ -14,6 +14,7 @@ mod draft;
 mod order;
 mod partition;
 mod pick;
+mod query;
 mod segment;
 mod slots;
 mod snapshot;
@@ -25,6 +26,7 @@ pub use draft::Draft;
 pub use order::index_bytes;
 pub use partition::Partition;
 pub use pick::Rows;
+pub use query::{LocalQuery, LocalTable};
 pub use snapshot::Snapshot;
 
 /// About the most that one [`Cursor::fill`] appends. A larger row comes by itself.

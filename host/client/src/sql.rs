@@ -1,0 +1,233 @@
+//! Read-only SQL.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures::stream::{self, BoxStream};
+use futures::{Stream, StreamExt, TryStreamExt};
+use wasmgrid_model::{ColumnDef, Error, Result, unknown_name};
+use wasmgrid_net::Lane;
+use wasmgrid_net::message::{Response, SqlQuery, SqlRequest, SqlResponse, unexpected};
+use wasmgrid_record::{AsValue, Batch, Column, Field, Record, Source, Value, ValueError, cells};
+
+use crate::Grid;
+use crate::routing::{Attempt, Policy, Route};
+
+/// The most that [`Query::fetch`] gathers.
+const FETCH_BYTES_MAX: usize = 1 << 30;
+
+/// A query that has not been sent yet.
+#[derive(Clone)]
+#[must_use = "a query runs at `fetch` or `stream`"]
+pub struct Query {
+    grid: Grid,
+    request: SqlQuery,
+}
+
+/// A query's result, in parts as they arrive. Dropping it stops the query.
+///
+/// The result is whole only if the stream ends without an error.
+pub struct QueryStream {
+    columns: Arc<[ColumnDef]>,
+    parts: BoxStream<'static, Result<Batch>>,
+}
+
+/// Some or all of a query's result.
+#[derive(Clone, Debug, PartialEq)]
+pub struct QueryRows {
+    columns: Arc<[ColumnDef]>,
+    batch: Batch,
+}
+
+/// One row of [`QueryRows`].
+#[derive(Clone, Copy, Debug)]
+pub struct QueryRow<'a> {
+    rows: &'a QueryRows,
+    row: usize,
+}
+
+impl Grid {
+    /// Starts a `SELECT` or an `EXPLAIN`. Pass values with [`Query::bind`], never by pasting them into the text.
+    pub fn sql(&self, text: impl Into<String>) -> Query {
+        let request = SqlQuery {
+            text: text.into(),
+            parameters: Vec::new(),
+            timeout_micros: Query::TIMEOUT_DEFAULT.as_micros() as u64,
+            memory_bytes: Query::MEMORY_BYTES_DEFAULT,
+            assume_large: false,
+        };
+        Query { grid: self.clone(), request }
+    }
+}
+
+impl Query {
+    /// How long a query may work unless it says otherwise.
+    pub const TIMEOUT_DEFAULT: Duration = Duration::from_secs(30);
+    /// The memory that a query may take on each node unless it says otherwise.
+    pub const MEMORY_BYTES_DEFAULT: u64 = 1 << 30;
+
+    /// Gives the next of `$1`, `$2` and so on its value.
+    pub fn bind(mut self, value: impl AsValue) -> Self {
+        cells::push(&mut self.request.parameters, value.as_value());
+        self
+    }
+
+    /// Sets how long it may work. Time spent waiting for you to read its rows does not count.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.request.timeout_micros = timeout.min(Grid::TIMEOUT_MAX).as_micros() as u64;
+        self
+    }
+
+    /// Sets the bytes of memory that it may take on each node.
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.request.memory_bytes = bytes;
+        self
+    }
+
+    /// Plans it as if every cache were large, so that tests reach the shuffles with few rows.
+    #[doc(hidden)]
+    pub fn assume_large(mut self, large: bool) -> Self {
+        self.request.assume_large = large;
+        self
+    }
+
+    /// Runs it and gathers the whole result, which may take up to 1 GiB.
+    pub async fn fetch(self) -> Result<QueryRows> {
+        let QueryStream { columns, mut parts } = self.stream().await?;
+        let mut batch = parts.try_next().await?.ok_or_else(unexpected)?;
+        while let Some(part) = parts.try_next().await? {
+            if batch.bytes() + part.bytes() > FETCH_BYTES_MAX {
+                let limit = FETCH_BYTES_MAX >> 20;
+                return Err(Error::refused(format!(
+                    "`fetch` gathers at most {limit} MiB; use `stream` for this result"
+                )));
+            }
+            batch.extend_from(&part, 0..part.len());
+        }
+        Ok(QueryRows { columns, batch })
+    }
+
+    /// Runs it and returns once the first rows are there. Until then, a query that loses a node is run again.
+    pub async fn stream(self) -> Result<QueryStream> {
+        let running = Duration::from_micros(self.request.timeout_micros);
+        let start = |attempt: Attempt| {
+            let request = SqlRequest::Query(self.request.clone());
+            async move {
+                let mut call = attempt.open(request, Lane::Own).await?;
+                let first = rows_of(call.next().await?.ok_or_else(unexpected)?)?;
+                Ok((attempt, call, first))
+            }
+        };
+        let (attempt, call, (names, first)) = self.grid.retry(Route::Any, Policy::READ.running(running), start).await?;
+        if names.len() != first.columns.len() {
+            return Err(unexpected());
+        }
+        let columns: Arc<[ColumnDef]> =
+            names.into_iter().zip(&first.columns).map(|(name, column)| ColumnDef::new(name, column.ty())).collect();
+        let rest =
+            stream::try_unfold((attempt, call, columns.clone()), move |(attempt, mut call, columns)| async move {
+                let next = attempt.next(&mut call, running).await;
+                let Some(response) = next.map_err(|error| error.context("the result is incomplete"))? else {
+                    return Ok(None);
+                };
+                let (_, rows) = rows_of(response)?;
+                if !rows.columns.iter().map(Column::ty).eq(columns.iter().map(|column| column.ty)) {
+                    return Err(unexpected());
+                }
+                Ok(Some((rows, (attempt, call, columns))))
+            });
+        Ok(QueryStream { columns, parts: stream::iter([Ok(first)]).chain(rest).fuse().boxed() })
+    }
+}
+
+impl QueryStream {
+    /// The result's columns.
+    pub fn columns(&self) -> &[ColumnDef] {
+        &self.columns
+    }
+}
+
+impl Stream for QueryStream {
+    type Item = Result<QueryRows>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.parts.poll_next_unpin(context).map_ok(|batch| QueryRows { columns: self.columns.clone(), batch })
+    }
+}
+
+impl QueryRows {
+    /// The result's columns.
+    pub fn columns(&self) -> &[ColumnDef] {
+        &self.columns
+    }
+
+    /// How many rows there are.
+    pub fn len(&self) -> usize {
+        self.batch.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.batch.is_empty()
+    }
+
+    /// The rows, one by one.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = QueryRow<'_>> {
+        (0..self.len()).map(|row| QueryRow { rows: self, row })
+    }
+
+    /// The rows as records, whose fields are matched to the columns by name.
+    pub fn records<R: Record>(&self) -> Result<Vec<R>> {
+        let columns = R::FIELDS.iter().map(|field| self.column(field.name)).collect::<Result<Vec<_>>>()?;
+        (0..self.len()).map(|row| Ok(R::build(&mut Fields { columns: &columns, row })?)).collect()
+    }
+
+    /// The rows as columns.
+    pub fn batch(&self) -> &Batch {
+        &self.batch
+    }
+
+    /// The rows as columns, without a copy.
+    pub fn into_batch(self) -> Batch {
+        self.batch
+    }
+
+    fn column(&self, name: &str) -> Result<&Column> {
+        let names = || self.columns.iter().map(|column| &*column.name);
+        let position = names().position(|other| other.eq_ignore_ascii_case(name));
+        position.map(|at| &self.batch.columns[at]).ok_or_else(|| unknown_name("column", name, names()))
+    }
+}
+
+impl QueryRow<'_> {
+    /// The value in the column with this name. It fails if there is none, or the value does not fit `F`.
+    pub fn get<F: Field>(&self, name: &str) -> Result<F> {
+        Ok(Fields { columns: &[self.rows.column(name)?], row: self.row }.field(0, name)?)
+    }
+
+    /// A copy of all its values, in the columns' order.
+    pub fn values(&self) -> Vec<Value> {
+        self.rows.batch.row(self.row)
+    }
+}
+
+/// One row of the columns that a record's fields name.
+struct Fields<'a> {
+    columns: &'a [&'a Column],
+    row: usize,
+}
+
+impl Source for Fields<'_> {
+    fn field<F: Field>(&mut self, at: usize, name: &str) -> Result<F, ValueError> {
+        let value = self.columns[at].get(self.row);
+        F::from_value(value).ok_or_else(|| ValueError::misread::<F>(name, value))
+    }
+}
+
+fn rows_of(response: Response) -> Result<(Vec<String>, Batch)> {
+    let SqlResponse::Rows { names, rows } = response.into_sql()? else { return Err(unexpected()) };
+    rows.check()?;
+    Ok((names, rows))
+}

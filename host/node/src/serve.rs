@@ -1,0 +1,80 @@
+//! Checks each request's role, and hands it to the part that serves it.
+
+use std::path::PathBuf;
+
+use wasmgrid_client::Grid;
+use wasmgrid_cluster::Cluster;
+use wasmgrid_model::Result;
+use wasmgrid_net::message::{AdminRequest, AdminResponse, NodeReport, Request};
+use wasmgrid_net::{Handler, Reply};
+
+use crate::jobs::{Calls, Jobs};
+use crate::metrics::Requests;
+use crate::sql::Sql;
+use crate::{admin, data, roles, scan};
+
+/// What every part of a node may use.
+#[derive(Clone)]
+pub(crate) struct Services {
+    pub cluster: Cluster,
+    /// For the calls that this node coordinates.
+    pub grid: Grid,
+    /// The data folder. A simulated node has none.
+    pub folder: Option<PathBuf>,
+    pub calls: Calls,
+}
+
+pub(crate) struct Dispatcher {
+    services: Services,
+    jobs: Jobs,
+    sql: Sql,
+    certificate_expires: i64,
+    /// Counted only for a node that serves metrics.
+    requests: Option<Requests>,
+}
+
+impl Dispatcher {
+    pub fn new(services: Services, certificate_expires: i64, requests: Option<Requests>) -> Result<Self> {
+        let (jobs, sql) = (Jobs::new(services.clone())?, Sql::new(services.clone()));
+        Ok(Self { jobs, sql, services, certificate_expires, requests })
+    }
+
+    pub fn report(&self) -> NodeReport {
+        let cluster = &self.services.cluster;
+        NodeReport {
+            leased: cluster.is_leased(),
+            leader: cluster.is_leader(),
+            modules_received: self.jobs.modules_received(),
+            memory_bytes: cluster.memory().used(),
+            memory_bytes_max: cluster.memory().max(),
+            disk_room_bytes: cluster.room().disk_bytes,
+            certificate_expires: self.certificate_expires,
+            peer_bytes_received: cluster.pool().bytes_received(),
+        }
+    }
+}
+
+impl Handler for Dispatcher {
+    fn handle(&self, request: Request, mut reply: Reply) {
+        if let Some(requests) = &self.requests {
+            requests.observe(&request, &mut reply);
+        }
+        if let Err(error) = reply.role().require(roles::needed(&request)) {
+            return reply.fail(error);
+        }
+        match request {
+            Request::Data(request) => data::serve(&self.services.cluster, request, reply),
+            Request::Peer(request) => self.services.cluster.serve_peer(*request, reply),
+            Request::Scan(request) => scan::serve(&self.services, *request, reply),
+            Request::Job(request) => self.jobs.serve(*request, reply),
+            Request::Sql(request) => self.sql.serve(*request, reply),
+            Request::Admin(request) if matches!(*request, AdminRequest::Report) => {
+                reply.finish(Ok(AdminResponse::Report(self.report())));
+            }
+            Request::Admin(request) => {
+                let services = self.services.clone();
+                tokio::spawn(async move { reply.finish(admin::answer(&services, *request).await) });
+            }
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Hands queries to the SQL engine, or says that this binary has none.
+
+pub(crate) use wasmgrid_store::{LocalQuery, LocalTable};
+
+#[cfg(not(feature = "sql"))]
+pub(crate) use self::absent::{Sql, run_local};
+#[cfg(feature = "sql")]
+pub(crate) use self::present::{Sql, run_local};
+
+#[cfg(feature = "sql")]
+mod present {
+    use std::sync::Arc;
+
+    use wasmgrid_net::Reply;
+    use wasmgrid_net::message::{CallId, CallKind, SqlRequest};
+    use wasmgrid_sql::Engine;
+    pub use wasmgrid_sql::run_local;
+
+    use crate::Services;
+    use crate::jobs::Calls;
+
+    pub struct Sql {
+        engine: Arc<Engine>,
+        calls: Calls,
+    }
+
+    impl Sql {
+        pub fn new(services: Services) -> Self {
+            Self { engine: Engine::new(services.cluster, services.grid), calls: services.calls }
+        }
+
+        /// Returns at once: the engine has threads of its own.
+        pub fn serve(&self, request: SqlRequest, reply: Reply) {
+            let SqlRequest::Query(query) = request else { return self.engine.serve(request, reply) };
+            // Only the coordinator lists a query. When it stops, the other nodes do.
+            let id = CallId::random();
+            match self.calls.register(id, CallKind::Query, query.text.trim_start()) {
+                Ok(listed) => self.engine.query(id, query, reply, async move { listed.token().cancelled().await }),
+                Err(error) => reply.fail(error),
+            }
+        }
+    }
+}
+
+#[cfg(not(feature = "sql"))]
+mod absent {
+    use wasmgrid_model::{Error, Memory, Result};
+    use wasmgrid_net::Reply;
+    use wasmgrid_net::message::SqlRequest;
+    use wasmgrid_record::Batch;
+
+    use super::LocalQuery;
+    use crate::Services;
+
+    pub struct Sql;
+
+    impl Sql {
+        pub fn new(_: Services) -> Self {
+            Self
+        }
+
+        pub fn serve(&self, _: SqlRequest, reply: Reply) {
+            reply.fail(absent());
+        }
+    }
+
+    pub fn run_local(_: &Memory, _: LocalQuery<'_>) -> Result<(Vec<String>, Vec<Batch>)> {
+        Err(absent())
+    }
+
+    fn absent() -> Error {
+        Error::refused(
+            "this node was built without SQL; run every node from a binary with the `sql` feature, as \
+             `cargo build --release` makes it",
+        )
+    }
+}

@@ -1,0 +1,194 @@
+//! The `sys` views: the catalog and the cluster, as tables.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use async_trait::async_trait;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::datasource::memory::MemorySourceConfig;
+use datafusion::logical_expr::{Expr, TableType};
+use wasmgrid_client::Grid;
+use wasmgrid_model::{Assignment, ClusterMap, ColumnDef, NodeId, Result, unknown_name};
+use wasmgrid_record::{AsValue, Batch};
+use wasmgrid_store::arrow::{schema, to_record_batch};
+
+use crate::error::{Fused, wrap};
+use crate::session::Exec;
+
+/// Each view's name and columns.
+const VIEWS: [(&str, Kind, &str); 6] = [
+    (
+        "cache_groups",
+        Kind::Groups,
+        "cache_group_id int, cache_group_name text, cache_mode text, partitions_count int, backups int, \
+         memory_only bool, on_nodes text",
+    ),
+    (
+        "caches",
+        Kind::Caches,
+        "cache_id int, cache_name text, cache_group_id int, cache_group_name text, parent_name text, \
+         key_columns text, affinity_column text, columns text",
+    ),
+    ("calls", Kind::Calls, "call_id text, kind text, what text, nodes text, elapsed_ms int"),
+    ("indexes", Kind::Indexes, "cache_name text, column_name text"),
+    ("nodes", Kind::Nodes, "node_id text, node_name text, address text, state text, labels text"),
+    (
+        "partition_states",
+        Kind::Copies,
+        "cache_group_id int, partition_id int, node_id text, node_name text, state text, is_primary bool, \
+         row_count int, bytes int, reads int, writes int",
+    ),
+];
+
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    Groups,
+    Caches,
+    Calls,
+    Indexes,
+    Nodes,
+    Copies,
+}
+
+/// One view. Its rows are gathered when the query is planned.
+pub struct View {
+    kind: Kind,
+    columns: Vec<ColumnDef>,
+    grid: Grid,
+}
+
+impl View {
+    pub fn new(name: &str, grid: Grid) -> Result<Self> {
+        let found = VIEWS.iter().find(|(known, ..)| *known == name);
+        let (_, kind, columns) =
+            found.ok_or_else(|| unknown_name("view in `sys` called", name, VIEWS.map(|(known, ..)| known)))?;
+        Ok(Self { kind: *kind, columns: ColumnDef::parse_list(columns)?, grid })
+    }
+
+    async fn rows(&self) -> Result<Batch> {
+        let (mut rows, map) = (Rows(Batch::new(self.columns.iter().map(|column| column.ty))), self.grid.map());
+        match self.kind {
+            Kind::Groups => rows.groups(&map)?,
+            Kind::Caches => rows.caches(&map)?,
+            Kind::Calls => rows.calls(&self.grid).await?,
+            Kind::Indexes => rows.indexes(&map)?,
+            Kind::Nodes => rows.nodes(&map)?,
+            Kind::Copies => rows.copies(&self.grid).await?,
+        }
+        Ok(rows.0)
+    }
+}
+
+#[async_trait]
+impl TableProvider for View {
+    fn schema(&self) -> SchemaRef {
+        schema(&self.columns)
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::View
+    }
+
+    async fn scan(&self, _: &dyn Session, columns: Option<&Vec<usize>>, _: &[Expr], _: Option<usize>) -> Fused<Exec> {
+        let rows = self.rows().await.and_then(|rows| to_record_batch(self.schema(), rows)).map_err(wrap)?;
+        Ok(MemorySourceConfig::try_new_exec(&[vec![rows]], self.schema(), columns.cloned())?)
+    }
+}
+
+impl fmt::Debug for View {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.kind.fmt(f)
+    }
+}
+
+struct Rows(Batch);
+
+impl Rows {
+    fn push(&mut self, cells: &[&dyn AsValue]) -> Result<()> {
+        Ok(self.0.columns.iter_mut().zip(cells).try_for_each(|(column, cell)| column.push(cell.as_value()))?)
+    }
+
+    fn groups(&mut self, map: &ClusterMap) -> Result<()> {
+        map.groups.values().try_for_each(|group| {
+            let (mode, backups) =
+                if group.replicated { ("REPLICATED", None) } else { ("PARTITIONED", Some(group.backups)) };
+            self.push(&[
+                &group.id.0,
+                &group.name,
+                &mode,
+                &group.partition_count(),
+                &backups,
+                &group.memory_only,
+                &group.label,
+            ])
+        })
+    }
+
+    fn caches(&mut self, map: &ClusterMap) -> Result<()> {
+        map.caches.values().try_for_each(|cache| {
+            let (spec, group) = (cache.spec(map)?, &map.group(cache.group)?.name);
+            let columns = spec.columns.iter().map(ColumnDef::to_string).collect::<Vec<_>>().join(", ");
+            let key = spec.key.join(",");
+            self.push(&[
+                &cache.id.0,
+                &cache.name,
+                &cache.group.0,
+                group,
+                &spec.colocate_with,
+                &key,
+                &spec.affinity,
+                &columns,
+            ])
+        })
+    }
+
+    fn indexes(&mut self, map: &ClusterMap) -> Result<()> {
+        map.caches.values().try_for_each(|cache| {
+            cache.schema.indexes.iter().try_for_each(|&at| self.push(&[&cache.name, &cache.schema.column(at).name]))
+        })
+    }
+
+    fn nodes(&mut self, map: &ClusterMap) -> Result<()> {
+        map.members.values().try_for_each(|node| {
+            self.push(&[&node.id.to_string(), &node.name, &node.address, &node.state(), &node.labels.join(",")])
+        })
+    }
+
+    async fn calls(&mut self, grid: &Grid) -> Result<()> {
+        grid.running_calls().await?.iter().try_for_each(|call| {
+            let elapsed = call.elapsed.as_millis() as u64;
+            self.push(&[&call.id.to_string(), &call.kind.to_string(), &call.what, &call.nodes.join(","), &elapsed])
+        })
+    }
+
+    async fn copies(&mut self, grid: &Grid) -> Result<()> {
+        let (reports, map) = (grid.copies(None).await?, grid.map());
+        let reports: HashMap<_, _> =
+            reports.iter().flat_map(|(node, copies)| copies.iter().map(move |copy| ((*node, copy.at), copy))).collect();
+        for (at, owners) in map.assignments() {
+            for &node in owners.in_sync.iter().chain(owners.wanted.iter().filter(|node| !owners.in_sync.contains(node)))
+            {
+                let copy = reports.get(&(node, at));
+                let rows = copy.map(|copy| copy.rows.iter().map(|(_, rows)| rows).sum::<u64>());
+                let [bytes, reads, writes] =
+                    [copy.map(|it| it.bytes), copy.map(|it| it.reads), copy.map(|it| it.writes)];
+                let (id, name, state) = (node.to_string(), map.name_of(node), state(&map, owners, node));
+                let leads = owners.primary() == Some(node);
+                self.push(&[&at.group.0, &at.number, &id, &name, &state, &leads, &rows, &bytes, &reads, &writes])?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The state of a node's copy of a partition, in Ignite's words where it has one.
+fn state(map: &ClusterMap, owners: &Assignment, node: NodeId) -> &'static str {
+    match (owners.in_sync.contains(&node), owners.wanted.contains(&node)) {
+        _ if owners.in_sync.is_empty() => "LOST",
+        _ if !map.is_up(node) => "OFFLINE",
+        (true, true) => "OWNING",
+        (true, false) => "RENTING",
+        (false, _) => "MOVING",
+    }
+}

@@ -1,0 +1,212 @@
+//! From text to a syntax tree, refusing all but queries of a bearable size.
+
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+
+use datafusion::sql::sqlparser::ast::{self, ObjectName, Query, Select, Statement, Visit, Visitor};
+use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use wasmgrid_model::{Error, Result};
+
+use crate::limits::{EXPRESSION_DEPTH_MAX, NESTING_MAX, PARAMETERS_MAX, QUERY_BYTES_MAX, RELATIONS_MAX, WORDS_MAX};
+
+/// One query, with every name in lower case.
+pub struct Parsed {
+    pub query: Box<Query>,
+    pub mode: Mode,
+    /// The highest `$n` in it.
+    pub parameters: usize,
+    pub spelling: Spelling,
+}
+
+/// What to do with a query.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Run,
+    Explain,
+    Analyze,
+}
+
+/// How names were first written, by their lower case.
+#[derive(Default)]
+pub struct Spelling {
+    /// The names that follow `AS`.
+    pub aliases: HashMap<String, String>,
+    pub words: HashMap<String, String>,
+}
+
+pub fn parse(text: &str) -> Result<Parsed> {
+    if text.len() > QUERY_BYTES_MAX {
+        return Err(too_large(format_args!("is at most {QUERY_BYTES_MAX} bytes long")));
+    }
+    let mut tokens = Tokenizer::new(&GenericDialect, text).tokenize_with_location().map_err(syntax)?;
+    tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+    check_start(&tokens)?;
+    let is_value = |token: &Token| matches!(token, Token::Number(..) | Token::SingleQuotedString(_) | Token::Comma);
+    if tokens.iter().filter(|token| !is_value(&token.token)).count() > WORDS_MAX {
+        return Err(too_large(format_args!("has at most {WORDS_MAX} words and symbols")));
+    }
+    let parameters = tokens.iter().try_fold(0, |most, token| parameter(token).map(|number| number.max(most)))?;
+    let spelling = lower_names(&mut tokens);
+    let tokens = tokens.into_iter().flat_map(mark_float).flatten().collect();
+
+    let mut parser = Parser::new(&GenericDialect).with_recursion_limit(NESTING_MAX).with_tokens_with_locations(tokens);
+    let statements = parser.parse_statements().map_err(syntax)?;
+    let Ok([statement]) = <[Statement; 1]>::try_from(statements) else {
+        return Err(Error::refused("send one statement at a time"));
+    };
+    let (statement, mode) = match statement {
+        Statement::Explain { statement, analyze, format: None, options: None, .. } => {
+            (*statement, if analyze { Mode::Analyze } else { Mode::Explain })
+        }
+        Statement::Explain { .. } => return Err(Error::refused("write EXPLAIN or EXPLAIN ANALYZE, with no options")),
+        statement => (statement, Mode::Run),
+    };
+    let Statement::Query(query) = statement else { return Err(read_only()) };
+    match query.visit(&mut Measure::default()) {
+        ControlFlow::Continue(()) => Ok(Parsed { query, mode, parameters, spelling }),
+        ControlFlow::Break(error) => Err(error),
+    }
+}
+
+/// The error for any statement but a query.
+pub fn read_only() -> Error {
+    Error::refused(
+        "SQL is read-only: it runs SELECT and EXPLAIN, and reaches no file or setting. Change rows with `put`, `load` \
+         or a job, and find the caches in `sys.caches`",
+    )
+}
+
+/// Refuses other statements by their first word, as the grammar of some is DataFusion's own.
+fn check_start(tokens: &[TokenWithSpan]) -> Result<()> {
+    const QUERY: [Keyword; 6] =
+        [Keyword::NoKeyword, Keyword::SELECT, Keyword::WITH, Keyword::VALUES, Keyword::FROM, Keyword::EXPLAIN];
+    match tokens.iter().map(|token| &token.token).find(|token| **token != Token::SemiColon) {
+        None => Err(Error::refused("the query is empty; try `select * from sys.caches`")),
+        Some(Token::Word(word)) if !QUERY.contains(&word.keyword) => Err(read_only()),
+        Some(_) => Ok(()),
+    }
+}
+
+/// The number of the parameter that a token is, or 0.
+fn parameter(token: &TokenWithSpan) -> Result<usize> {
+    let Token::Placeholder(name) = &token.token else { return Ok(0) };
+    let number = name.strip_prefix('$').and_then(|digits| digits.parse().ok());
+    number.filter(|number| (1..=PARAMETERS_MAX).contains(number)).ok_or_else(|| {
+        Error::refused(format!("`{name}`{} is not a parameter; write $1 to ${PARAMETERS_MAX}", token.span.start))
+    })
+}
+
+/// Names ignore case even in quotes, which DataFusion would keep.
+fn lower_names(tokens: &mut [TokenWithSpan]) -> Spelling {
+    let (mut spelling, mut after_as) = (Spelling::default(), false);
+    for token in tokens {
+        let is_alias = std::mem::take(&mut after_as);
+        let Token::Word(word) = &mut token.token else { continue };
+        after_as = word.keyword == Keyword::AS;
+        let lower = word.value.to_ascii_lowercase();
+        let written = std::mem::replace(&mut word.value, lower.clone());
+        let names = if is_alias { &mut spelling.aliases } else { &mut spelling.words };
+        names.entry(lower).or_insert(written);
+    }
+    spelling
+}
+
+/// `0.1` is a decimal, and `1e-1` becomes `double '1e-1'`.
+fn mark_float(token: TokenWithSpan) -> [Option<TokenWithSpan>; 2] {
+    match token.token {
+        Token::Number(digits, _) if digits.contains(['e', 'E']) => {
+            [Token::make_keyword("DOUBLE"), Token::SingleQuotedString(digits)]
+                .map(|part| Some(TokenWithSpan::new(part, token.span)))
+        }
+        _ => [Some(token), None],
+    }
+}
+
+fn syntax(error: impl Into<ParserError>) -> Error {
+    match error.into() {
+        ParserError::RecursionLimitExceeded => too_large(format_args!("nests at most {NESTING_MAX} deep")),
+        ParserError::TokenizerError(message) | ParserError::ParserError(message) => {
+            Error::refused(format!("syntax error: {}", message.replace("found: EOF", "found the end of the query")))
+        }
+    }
+}
+
+fn too_large(limit: std::fmt::Arguments<'_>) -> Error {
+    Error::refused(format!("a query {limit}; split this one, or load its values into a cache and join that"))
+}
+
+/// Measures a query as it will be once each common table expression is copied to its uses.
+#[derive(Default)]
+struct Measure {
+    depth: usize,
+    /// The relations so far in each query that is open.
+    open: Vec<usize>,
+    /// The name of each common table expression, by the address of its query.
+    names: HashMap<*const Query, String>,
+    sizes: HashMap<String, usize>,
+}
+
+impl Measure {
+    fn add(&mut self, relations: usize) -> ControlFlow<Error> {
+        let Some(count) = self.open.last_mut() else { return ControlFlow::Continue(()) };
+        *count += relations;
+        if *count > RELATIONS_MAX {
+            let limit = format_args!("has at most {RELATIONS_MAX} tables and SELECTs, counting each use of a WITH");
+            return ControlFlow::Break(too_large(limit));
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+impl Visitor for Measure {
+    type Break = Error;
+
+    fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<Error> {
+        for table in query.with.iter().flat_map(|with| &with.cte_tables) {
+            self.names.insert(&raw const *table.query, table.alias.name.value.clone());
+        }
+        self.open.push(0);
+        let (mut body, mut operations) = (&*query.body, 0);
+        while let ast::SetExpr::SetOperation { left, .. } = body {
+            (body, operations) = (left, operations + 1);
+        }
+        // A chain of VALUES has neither tables nor SELECTs.
+        self.add(if operations > RELATIONS_MAX { operations } else { 0 })
+    }
+
+    fn post_visit_query(&mut self, query: &Query) -> ControlFlow<Error> {
+        let size = self.open.pop().unwrap_or_default().max(1);
+        let Some(name) = self.names.remove(&&raw const *query) else { return self.add(size) };
+        self.sizes.entry(name).and_modify(|other| *other = size.max(*other)).or_insert(size);
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_select(&mut self, select: &Select) -> ControlFlow<Error> {
+        if select.into.is_some() { ControlFlow::Break(read_only()) } else { self.add(1) }
+    }
+
+    fn pre_visit_statement(&mut self, _: &Statement) -> ControlFlow<Error> {
+        ControlFlow::Break(read_only())
+    }
+
+    fn pre_visit_relation(&mut self, relation: &ObjectName) -> ControlFlow<Error> {
+        let name = relation.0.last().and_then(|part| part.as_ident());
+        self.add(name.and_then(|name| self.sizes.get(&name.value)).copied().unwrap_or(1))
+    }
+
+    fn pre_visit_expr(&mut self, _: &ast::Expr) -> ControlFlow<Error> {
+        self.depth += 1;
+        if self.depth > EXPRESSION_DEPTH_MAX {
+            return ControlFlow::Break(too_large(format_args!("nests at most {EXPRESSION_DEPTH_MAX} operators deep")));
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_expr(&mut self, _: &ast::Expr) -> ControlFlow<Error> {
+        self.depth -= 1;
+        ControlFlow::Continue(())
+    }
+}

@@ -1,0 +1,53 @@
+//! Plans that are kept to be run again, since planning a small query takes longer than running it.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::time::{Duration, Instant};
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
+use parking_lot::Mutex;
+
+const PLANS_MAX: usize = 256;
+/// A longer query, or encoded plan, is planned each time.
+const SOURCE_BYTES_MAX: usize = 16 << 10;
+/// A plan is right at any age, but the row counts that shaped it go stale.
+const AGE_MAX: Duration = Duration::from_secs(10);
+
+/// Plans, by what they were made from.
+pub struct Plans<T>(Mutex<HashMap<Source, (Instant, T)>>);
+
+/// A query's text or an encoded plan, and the types of its parameters.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Source(Vec<u8>, Vec<DataType>);
+
+impl Source {
+    pub fn new(bytes: impl AsRef<[u8]>, parameters: &[ScalarValue]) -> Self {
+        Self(bytes.as_ref().to_vec(), parameters.iter().map(ScalarValue::data_type).collect())
+    }
+}
+
+impl<T> Default for Plans<T> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<T: Clone> Plans<T> {
+    pub fn get(&self, source: &Source) -> Option<T> {
+        self.0.lock().get(source).filter(|(made, _)| made.elapsed() < AGE_MAX).map(|(_, plan)| plan.clone())
+    }
+
+    pub fn keep(&self, source: Source, plan: T) {
+        if source.0.len() > SOURCE_BYTES_MAX {
+            return;
+        }
+        let mut plans = self.0.lock();
+        if plans.len() >= PLANS_MAX {
+            let mut ages: Vec<Instant> = plans.values().map(|(made, _)| *made).collect();
+            let median = *ages.select_nth_unstable(PLANS_MAX / 2).1;
+            plans.retain(|_, (made, _)| *made > median);
+        }
+        plans.insert(source, (Instant::now(), plan));
+    }
+}

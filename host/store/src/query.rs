@@ -1,0 +1,34 @@
+//! What a job hands to the SQL engine. It is here so that a node built without the engine can still name it.
+
+use std::sync::Arc;
+
+use wasmgrid_model::{CacheDef, Result};
+use wasmgrid_record::Value;
+
+use crate::Snapshot;
+
+/// A query over snapshots that its caller holds.
+pub struct LocalQuery<'a> {
+    /// The statement.
+    pub text: &'a str,
+    /// The values of `$1`, `$2` and so on.
+    pub params: &'a [Value],
+    /// Gives the cache with a name, which is in lower case, or refuses it. It is asked on every run.
+    pub tables: &'a mut dyn FnMut(&str) -> Result<LocalTable>,
+    /// Asked between batches. An error from it ends the query.
+    pub stop: &'a dyn Fn() -> Result<()>,
+    /// The memory that its sorts, joins and groups may take.
+    pub memory_bytes: u64,
+    /// The size of its largest result.
+    pub result_bytes_max: usize,
+}
+
+/// The rows of a cache that a query sees.
+pub struct LocalTable {
+    /// The cache.
+    pub cache: Arc<CacheDef>,
+    /// A snapshot of each partition.
+    pub snapshots: Vec<Snapshot>,
+    /// If given, only the rows with this affinity key.
+    pub affinity: Option<Value>,
+}
