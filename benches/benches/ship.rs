@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use criterion::measurement::WallTime;
 use criterion::{BenchmarkGroup, Criterion, SamplingMode, criterion_group, criterion_main};
-use wasmgrid_benches::native::{Store, cores};
+use wasmgrid_benches::native::{Jobs, cores};
 use wasmgrid_benches::{Bench, bundled, quick};
 use wasmgrid_workload::{self as workload, Approach, PARTITIONS, StarLine, TopTen};
 
@@ -17,7 +17,7 @@ const NODES: usize = 3;
 const SIZES: [i64; 3] = [1000, 100_000, 1_000_000];
 
 fn ship(criterion: &mut Criterion) {
-    let (bench, store) = (Bench::start(NODES), Store::new(&[]));
+    let (bench, mut native) = (Bench::start(NODES), Jobs::new().unwrap());
     bench.run(workload::create(bench.grid(), true));
     bench.run(workload::load_dimensions(bench.grid()));
     let mut loaded = 0;
@@ -26,12 +26,12 @@ fn ship(criterion: &mut Criterion) {
         bench.run(workload::load(bench.grid(), loaded + 1..=customers));
         let (time, bytes) = (start.elapsed(), node_figure(&bench, |report| report.memory_bytes) - memory);
         println!("{} more customers, with invoices, two copies: {time:.2?} to load, {bytes} bytes", customers - loaded);
-        store.load(loaded + 1..=customers);
+        native.load(loaded + 1..=customers).unwrap();
         loaded = customers;
 
-        top_ten(&mut group(criterion, "top ten", customers), &bench, &store, customers);
+        top_ten(&mut group(criterion, "top ten", customers), &bench, &native, customers);
         if customers > SIZES[0] {
-            star_report(&mut group(criterion, "star report", customers), &bench, &store, customers);
+            star_report(&mut group(criterion, "star report", customers), &bench, &native, customers);
         }
     }
 }
@@ -42,7 +42,7 @@ fn group<'a>(criterion: &'a mut Criterion, job: &str, customers: i64) -> Benchma
     group
 }
 
-fn top_ten(group: &mut BenchmarkGroup<'_, WallTime>, bench: &Bench, store: &Store, customers: i64) {
+fn top_ten(group: &mut BenchmarkGroup<'_, WallTime>, bench: &Bench, native: &Jobs, customers: i64) {
     let top_ten = bench.run(TopTen::open(bench.grid(), &bundled("top-customers")));
     let right = workload::top_customers(customers, 10);
     for approach in [Approach::Pull, Approach::PullRows, Approach::Broadcast, Approach::Partitions] {
@@ -55,11 +55,11 @@ fn top_ten(group: &mut BenchmarkGroup<'_, WallTime>, bench: &Bench, store: &Stor
     }
     // Smaller scopes have smaller hash tables, so the native job is cut as finely as the cluster may cut it.
     for (name, scopes) in [("native", NODES * cores()), ("native partitions", PARTITIONS as usize)] {
-        group.bench_function(name, |bencher| bencher.iter(|| assert_eq!(store.top_customers(scopes), right)));
+        group.bench_function(name, |bencher| bencher.iter(|| assert_eq!(native.top_customers(scopes), right)));
     }
 }
 
-fn star_report(group: &mut BenchmarkGroup<'_, WallTime>, bench: &Bench, store: &Store, customers: i64) {
+fn star_report(group: &mut BenchmarkGroup<'_, WallTime>, bench: &Bench, native: &Jobs, customers: i64) {
     let (compute, job) = (bench.grid().compute(["invoices"]), bundled("star-report").only_job());
     let right = workload::star_report(customers);
     let ask = || assert_eq!(bench.run(compute.broadcast(&job, &()).reduce::<Vec<StarLine>>()), right);
@@ -70,7 +70,7 @@ fn star_report(group: &mut BenchmarkGroup<'_, WallTime>, bench: &Bench, store: &
     println!("star report/{customers}/broadcast: {between} bytes between nodes");
     group.bench_function("broadcast", |bencher| bencher.iter(ask));
     group.bench_function("native", |bencher| {
-        bencher.iter(|| assert_eq!(store.star_report(NODES * cores())[0].revenue, right[0].revenue));
+        bencher.iter(|| assert_eq!(native.star_report(NODES * cores())[0].revenue, right[0].revenue));
     });
 }
 

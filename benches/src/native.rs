@@ -1,19 +1,17 @@
-//! The example jobs compiled natively, over one copy of the store in this process: the floor for a shipped job.
+//! The workload in this process, with no network and no sandbox: the floor for what a cluster can do.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use foldhash::HashMap;
 use star_report::Line;
-use top_customers::{Revenue, Top, Totals};
-use wasmgrid_client::{Batch, Decimal, Record};
+use top_customers::{Revenue, Top};
+use wasmgrid_client::Batch;
 use wasmgrid_model::{CacheDef, CacheId, CacheSpec, Change, ChangeKind, GroupId, Memory, partition_of};
-use wasmgrid_store::{Partition, Rows};
+use wasmgrid_sdk::Context;
+use wasmgrid_sdk::testing::{self, Scope};
+use wasmgrid_store::Partition;
 use wasmgrid_workload::{self as workload, COUNTRIES, GENRES, PARTITIONS};
-
-/// The rows copied out of the store at a time.
-const BATCH_ROWS: usize = 4096;
 
 /// The customers and invoices, in all their partitions.
 pub struct Store {
@@ -48,65 +46,71 @@ impl Store {
         self.partitions.iter().filter(|partition| partition.needs_upkeep()).for_each(Partition::upkeep);
     }
 
-    /// The `top-customers` job's own code, run once for each of `scopes` shares of the partitions, on all cores.
-    pub fn top_customers(&self, scopes: usize) -> Vec<Revenue> {
-        let top = Top::default();
-        let parts = self.on_all_cores(scopes, |scope| {
-            let mut totals = Totals::default();
-            scan(scope, &self.invoices, |invoice| totals.add(&invoice));
-            totals.largest(top.n)
-        });
-        top_customers::merge(parts, &top)
-    }
-
-    /// The `star-report` job's loops, with its own reduce and finish, run as [`Store::top_customers`] is.
-    pub fn star_report(&self, scopes: usize) -> Vec<Line> {
-        #[derive(Record)]
-        struct Customer {
-            id: i64,
-            country_code: String,
-        }
-        #[derive(Record)]
-        struct Invoice {
-            customer_id: i64,
-            genre_code: String,
-            total: Decimal,
-        }
-        let positions = |entries: &[(&'static str, &str)]| entries.iter().map(|entry| entry.0).zip(0..).collect();
-        let (countries, genres): (HashMap<&str, usize>, HashMap<&str, usize>) =
-            (positions(&COUNTRIES), positions(&GENRES));
-        let parts = self.on_all_cores(scopes, |scope| {
-            let count: u64 = scope.iter().map(|partition| partition.snapshot().len(self.customers.id)).sum();
-            let mut country_of = HashMap::with_capacity_and_hasher(count as usize, Default::default());
-            scan(scope, &self.customers, |Customer { id, country_code }| {
-                country_of.insert(id, countries[&*country_code]);
-            });
-            let mut totals = HashMap::<_, Decimal>::default();
-            scan(scope, &self.invoices, |Invoice { customer_id, genre_code, total }| {
-                *totals.entry((country_of[&customer_id], genres[&*genre_code])).or_default() += total;
-            });
-            let line = |((country, genre), revenue): ((usize, usize), _)| Line {
-                country: COUNTRIES[country].1.into(),
-                genre: GENRES[genre].1.into(),
-                revenue,
-            };
-            totals.into_iter().map(line).collect()
-        });
-        star_report::top_ten(star_report::add(parts))
-    }
-
-    /// Runs `job` once for each of about `scopes` shares of the partitions, on a thread for each core.
+    /// Runs `job` once for each of `scopes` shares of the partitions, on a thread for each core.
     pub fn on_all_cores<T: Send>(&self, scopes: usize, job: impl Fn(&[Partition]) -> T + Sync) -> Vec<T> {
-        let count = self.partitions.len();
-        let share = |at: usize| (at < scopes).then(|| &self.partitions[at * count / scopes..(at + 1) * count / scopes]);
-        let next = AtomicUsize::new(0);
-        let work = || std::iter::from_fn(|| share(next.fetch_add(1, Relaxed))).map(&job).collect::<Vec<T>>();
-        std::thread::scope(|threads| {
-            let helpers: Vec<_> = (1..cores()).map(|_| threads.spawn(work)).collect();
-            let own = work();
-            helpers.into_iter().flat_map(|helper| helper.join().expect("the job does not panic")).chain(own).collect()
+        on_all_cores(scopes, |share| job(&self.partitions[share]))
+    }
+}
+
+/// The example jobs' own functions, compiled natively, over the SDK's in-process grid, which holds the nodes' store.
+pub struct Jobs(testing::Grid);
+
+impl Jobs {
+    /// A grid with the workload's dimensions, and no customers yet.
+    pub fn new() -> wasmgrid_sdk::Result<Self> {
+        let columns = |spec: CacheSpec| spec.columns.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+        let mut grid = testing::Grid::new();
+        grid.new_cache("customers", &columns(workload::customers_spec()))
+            .key(["id"])
+            .partitions(PARTITIONS)
+            .create()?;
+        let invoices = grid.new_cache("invoices", &columns(workload::invoices_spec()));
+        invoices.key(["invoice_id", "customer_id"]).affinity("customer_id").colocate_with("customers").create()?;
+        for (name, entries) in [("countries", &COUNTRIES[..]), ("genres", &GENRES)] {
+            grid.new_cache(name, &columns(workload::dimension_spec(name))).key(["code"]).replicated().create()?;
+            grid.load_batch(name, &workload::dimension(entries))?;
+        }
+        Ok(Self(grid))
+    }
+
+    /// Adds these customers and their invoices.
+    pub fn load(&mut self, ids: RangeInclusive<i64>) -> wasmgrid_sdk::Result<()> {
+        workload::runs(ids).try_for_each(|run| {
+            self.0.load_batch("customers", &workload::customers(run.clone()))?;
+            self.0.load_batch("invoices", &workload::invoices(run))
         })
     }
+
+    /// Runs `top-customers` once for each of `scopes` shares of the partitions, on all cores, and reduces.
+    pub fn top_customers(&self, scopes: usize) -> Vec<Revenue> {
+        let top = Top::default();
+        top_customers::merge(self.run(scopes, |cx| top_customers::top_customers(cx, top)), &top)
+    }
+
+    /// The same, for `star-report`.
+    pub fn star_report(&self, scopes: usize) -> Vec<Line> {
+        star_report::top_ten(star_report::add(self.run(scopes, star_report::star_report)))
+    }
+
+    fn run<T: Send>(&self, scopes: usize, job: impl Fn(&Context) -> wasmgrid_sdk::Result<T> + Sync) -> Vec<T> {
+        on_all_cores(scopes, |share| {
+            let scope = Scope::Partitions(share.map(|number| number as u32).collect());
+            self.0.run("invoices", scope, |cx: &Context| job(cx)).expect("the job succeeds")
+        })
+    }
+}
+
+fn on_all_cores<T: Send>(scopes: usize, job: impl Fn(Range<usize>) -> T + Sync) -> Vec<T> {
+    let count = PARTITIONS as usize;
+    let scopes = scopes.min(count);
+    let share = |at: usize| (at < scopes).then(|| at * count / scopes..(at + 1) * count / scopes);
+    let next = AtomicUsize::new(0);
+    let work = || std::iter::from_fn(|| share(next.fetch_add(1, Relaxed))).map(&job).collect::<Vec<T>>();
+    std::thread::scope(|threads| {
+        let helpers: Vec<_> = (1..cores()).map(|_| threads.spawn(work)).collect();
+        let own = work();
+        helpers.into_iter().flat_map(|helper| helper.join().expect("the job does not panic")).chain(own).collect()
+    })
 }
 
 /// The cores that this process, and so each local node, may use.
@@ -129,21 +133,6 @@ pub fn split(cache: &CacheDef, batches: impl Iterator<Item = Batch>) -> impl Ite
             (number, Change { cache: cache.id, kind: ChangeKind::Put, columns: cache.schema.all(), rows })
         })
     })
-}
-
-#[inline]
-fn scan<T: Record>(scope: &[Partition], cache: &CacheDef, mut each: impl FnMut(T)) {
-    let columns = cache.bind(T::FIELDS).expect("the record fits the workload");
-    let mut rows = cache.schema.batch(&columns).expect("the columns are bound");
-    for partition in scope {
-        let mut cursor = partition.snapshot().scan(cache.id, &columns, Rows::All).expect("the cache exists");
-        let mut more = true;
-        while more {
-            rows.truncate(0);
-            more = cursor.fill(&mut rows, BATCH_ROWS);
-            (0..rows.len()).for_each(|row| each(T::read(&rows.columns, row).expect("the workload has no nulls")));
-        }
-    }
 }
 
 fn definition(id: u32, spec: &CacheSpec, parent: Option<CacheId>) -> CacheDef {

@@ -70,7 +70,7 @@ pub fn invoice_total(customer: i64, seq: i64) -> i64 {
 pub fn customers(ids: RangeInclusive<i64>) -> Batch {
     let mut rows = empty(&customers_spec());
     for id in ids {
-        let (name, home) = (format!("Customer-{id}"), HOME_COUNTRIES[id as usize % HOME_COUNTRIES.len()]);
+        let (name, home) = (format!("Customer-{id}"), home_country(id));
         push(
             &mut rows,
             [ValueRef::Int(id), ValueRef::Text(&name), ValueRef::Text(home), ValueRef::Text(country(id).0)],
@@ -139,7 +139,13 @@ pub fn runs(ids: RangeInclusive<i64>) -> impl Iterator<Item = RangeInclusive<i64
     ids.step_by(CUSTOMERS_PER_BATCH as usize).map(move |first| first..=last.min(first + CUSTOMERS_PER_BATCH - 1))
 }
 
-pub(crate) fn country(customer: i64) -> (&'static str, &'static str) {
+/// A customer's `country` column, which is not tied to `countries`.
+pub fn home_country(customer: i64) -> &'static str {
+    HOME_COUNTRIES[customer as usize % HOME_COUNTRIES.len()]
+}
+
+/// The row of `countries` that a customer's `country_code` names.
+pub fn country(customer: i64) -> (&'static str, &'static str) {
     COUNTRIES[customer as usize % COUNTRIES.len()]
 }
 
