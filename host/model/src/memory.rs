@@ -40,9 +40,14 @@ impl Memory {
         self.max
     }
 
-    /// What writes may still add. They stop at four fifths of the budget, so that a full node can run jobs and deletes.
+    /// The part of a budget that writes may fill: four fifths, so that a full node can still run jobs and deletes.
+    pub fn writable(max: u64) -> u64 {
+        max / 5 * 4
+    }
+
+    /// What writes may still add.
     pub fn room_for_writes(&self) -> u64 {
-        (self.max / 5 * 4).saturating_sub(self.used())
+        Self::writable(self.max).saturating_sub(self.used())
     }
 
     /// An empty share.

@@ -50,6 +50,7 @@ pub struct Reply {
     role: Role,
     sink: Sink,
     finished: bool,
+    observer: Option<Box<dyn FnOnce(bool) + Send + Sync>>,
 }
 
 enum Sink {
@@ -212,18 +213,28 @@ impl Reply {
             lane.cancellable.lock().insert(call, (token.clone(), lane.long_calls.token()));
             token
         });
-        Self { role, sink: Sink::Remote { lane: lane.clone(), call, cancel, _memory: memory }, finished: false }
+        Self {
+            role,
+            sink: Sink::Remote { lane: lane.clone(), call, cancel, _memory: memory },
+            finished: false,
+            observer: None,
+        }
     }
 
     pub(crate) fn local() -> (Self, Call) {
         let (answers, receiver) = mpsc::unbounded_channel();
         let sink = Sink::Local { answers, room: Arc::new(Semaphore::new(LOCAL_ANSWERS_MAX)) };
-        (Self { role: Role::Node, sink, finished: false }, Call::local(receiver))
+        (Self { role: Role::Node, sink, finished: false, observer: None }, Call::local(receiver))
     }
 
     /// The caller's role.
     pub fn role(&self) -> Role {
         self.role
+    }
+
+    /// Has `observer` told, when the call ends, whether it succeeded.
+    pub fn observe(&mut self, observer: impl FnOnce(bool) + Send + Sync + 'static) {
+        self.observer = Some(Box::new(observer));
     }
 
     /// Sends an answer that is not the last, waiting while the caller is behind. Fails once the caller has gone.
@@ -264,6 +275,9 @@ impl Reply {
 
     fn end(&mut self, outcome: Result<Response>) {
         self.finished = true;
+        if let Some(observer) = self.observer.take() {
+            observer(outcome.is_ok());
+        }
         match &self.sink {
             Sink::Remote { lane, call, cancel, .. } => {
                 if let Err(error) = outcome.and_then(|response| lane.push(Kind::Last, *call, &response)) {

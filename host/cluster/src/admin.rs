@@ -1,0 +1,105 @@
+//! Changes to the catalog and the members, as an operator asks for them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::time::{sleep, timeout};
+use wasmgrid_model::{CacheId, CacheSpec, Error, GroupId, NodeId, PartitionId, Result, candidates};
+use wasmgrid_net::Target;
+use wasmgrid_net::message::{Alteration, CopyReport, PeerRequest};
+
+use crate::Cluster;
+use crate::command::{Command, Owners};
+use crate::peer::ask;
+use crate::propose::PROPOSE_TIME_MAX;
+
+/// By then a node that does not answer has been marked down.
+const ANNOUNCE_TIME_MAX: Duration = Duration::from_secs(4);
+
+impl Cluster {
+    /// Creates a cache.
+    pub async fn create_cache(&self, spec: CacheSpec) -> Result<()> {
+        let map = self.map();
+        // The state machine decides; this only keeps what is plainly wrong, or huge, out of the log.
+        spec.check(&map)?;
+        self.change(Command::CreateCache { spec, last_id: map.last_id }).await
+    }
+
+    /// Drops a cache.
+    pub async fn drop_cache(&self, cache: CacheId) -> Result<()> {
+        self.change(Command::DropCache(cache)).await
+    }
+
+    /// Changes a cache.
+    pub async fn alter_cache(&self, cache: CacheId, alteration: Alteration) -> Result<()> {
+        let command = match alteration {
+            Alteration::AddColumn(column) => Command::AddColumn(cache, column),
+            Alteration::AddIndex(column) => Command::SetIndex { cache, column, indexed: true },
+            Alteration::DropIndex(column) => Command::SetIndex { cache, column, indexed: false },
+        };
+        command.clone().apply(&mut (*self.map()).clone(), 0)?;
+        self.change(command).await
+    }
+
+    /// Starts moving a node's copies away. It is removed once none is left.
+    pub async fn remove_node(&self, node: NodeId) -> Result<()> {
+        self.change(Command::Leave(node)).await
+    }
+
+    /// Restarts each unavailable partition of a group from the newest of `copies`, or empty.
+    pub async fn recover(
+        &self,
+        group: GroupId,
+        copies: &[(NodeId, Vec<CopyReport>)],
+    ) -> Result<Vec<(u32, Option<NodeId>)>> {
+        let map = self.map();
+        let mut best = BTreeMap::new();
+        for (node, copy) in copies.iter().flat_map(|(node, copies)| copies.iter().map(move |copy| (*node, copy))) {
+            if map.is_up(node) && copy.last.1 > 0 {
+                let entry = best.entry(copy.at).or_insert((copy.last, node));
+                *entry = (copy.last, node).max(*entry);
+            }
+        }
+        let group = map.group(group)?;
+        let spare: Vec<NodeId> = candidates(group, &map.members).iter().map(|member| member.id).collect();
+        let (mut recovered, mut changes) = (Vec::new(), Vec::new());
+        for (number, owners) in (0..).zip(&group.partitions) {
+            let at = PartitionId::new(group.id, number);
+            if map.primary(at).is_err() {
+                let source = best.get(&at).map(|&(_, node)| node);
+                let node = source.or_else(|| owners.wanted.iter().chain(&spare).copied().find(|&node| map.is_up(node)));
+                let node = node.ok_or_else(|| {
+                    Error::unavailable(format!("no node that could hold `{}` is up; start one", group.name))
+                })?;
+                recovered.push((number, source));
+                changes.push(Owners { at, epoch: owners.epoch, in_sync: vec![node] });
+            }
+        }
+        self.change(Command::Recover(changes.clone())).await?;
+        let map = self.map();
+        if changes.iter().any(|change| map.primary(change.at).is_err()) {
+            return Err(Error::unavailable("the cluster changed during the recovery; run it again"));
+        }
+        Ok(recovered)
+    }
+
+    /// Commits a command, then waits until every node has applied it or is down.
+    async fn change(&self, command: Command) -> Result<()> {
+        let index = self.propose(command, PROPOSE_TIME_MAX).await?;
+        let map = self.map();
+        let others = map.members.keys().filter(|&&node| node != self.id());
+        let _ = timeout(ANNOUNCE_TIME_MAX, join_all(others.map(|&node| self.announce(node, index)))).await;
+        Ok(())
+    }
+
+    async fn announce(&self, node: NodeId, index: u64) {
+        while let Some(member) = self.map().members.get(&node).filter(|member| member.up) {
+            if ask(self.pool(), Target::member(member, index), PeerRequest::Ping, Duration::from_secs(1)).await.is_ok()
+            {
+                return;
+            }
+            sleep(Duration::from_millis(20)).await;
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! What a node takes from its machine, and a simulation replaces.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use rustix::time::{ClockId, clock_gettime};
+use wasmgrid_model::{Error, Result};
+
+use crate::disk::{Urgency, Volume, blocking};
+
+/// A node's folder and clock.
+#[derive(Clone)]
+pub struct Env {
+    /// The folder.
+    pub volume: Arc<dyn Volume>,
+    /// The clock.
+    pub clock: Clock,
+}
+
+/// Tells the time for leases and for the stamps of writes.
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    /// A moment by tokio's clock, and what the calendar said then.
+    simulated: Option<(tokio::time::Instant, u64)>,
+}
+
+/// It runs on while the machine sleeps, so a lease cannot outlive a suspension.
+#[cfg(target_os = "linux")]
+const STEADY: ClockId = ClockId::Boottime;
+#[cfg(not(target_os = "linux"))]
+const STEADY: ClockId = ClockId::Monotonic;
+
+impl Env {
+    /// Runs blocking work off the I/O runtime.
+    pub(crate) async fn run<T: Send + 'static>(
+        &self,
+        urgency: Urgency,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        blocking(&*self.volume, urgency, move || Ok(work()))
+            .await
+            .map_err(|error| Error::unavailable(error.to_string()))?
+    }
+}
+
+impl Clock {
+    /// The machine's clock.
+    pub fn system() -> Self {
+        Self { simulated: None }
+    }
+
+    /// Follows tokio's clock, starting now at this many microseconds since 1970.
+    pub fn simulated(wall_micros: u64) -> Self {
+        Self { simulated: Some((tokio::time::Instant::now(), wall_micros)) }
+    }
+
+    /// The time since some moment in the past. It never goes back.
+    pub fn now(&self) -> Duration {
+        match self.simulated {
+            Some((start, _)) => start.elapsed(),
+            None => clock_gettime(STEADY).try_into().unwrap_or_default(),
+        }
+    }
+
+    /// Microseconds since 1970.
+    pub fn wall_micros(&self) -> u64 {
+        match self.simulated {
+            Some((start, wall)) => wall + start.elapsed().as_micros() as u64,
+            None => SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64,
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The Raft leader's duties: granting leases, and noticing nodes that have gone silent.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use openraft::ReadPolicy;
+use openraft::async_runtime::WatchReceiver;
+use wasmgrid_model::{ClusterMap, NodeId, Result};
+use wasmgrid_net::message::{Lease, Room};
+
+use crate::Cluster;
+use crate::command::{Command, was_removed};
+use crate::lease::note_if_tight;
+use crate::propose::no_leader;
+
+/// Longer than any lease.
+const SILENCE_MAX: Duration = Duration::from_secs(2);
+/// A node that is down for longer is replaced.
+const DOWN_TIME_MAX: Duration = Duration::from_secs(10);
+/// A leader that was itself held up this long cannot blame others for their silence.
+const STALL_TIME_MAX: Duration = Duration::from_millis(500);
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
+/// What a leader has observed in one term. It is told the time and does no I/O.
+#[derive(Default)]
+pub(crate) struct Office {
+    term: u64,
+    checked: Duration,
+    nodes: BTreeMap<NodeId, Watch>,
+    tight: BTreeMap<NodeId, Room>,
+}
+
+struct Watch {
+    /// When it was last heard, or changed state.
+    since: Duration,
+    /// Whether it was up then, and in which incarnation.
+    state: (bool, u64),
+    /// A command about it is on its way. Meanwhile it gets no lease.
+    condemned: bool,
+}
+
+impl Office {
+    fn enter(&mut self, term: u64) {
+        if self.term != term {
+            tracing::info!(term, "this node now leads the cluster");
+            *self = Self { term, ..Self::default() };
+        }
+    }
+
+    /// Notes a renewal's arrival, and says whether it may be granted.
+    fn hear(&mut self, now: Duration, term: u64, node: NodeId, room: Room) -> bool {
+        self.enter(term);
+        note_if_tight(&mut self.tight, node, room);
+        self.nodes.get_mut(&node).is_none_or(|watch| {
+            watch.since = now;
+            !watch.condemned
+        })
+    }
+
+    /// What to propose about silent nodes. Call [`Self::settled`] once each has succeeded or failed for good.
+    fn check(&mut self, now: Duration, term: u64, map: &ClusterMap) -> Vec<(NodeId, Command)> {
+        self.enter(term);
+        let stalled = now - std::mem::replace(&mut self.checked, now) > STALL_TIME_MAX;
+        self.nodes.retain(|node, _| map.members.contains_key(node));
+        let mut commands = Vec::new();
+        for (&node, member) in &map.members {
+            let state = (member.up, member.incarnation);
+            let watch = self.nodes.entry(node).or_insert(Watch { since: now, state, condemned: false });
+            if stalled || watch.state != state {
+                (watch.since, watch.state) = (now, state);
+            }
+            let silence = now - watch.since;
+            let command = match member.up {
+                _ if watch.condemned => continue,
+                true if silence >= SILENCE_MAX => Command::Down { node, term },
+                false if silence >= DOWN_TIME_MAX && !member.absent => Command::Absent(node),
+                _ => continue,
+            };
+            watch.condemned = true;
+            commands.push((node, command));
+        }
+        commands
+    }
+
+    fn settled(&mut self, term: u64, node: NodeId) {
+        if let Some(watch) = self.nodes.get_mut(&node).filter(|_| self.term == term) {
+            watch.condemned = false;
+        }
+    }
+}
+
+impl Cluster {
+    pub(crate) async fn grant(&self, node: NodeId, room: Room) -> Result<Lease> {
+        let term = self.leading_term().ok_or_else(no_leader)?;
+        if !self.0.office.lock().hear(self.clock().now(), term, node, room) {
+            return Ok(Lease::Down);
+        }
+        self.0.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(|_| no_leader())?;
+        // In a later term another leader may have come between, and the arrival is not on record.
+        if self.leading_term() != Some(term) {
+            return Err(no_leader());
+        }
+        let map = self.0.applied.borrow().clone();
+        if map.removed.contains(&node) {
+            return Err(was_removed());
+        }
+        let tight = self.0.office.lock().tight.iter().map(|(&node, &room)| (node, room)).collect();
+        Ok(if map.is_up(node) { Lease::Granted { index: map.index, tight } } else { Lease::Down })
+    }
+
+    pub(crate) async fn watch_silences(self) {
+        let mut metrics = self.0.raft.server_metrics();
+        loop {
+            let Some(term) = self.leading_term() else {
+                if metrics.changed().await.is_err() {
+                    return;
+                }
+                continue;
+            };
+            let map = self.0.applied.borrow().clone();
+            let commands = self.0.office.lock().check(self.clock().now(), term, &map);
+            for (node, command) in commands {
+                let cluster = self.clone();
+                tokio::spawn(async move {
+                    // A failure may still commit, so the node stays condemned for what is left of the term.
+                    while cluster.leading_term() == Some(term) && cluster.commit(command.clone()).await.is_err() {
+                        if !cluster.0.applied.borrow().members.contains_key(&node) {
+                            return;
+                        }
+                        tokio::time::sleep(CHECK_INTERVAL).await;
+                    }
+                    if cluster.leading_term() == Some(term) {
+                        cluster.0.office.lock().settled(term, node);
+                    }
+                });
+            }
+            tokio::time::sleep(CHECK_INTERVAL).await;
+        }
+    }
+
+    fn leading_term(&self) -> Option<u64> {
+        let metrics = self.0.raft.server_metrics();
+        let metrics = metrics.borrow_watched();
+        (metrics.state.is_leader() && metrics.current_leader == Some(self.id().0))
+            .then_some(metrics.vote.leader_id.term)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use wasmgrid_model::Member;
+
+    use super::*;
+
+    const NODE: NodeId = NodeId(1);
+    const ROOM: Room = Room { memory_bytes: u64::MAX, disk_bytes: u64::MAX };
+
+    /// The first time in `times`, in milliseconds, at which the office condemns the node.
+    fn condemned_at(office: &mut Office, term: u64, times: std::ops::Range<u64>) -> Option<u64> {
+        let members = [(NODE, Member { id: NODE, up: true, ..Member::default() })].into();
+        let map = ClusterMap { members, ..ClusterMap::default() };
+        times.step_by(50).find(|&ms| !office.check(Duration::from_millis(ms), term, &map).is_empty())
+    }
+
+    #[test]
+    fn a_node_gets_no_lease_from_its_silence_until_the_verdict_is_settled() {
+        let mut office = Office::default();
+        assert_eq!(condemned_at(&mut office, 1, 0..1000), None);
+        assert!(office.hear(Duration::from_millis(1000), 1, NODE, ROOM));
+        assert_eq!(condemned_at(&mut office, 1, 1000..9000), Some(3000));
+        assert!(!office.hear(Duration::from_millis(3001), 1, NODE, ROOM));
+        office.settled(1, NODE);
+        assert!(office.hear(Duration::from_millis(3002), 1, NODE, ROOM));
+    }
+
+    #[test]
+    fn a_new_term_or_a_stall_restarts_the_timers() {
+        let mut office = Office::default();
+        assert_eq!(condemned_at(&mut office, 1, 0..1900), None);
+        assert_eq!(condemned_at(&mut office, 2, 1900..3800), None);
+        assert_eq!(condemned_at(&mut office, 2, 5000..9000), Some(7000));
+    }
+}

@@ -1,0 +1,132 @@
+//! A node's lease, without which it serves nothing, and the room that nodes tell each other of.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+use wasmgrid_model::{Error, ErrorKind, NodeId, Result};
+use wasmgrid_net::Target;
+use wasmgrid_net::message::{self, PeerRequest, PeerResponse, Room, unexpected};
+
+use crate::Cluster;
+use crate::command::Command;
+use crate::peer::ask;
+use crate::propose::no_leader;
+
+const RENEW_INTERVAL: Duration = Duration::from_millis(200);
+/// Counted from when the node asked, and a tenth shorter than the leader's patience, to allow for clock drift.
+const LEASE_TIME: Duration = Duration::from_millis(1800);
+/// With this much room a node can take any write, so nobody needs telling.
+const AMPLE_BYTES: u64 = 64 << 20;
+
+#[derive(Default)]
+pub(crate) struct Lease {
+    until_micros: AtomicU64,
+    given_up: AtomicBool,
+    /// The other nodes that are short of room.
+    tight: Mutex<BTreeMap<NodeId, Room>>,
+}
+
+impl Cluster {
+    /// Whether this node holds a lease.
+    pub fn is_leased(&self) -> bool {
+        self.under_lease(|| Some(())).is_some()
+    }
+
+    /// What `look` saw, if one lease covers all of it. The node had applied that lease's index before it began, so
+    /// `look` cannot see as its own a partition that another node is serving.
+    pub(crate) fn under_lease<T>(&self, look: impl FnOnce() -> Option<T>) -> Option<T> {
+        let until = Duration::from_micros(self.0.lease.until_micros.load(SeqCst));
+        look().filter(|_| self.clock().now() < until && !self.0.lease.given_up.load(SeqCst))
+    }
+
+    /// Says whether it had one.
+    pub(crate) fn give_up_lease(&self) -> bool {
+        let had = self.is_leased();
+        self.0.lease.given_up.store(true, SeqCst);
+        had
+    }
+
+    pub(crate) async fn renew_lease(self) {
+        while !self.0.lease.given_up.load(SeqCst) {
+            // Renewals overlap, so that one lost on its way to a dead leader delays no other.
+            let cluster = self.clone();
+            tokio::spawn(async move {
+                if let Ok(Err(error)) = timeout(2 * LEASE_TIME, cluster.renew_once()).await
+                    && error.kind() == ErrorKind::NotFound
+                {
+                    cluster.fail(error);
+                }
+            });
+            sleep(if self.is_leased() { RENEW_INTERVAL } else { RENEW_INTERVAL / 4 }).await;
+        }
+    }
+
+    async fn renew_once(&self) -> Result<()> {
+        let (asked, node, room, map) = (self.clock().now(), self.id(), self.room(), self.map());
+        let leader = self.leader().and_then(|leader| map.members.get(&leader)).ok_or_else(no_leader)?;
+        let answer = if leader.id == node {
+            self.grant(node, room).await?
+        } else {
+            match ask(
+                &self.0.control_pool,
+                Target::member(leader, 0),
+                PeerRequest::Renew { node, room },
+                LEASE_TIME / 2,
+            )
+            .await?
+            {
+                Some(PeerResponse::Lease(answer)) => answer,
+                _ => return Err(unexpected()),
+            }
+        };
+        match answer {
+            message::Lease::Granted { index, tight } => {
+                *self.0.lease.tight.lock() = tight.into_iter().collect();
+                self.reach(index).await;
+                self.0.lease.until_micros.fetch_max((asked + LEASE_TIME).as_micros() as u64, SeqCst);
+            }
+            message::Lease::Down if self.0.lease.given_up.load(SeqCst) => {}
+            message::Lease::Down => drop(self.propose(Command::Up(node), LEASE_TIME).await?),
+        }
+        Ok(())
+    }
+
+    /// How much more this node can take.
+    pub fn room(&self) -> Room {
+        Room { memory_bytes: self.memory().room_for_writes(), disk_bytes: self.0.disk.room() }
+    }
+
+    pub(crate) fn note_room(&self, node: NodeId, room: Room) {
+        note_if_tight(&mut self.0.lease.tight.lock(), node, room);
+    }
+
+    /// Refuses a write of this size unless every one of `nodes` has room for it.
+    pub(crate) fn check_room(&self, nodes: &[NodeId], bytes: u64, durable: bool) -> Result<()> {
+        for &node in nodes {
+            let room =
+                if node == self.id() { Some(self.room()) } else { self.0.lease.tight.lock().get(&node).copied() };
+            let (lack, fix) = match room {
+                // Once in the log and once in the store.
+                Some(room) if room.memory_bytes < 2 * bytes => ("memory", "raise its --max-memory"),
+                Some(room) if durable && room.disk_bytes < bytes => ("disk space", "free some of its disk"),
+                _ => continue,
+            };
+            let name = self.map().name_of(node).to_owned();
+            return Err(Error::unavailable(format!(
+                "node `{name}` is out of {lack} for writes; delete rows, add nodes, or {fix}"
+            )));
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn note_if_tight(tight: &mut BTreeMap<NodeId, Room>, node: NodeId, room: Room) {
+    if room.memory_bytes.min(room.disk_bytes) < AMPLE_BYTES {
+        tight.insert(node, room);
+    } else {
+        tight.remove(&node);
+    }
+}

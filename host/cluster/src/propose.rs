@@ -1,0 +1,144 @@
+//! Gets a command committed, from any node.
+
+use std::time::Duration;
+
+use futures::stream::{FuturesUnordered, StreamExt};
+use openraft::async_runtime::WatchReceiver;
+use tokio::time::{sleep, timeout};
+use wasmgrid_model::{Error, ErrorKind, NodeId, Result, Retry};
+use wasmgrid_net::Target;
+use wasmgrid_net::message::{PeerRequest, PeerResponse, unexpected};
+
+use crate::Cluster;
+use crate::command::Command;
+use crate::peer::ask;
+use crate::raft::network::{from_json, to_json};
+
+/// Long enough for an election.
+pub(crate) const PROPOSE_TIME_MAX: Duration = Duration::from_secs(5);
+const ATTEMPT_TIME_MAX: Duration = Duration::from_millis(1500);
+const RETRY_DELAY_MAX: Duration = Duration::from_millis(50);
+
+impl Cluster {
+    /// Whether this node leads Raft, as far as it knows.
+    pub fn is_leader(&self) -> bool {
+        self.leader() == Some(self.id())
+    }
+
+    pub(crate) fn leader(&self) -> Option<NodeId> {
+        self.0.raft.server_metrics().borrow_watched().current_leader.map(NodeId)
+    }
+
+    /// Commits a command, waits until this node has applied it, and returns its index.
+    pub(crate) async fn propose(&self, command: Command, limit: Duration) -> Result<u64> {
+        let cluster = *self.0.bound.get().ok_or_else(Self::not_formed)?;
+        let json = to_json(&(cluster, &command))?;
+        let mut sent = false;
+        let attempts = async {
+            let mut delay = Duration::from_millis(1);
+            loop {
+                let before = std::mem::replace(&mut sent, true);
+                let mut outcome = self.propose_to_leader(&command, &json).await;
+                // A node that is new, or has been removed, hears of no leader.
+                if outcome.as_ref().is_err_and(|error| error.retry() == Retry::Soon) && !self.is_leased() {
+                    outcome = self.propose_through_others(&json).await.unwrap_or(outcome);
+                }
+                match outcome {
+                    Ok(index) => {
+                        self.reach(index).await;
+                        return Ok(index);
+                    }
+                    Err(error) if error.retry() == Retry::No => return Err(error),
+                    Err(error) => sent = before || error.kind() == ErrorKind::OutcomeUnknown,
+                }
+                sleep(delay).await;
+                delay = (delay * 2).min(RETRY_DELAY_MAX);
+            }
+        };
+        timeout(limit, attempts).await.unwrap_or_else(|_| {
+            let message = "the cluster cannot reach a majority of its voting nodes; start the nodes that are down";
+            Err(if sent { Error::unanswered(message) } else { Error::transient(message) })
+        })
+    }
+
+    /// The error of a node that is in no cluster yet.
+    pub fn not_formed() -> Error {
+        Error::unavailable("the cluster has not been formed; run `wasmgrid init` once")
+    }
+
+    pub(crate) async fn serve_proposal(&self, json: &str, forward: bool) -> Result<u64> {
+        let (cluster, command): (u64, Command) = from_json(json)?;
+        if self.0.bound.get() != Some(&cluster) {
+            return Err(Error::transient(format!("node `{}` is not in that cluster", self.name())));
+        }
+        if forward { self.propose_to_leader(&command, json).await } else { self.commit(command).await }
+    }
+
+    /// Commits a command as the leader, however long that takes.
+    pub(crate) async fn commit(&self, command: Command) -> Result<u64> {
+        if !self.is_leader() {
+            return Err(no_leader());
+        }
+        let written = self.0.raft.client_write(command).await.map_err(|error| Error::unanswered(error.to_string()))?;
+        written.data.map(|()| written.log_id.index)
+    }
+
+    async fn propose_to_leader(&self, command: &Command, json: &str) -> Result<u64> {
+        let (leader, map) = (self.leader().ok_or_else(no_leader)?, self.map());
+        if leader == self.id() {
+            let committed = timeout(ATTEMPT_TIME_MAX, self.commit(command.clone())).await;
+            return committed.unwrap_or_else(|_| Err(Error::unanswered("no majority has answered")));
+        }
+        let target = Target::member(map.members.get(&leader).ok_or_else(no_leader)?, 0);
+        let replaced = async {
+            let mut metrics = self.0.raft.server_metrics();
+            while self.leader() == Some(leader) && metrics.changed().await.is_ok() {}
+        };
+        tokio::select! {
+            outcome = self.send_proposal(target, json, false) => outcome,
+            () = replaced => Err(Error::unanswered("the leader has changed")),
+        }
+    }
+
+    /// The first final answer that the `--join` nodes or other members get, if any.
+    async fn propose_through_others(&self, json: &str) -> Option<Result<u64>> {
+        const ASKED_MAX: usize = 5;
+        let map = self.map();
+        let mut addresses: Vec<&String> =
+            self.0.seeds.iter().chain(map.members.values().map(|member| &member.address)).collect();
+        addresses.retain(|address| **address != self.0.me.address);
+        addresses.sort();
+        addresses.dedup();
+        fastrand::shuffle(&mut addresses);
+        let mut asked: FuturesUnordered<_> = addresses
+            .iter()
+            .take(ASKED_MAX)
+            .map(|address| self.send_proposal(Target::seed(address), json, true))
+            .collect();
+        let (mut unanswered, mut patience) = (None, ATTEMPT_TIME_MAX);
+        while !asked.is_empty() {
+            match timeout(patience, asked.next()).await {
+                // One node has said "not yet", so do not wait long for those that may be dead.
+                Ok(Some(Err(error))) if error.retry() == Retry::Soon => {
+                    unanswered = unanswered.or((error.kind() == ErrorKind::OutcomeUnknown).then_some(error));
+                    patience = RETRY_DELAY_MAX * 4;
+                }
+                Ok(outcome) => return outcome,
+                Err(_) => return Some(Err(Error::unanswered("no node has answered"))),
+            }
+        }
+        unanswered.map(Err)
+    }
+
+    async fn send_proposal(&self, target: Target<'_>, json: &str, forward: bool) -> Result<u64> {
+        let request = PeerRequest::Propose { command: json.into(), forward };
+        match ask(&self.0.control_pool, target, request, ATTEMPT_TIME_MAX).await? {
+            Some(PeerResponse::Applied(index)) => Ok(index),
+            _ => Err(unexpected()),
+        }
+    }
+}
+
+pub(crate) fn no_leader() -> Error {
+    Error::transient("the cluster has no leader at the moment")
+}

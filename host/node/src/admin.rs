@@ -1,0 +1,63 @@
+//! Serves requests about the map, the catalog and the cluster.
+
+use wasmgrid_cluster::Cluster;
+use wasmgrid_model::{CacheId, Error, Memory, Result};
+use wasmgrid_net::message::{AdminRequest, AdminResponse, Alteration, Response, unexpected};
+
+use crate::Services;
+
+pub(crate) async fn answer(services: &Services, request: AdminRequest) -> Result<Response> {
+    let cluster = &services.cluster;
+    match request {
+        AdminRequest::Map { known } => return map(cluster, known).map(Into::into),
+        AdminRequest::Copies(group) => return Ok(AdminResponse::Copies(cluster.copies(group)).into()),
+        AdminRequest::Recover(group) => {
+            let copies = services.grid.copies(Some(group)).await?;
+            return Ok(AdminResponse::Recovered(cluster.recover(group, &copies).await?).into());
+        }
+        AdminRequest::Report => return Err(unexpected()),
+        AdminRequest::Init => cluster.init().await?,
+        AdminRequest::CreateCache(spec) => cluster.create_cache(spec).await?,
+        AdminRequest::DropCache(cache) => cluster.drop_cache(cache).await?,
+        AdminRequest::RemoveNode(node) => cluster.remove_node(node).await?,
+        AdminRequest::AlterCache(cache, alteration) => {
+            if let Alteration::AddIndex(column) = &alteration {
+                check_index_fits(services, cache, column).await?;
+            }
+            cluster.alter_cache(cache, alteration).await?;
+        }
+    }
+    Ok(Response::Done)
+}
+
+fn map(cluster: &Cluster, known: u64) -> Result<AdminResponse> {
+    // The lease first: the map that follows is then at least as new as the lease demands.
+    let (leased, map) = (cluster.is_leased(), cluster.map());
+    if map.cluster == 0 {
+        return Err(Cluster::not_formed());
+    }
+    let newer = (map.index > known).then(|| Box::new((*map).clone()));
+    Ok(AdminResponse::Map { cluster: map.cluster, map: newer, leased, time: cluster.clock().wall_micros() })
+}
+
+async fn check_index_fits(services: &Services, cache: CacheId, column: &str) -> Result<()> {
+    let definition = services.cluster.map().cache(cache)?.clone();
+    if definition.schema.indexes.contains(&definition.schema.position(column)?) {
+        return Ok(());
+    }
+    let nodes = services.grid.status().await?;
+    for (node, copies) in services.grid.copies(Some(definition.group)).await? {
+        let rows = copies.iter().flat_map(|copy| &copy.rows).filter(|(id, _)| *id == cache).map(|(_, rows)| rows).sum();
+        let Some(status) = nodes.iter().find(|status| status.member.id == node) else { continue };
+        let Some(report) = &status.report else { continue };
+        let needed = wasmgrid_store::index_bytes(rows);
+        if needed > Memory::writable(report.memory_bytes_max).saturating_sub(report.memory_bytes) {
+            return Err(Error::unavailable(format!(
+                "node `{}` lacks the {} KiB of memory that the index needs; delete rows, add nodes, or raise its --max-memory",
+                status.member.name,
+                needed.div_ceil(1024)
+            )));
+        }
+    }
+    Ok(())
+}

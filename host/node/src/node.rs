@@ -1,0 +1,148 @@
+//! Starting and stopping a node.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::{Builder, Runtime};
+use wasmgrid_client::Grid;
+use wasmgrid_cluster::{Clock, Cluster, ClusterConfig, Env, Folder};
+use wasmgrid_model::{Error, Memory, Result};
+use wasmgrid_net::{Credentials, Endpoint, Handler, Server};
+
+use crate::metrics::{self, Listener, Requests};
+use crate::serve::{Dispatcher, Services};
+
+/// How long a planned stop waits for the scans, jobs and queries under way.
+const DRAIN_TIME_MAX: Duration = Duration::from_secs(30);
+const MEMORY_BYTES_MIN: u64 = 16 << 20;
+
+/// A node's settings.
+#[derive(Clone, Debug)]
+pub struct NodeConfig {
+    /// Its name, unique in the cluster.
+    pub name: String,
+    /// Where it listens, as `host:port`.
+    pub listen: String,
+    /// Where others reach it, if not where it listens.
+    pub advertise: Option<String>,
+    /// The nodes that form the cluster, or through which it joins.
+    pub join: Vec<String>,
+    /// Its data folder.
+    pub data: PathBuf,
+    /// The node certificate.
+    pub credentials: Credentials,
+    /// Its labels.
+    pub labels: Vec<String>,
+    /// Its memory budget in bytes; by default [`default_max_memory`].
+    pub max_memory: Option<u64>,
+    /// Where it serves Prometheus, as `host:port`.
+    pub metrics: Option<String>,
+}
+
+/// A running node. Its tasks live as long as the runtime that started it.
+pub struct Node {
+    cluster: Cluster,
+    endpoint: Endpoint,
+}
+
+impl Node {
+    /// Starts a node. It serves once it has joined its cluster, or `init` has formed one.
+    pub async fn start(config: NodeConfig) -> Result<Self> {
+        // First, so that a second process on one folder is told so even if it also has the same port.
+        let volume = Arc::new(Folder::open(&config.data)?);
+        let endpoint = Endpoint::bind(&config.listen, &config.credentials)?;
+        let folder = Some(config.data.clone());
+        Self::assemble(config, endpoint, Env { volume, clock: Clock::system() }, folder).await
+    }
+
+    /// Starts a node on a simulated network, disk and clock.
+    pub async fn start_on(config: NodeConfig, endpoint: Endpoint, env: Env) -> Result<Self> {
+        Self::assemble(config, endpoint, env, None).await
+    }
+
+    async fn assemble(config: NodeConfig, endpoint: Endpoint, env: Env, folder: Option<PathBuf>) -> Result<Self> {
+        let address = advertised(&config, endpoint.local_address())?;
+        let memory = Memory::new(config.max_memory.unwrap_or_else(default_max_memory));
+        if memory.max() < MEMORY_BYTES_MIN {
+            return Err(Error::refused(format!("--max-memory must be at least {} MiB", MEMORY_BYTES_MIN >> 20)));
+        }
+        let scrapes = match &config.metrics {
+            Some(address) => Some((Listener::bind(address).await?, Requests::new())),
+            None => None,
+        };
+        let NodeConfig { name, labels, join, .. } = config;
+        join.iter().try_for_each(|address| check_address("--join", address))?;
+        let settings = ClusterConfig { name, address, labels, join, memory: memory.clone() };
+        let cluster = Cluster::start(settings, &endpoint, env).await?;
+        let grid = Grid::for_node(cluster.pool().clone(), cluster.watch_map());
+        let services = Services { cluster: cluster.clone(), grid, folder, calls: Default::default() };
+        let requests = scrapes.as_ref().map(|(_, requests)| requests.clone());
+        let dispatcher = Arc::new(Dispatcher::new(services.clone(), config.credentials.expires(), requests)?);
+        let handler: Arc<dyn Handler> = dispatcher.clone();
+        if let Some((listener, requests)) = scrapes {
+            tokio::spawn(listener.serve(move || metrics::page(&services, &dispatcher.report(), &requests)));
+        }
+        cluster.pool().set_local(cluster.id(), &handler);
+        tokio::spawn(Server { node: cluster.id(), maps: cluster.watch_map(), memory, handler }.run(endpoint.clone()));
+        Ok(Self { cluster, endpoint })
+    }
+
+    /// The address that it listens on.
+    pub fn local_address(&self) -> SocketAddr {
+        self.endpoint.local_address()
+    }
+
+    /// Returns when the node has met a fault that it cannot go on from. The process should then end.
+    pub async fn failed(&self) -> Error {
+        self.cluster.failed().await
+    }
+
+    /// Hands its primaries to other nodes, lets the calls under way finish, and stops serving.
+    pub async fn stop(&self) {
+        self.cluster.hand_over().await;
+        let _ = tokio::time::timeout(DRAIN_TIME_MAX, self.endpoint.idle()).await;
+        self.cluster.stop().await;
+        self.endpoint.close().await;
+    }
+}
+
+/// The runtime for a node's I/O. It has few threads, because handing a request between them costs more than serving it.
+pub fn runtime() -> io::Result<Runtime> {
+    const CORES_PER_THREAD: usize = 4;
+    match std::thread::available_parallelism()?.get() / CORES_PER_THREAD {
+        0 | 1 => Builder::new_current_thread().enable_all().build(),
+        threads => Builder::new_multi_thread().worker_threads(threads).thread_name("io").enable_all().build(),
+    }
+}
+
+/// Three quarters of the memory of the machine or, if it has less, the container.
+pub fn default_max_memory() -> u64 {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
+    system.total_memory().min(container) / 4 * 3
+}
+
+fn advertised(config: &NodeConfig, bound: SocketAddr) -> Result<String> {
+    match (&config.advertise, config.listen.rsplit_once(':')) {
+        (Some(address), _) => check_address("--advertise", address).map(|()| address.clone()),
+        (None, Some((host, _))) if !bound.ip().is_unspecified() => Ok(format!("{host}:{}", bound.port())),
+        _ => Err(Error::refused(format!(
+            "others cannot reach this node at {}; add --advertise HOST:PORT",
+            config.listen
+        ))),
+    }
+}
+
+fn check_address(flag: &str, address: &str) -> Result<()> {
+    let wildcard = address.parse::<SocketAddr>().is_ok_and(|address| address.ip().is_unspecified());
+    match address.rsplit_once(':') {
+        Some((host, port)) if !host.is_empty() && !wildcard && port.parse::<u16>().is_ok_and(|port| port > 0) => Ok(()),
+        _ => {
+            Err(Error::refused(format!("{flag} {address:?} is not a node's address; write HOST:PORT, or [IPV6]:PORT")))
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! The role that each request needs.
+
+use wasmgrid_net::Role;
+use wasmgrid_net::message::{AdminRequest, DataRequest, Request};
+
+/// Whether a job writes is known only from its module, so that is checked once more when it is loaded.
+pub(crate) fn needed(request: &Request) -> Role {
+    match request {
+        Request::Data(DataRequest::Get { .. }) => Role::Reader,
+        Request::Data(DataRequest::Write { .. }) => Role::Writer,
+        Request::Scan(request) => request.role_needed(),
+        Request::Job(request) => request.role_needed(),
+        Request::Sql(request) => request.role_needed(),
+        Request::Peer(_) => Role::Node,
+        Request::Admin(request) => match **request {
+            AdminRequest::Map { .. } | AdminRequest::Report | AdminRequest::Copies(_) => Role::Reader,
+            AdminRequest::Init
+            | AdminRequest::CreateCache(_)
+            | AdminRequest::DropCache(_)
+            | AdminRequest::AlterCache(..)
+            | AdminRequest::Recover(_)
+            | AdminRequest::RemoveNode(_) => Role::Admin,
+        },
+    }
+}
