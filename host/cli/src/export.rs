@@ -14,6 +14,7 @@ use crate::exit::Usage;
 use crate::output::{Format, Output, count, note};
 use crate::parquet;
 use crate::session::Session;
+use crate::signal::stop_requested;
 
 /// The `--output` flag.
 #[derive(Clone, Default, clap::Args)]
@@ -37,6 +38,15 @@ enum Writer {
 }
 
 impl Destination {
+    /// Runs the work that writes the rows. Ctrl-C drops it, so that no half-written file is left behind.
+    pub async fn unless_stopped(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+        let Some(path) = &self.output else { return work.await };
+        tokio::select! {
+            done = work => done,
+            () = stop_requested()? => anyhow::bail!("stopped; {} was not written", path.display()),
+        }
+    }
+
     /// Starts writing rows with these columns.
     pub fn open(&self, session: &Session, columns: &[ColumnDef]) -> Result<Export> {
         match &self.output {
@@ -50,6 +60,11 @@ impl Destination {
 }
 
 impl Export {
+    /// As [`Export::batch`], on another thread: a pager may hold the write up, and connections need tending meanwhile.
+    pub async fn send(mut self, rows: Batch) -> Result<Self> {
+        tokio::task::spawn_blocking(move || self.batch(&rows).map(|()| self)).await?
+    }
+
     /// Starts a file, in the format that its name's ending gives.
     pub fn to_file(path: &Path, columns: &[ColumnDef]) -> Result<Self> {
         let format = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
@@ -91,14 +106,21 @@ impl Export {
 
     /// Writes whatever is left, and puts the file in its place.
     pub fn finish(self) -> Result<()> {
+        let done =
+            self.file.as_ref().map(|(_, path)| format!("Wrote {} to {}.", count(self.rows, "row"), path.display()));
+        self.close()?;
+        done.into_iter().for_each(note);
+        Ok(())
+    }
+
+    /// As [`Export::finish`], without a word.
+    pub fn close(self) -> Result<()> {
         let written = match self.writer {
             Writer::Text(output) => output.finish().map_err(Into::into),
             Writer::Parquet(writer) => writer.finish(),
         };
         let Some((temporary, path)) = self.file else { return written };
-        written.and_then(|()| Ok(temporary.persist(&path)?)).with_context(|| cannot_write(&path))?;
-        note(format_args!("Wrote {} to {}.", count(self.rows, "row"), path.display()));
-        Ok(())
+        written.and_then(|()| Ok(temporary.persist(&path).map(drop)?)).with_context(|| cannot_write(&path))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The `wasmgrid` command.
 
+mod backup;
 mod cache;
 mod cluster;
 mod demo;
@@ -8,17 +9,23 @@ mod exit;
 mod export;
 mod job;
 mod load;
+mod node;
 mod output;
 #[cfg_attr(not(feature = "parquet"), path = "parquet/absent.rs")]
 mod parquet;
+#[cfg(test)]
+mod reference;
 mod rows;
 mod run;
 mod session;
 mod signal;
+mod sql;
 mod status;
+mod verify;
 
 use std::io::Write;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -27,6 +34,9 @@ use crate::session::Session;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// How long work on other threads has to tidy up at the end.
+const SHUTDOWN_TIME_MAX: Duration = Duration::from_millis(500);
 
 /// A data grid that ships code to the data
 #[derive(Parser)]
@@ -49,6 +59,7 @@ enum Command {
     Demo(demo::Args),
     Dev(dev::Args),
     Certs(cluster::CertsArgs),
+    Node(node::Args),
     /// Form a cluster, once, from the nodes that are running; later nodes join by themselves
     #[command(after_help = "Examples:\n  wasmgrid init --address 10.0.0.1:7401 --credentials certs/admin.pem")]
     Init,
@@ -56,6 +67,8 @@ enum Command {
     #[command(after_help = "Examples:\n  wasmgrid status")]
     Status,
     RemoveNode(cluster::RemoveArgs),
+    Backup(backup::BackupArgs),
+    Restore(backup::RestoreArgs),
     Cache(cache::Args),
     Load(Box<load::Args>),
     Put(rows::PutArgs),
@@ -69,10 +82,12 @@ enum Command {
     #[command(after_help = "Examples:\n  wasmgrid locate customers 47")]
     Locate(rows::KeyArgs),
     Scan(rows::ScanArgs),
+    Verify(verify::Args),
     Job(job::Args),
     Run(run::Args),
     Ps(run::calls::PsArgs),
     Cancel(run::calls::CancelArgs),
+    Sql(sql::Args),
     /// Print a script that completes commands and flags in a shell
     #[command(after_help = "Examples:\n  source <(wasmgrid completions bash)")]
     Completions {
@@ -87,14 +102,18 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command, session: &Session) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = match command {
+        Command::Node(_) => wasmgrid_node::runtime()?,
+        // One thread starts sooner, and spares each request two hand-offs.
+        _ => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+    };
     let result = runtime.block_on(async {
         let result = dispatch(command, session).await;
         session.close().await;
         result
     });
     // A thread may still be waiting for standard input or a name server.
-    runtime.shutdown_background();
+    runtime.shutdown_timeout(SHUTDOWN_TIME_MAX);
     result
 }
 
@@ -102,14 +121,19 @@ async fn dispatch(command: Command, session: &Session) -> Result<()> {
     match command {
         Command::Demo(args) => demo::run(args, session).await,
         Command::Dev(args) => dev::run(args).await,
+        Command::Verify(args) => verify::run(args, session).await,
         Command::Job(args) => job::run(args, session).await,
         Command::Run(args) => run::run(args, session).await,
         Command::Ps(args) => run::calls::ps(args, session).await,
         Command::Cancel(args) => run::calls::cancel(args, session).await,
+        Command::Sql(args) => sql::run(args, session).await,
         Command::Certs(args) => cluster::certs(&args),
+        Command::Node(args) => node::run(args, session).await,
         Command::Init => cluster::init(session).await,
         Command::Status => status::run(session).await,
         Command::RemoveNode(args) => cluster::remove_node(args, session).await,
+        Command::Backup(args) => backup::backup(args, session).await,
+        Command::Restore(args) => backup::restore(args, session).await,
         Command::Cache(args) => cache::run(args, session).await,
         Command::Load(args) => load::run(*args, session).await,
         Command::Put(args) => rows::put(args, session).await,

@@ -97,6 +97,10 @@ pub async fn locate(args: KeyArgs, session: &Session) -> Result<()> {
 }
 
 pub async fn scan(args: ScanArgs, session: &Session) -> Result<()> {
+    args.destination.unless_stopped(scan_rows(&args, session)).await
+}
+
+async fn scan_rows(args: &ScanArgs, session: &Session) -> Result<()> {
     let grid = session.connect().await?;
     let cache = grid.untyped(&args.cache).await?;
     let schema = cache.schema();
@@ -109,8 +113,7 @@ pub async fn scan(args: ScanArgs, session: &Session) -> Result<()> {
     let columns: Vec<ColumnDef> = positions.iter().map(|&at| schema.column(at).clone()).collect();
     let mut export = args.destination.open(session, &columns)?;
     while let Some(rows) = batches.try_next().await? {
-        // A pager may hold the write up for long, and the connections must be kept alive meanwhile.
-        export = tokio::task::spawn_blocking(move || export.batch(&rows).map(|()| export)).await??;
+        export = export.send(rows).await?;
     }
     export.finish()
 }

@@ -8,6 +8,7 @@ pub mod chunk;
 pub mod faults;
 mod infer;
 mod lookups;
+mod prepare;
 pub mod read;
 mod spelling;
 mod spool;
@@ -21,12 +22,13 @@ use anyhow::Result;
 use encoding_rs::Encoding;
 use futures::TryStreamExt;
 use wasmgrid_client::{Grid, UntypedCache};
-use wasmgrid_model::{CacheSpec, ChangeKind, ClusterMap, ColumnDef, Error, ErrorKind, unknown_name};
+use wasmgrid_model::{CacheSpec, ChangeKind, ColumnDef, Error, ErrorKind};
 use wasmgrid_net::Role;
 
 use self::check::Checked;
-use self::chunk::{Lines, Rows, find_name, nulls};
+use self::chunk::{Lines, Rows, nulls};
 use self::faults::Faults;
+use self::prepare::{Prepared, prepare, respell};
 use self::read::Input;
 use self::spelling::Side;
 use self::spool::Spool;
@@ -122,7 +124,8 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
     };
     let (name, unit) = (input.name.clone(), input.unit());
     let new_in = existing.is_none().then(|| grid.map());
-    let (spec, checked) = blocking(move || prepare(&input, spec, new_in.as_deref(), &args.options)).await?;
+    let Prepared { spec, checked, remarks } =
+        blocking(move || prepare(&input, spec, new_in.as_deref(), &args.options)).await?;
 
     let (schema, mut faults) = (spec.schema()?, Faults::default());
     if let Some(parent) = spec.colocate_with.as_ref().filter(|_| !spec.allow_orphans) {
@@ -135,7 +138,7 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
         Some(cache) => write(&cache, &checked).await?,
         None => create_and_write(&grid, &spec, &checked).await?,
     }
-    remark(&spec, &checked);
+    remarks.iter().for_each(note);
     note(format_args!("Loaded {} into `{}` in {:.2?}.", count(checked.rows.rows, "row"), spec.name, start.elapsed()));
     Ok(())
 }
@@ -160,7 +163,7 @@ async fn open(grid: &Grid, args: &Args) -> Result<Option<UntypedCache>> {
                     args.cache
                 );
             }
-            Ok(Some(cache))
+            Ok(Some(grid.matching(cache, &wanted)?))
         }
         Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
         Err(error) if wanted.key.is_empty() => anyhow::bail!("{error}; to create it from the input, pass --key"),
@@ -177,60 +180,6 @@ async fn query_input(grid: &Grid, text: &str) -> Result<Input> {
         bar.set_position(spool.bytes);
     }
     Ok(Input::of_query(columns, spool))
-}
-
-/// Chooses the columns, if the cache is to be new in a map, and checks the input against them.
-fn prepare(
-    input: &Input,
-    mut spec: CacheSpec,
-    new_in: Option<&ClusterMap>,
-    options: &Options,
-) -> Result<(CacheSpec, Checked)> {
-    if let Some(map) = new_in {
-        choose_columns(input, &mut spec, map, options)?;
-        spec.check(map)?;
-    }
-    let checked = check::check(input, &spec.schema()?, options)?;
-    Ok((spec, checked))
-}
-
-/// Gives `spec` the input's columns. Those that it has already keep their types, and those in no input go last.
-fn choose_columns(input: &Input, spec: &mut CacheSpec, map: &ClusterMap, options: &Options) -> Result<()> {
-    let parent = spec.colocate_with.as_ref().map(|name| map.cache_named(name)).transpose()?;
-    let mut given = std::mem::take(&mut spec.columns);
-    let mut columns: Vec<ColumnDef> = Vec::new();
-    for mut inferred in infer::columns(input, &spec.key, options)? {
-        let is_it = |name: &str| find_name([name].into_iter(), &inferred.column.name).is_some();
-        if columns.iter().any(|column| column.name.eq_ignore_ascii_case(&inferred.column.name)) {
-            // The check names the repeat.
-            continue;
-        } else if let Some(at) = given.iter().position(|column| is_it(&column.name)) {
-            inferred.column = given.remove(at);
-        } else if let Some(parent) = parent.filter(|_| spec.affinity.as_deref().is_some_and(is_it)) {
-            inferred.column.ty = parent.schema.affinity_column().ty;
-        } else if let Some((line, cell)) = &inferred.spoiler {
-            let name = &inferred.column.name;
-            note(format_args!("`{name}` is text because line {line} has {cell}; --columns or --null can change that."));
-        }
-        columns.push(inferred.column);
-    }
-    columns.append(&mut given);
-    respell(spec, &columns);
-    if let Some(name) = spec.key.iter().find(|name| !columns.iter().any(|column| column.name == **name)) {
-        let unknown = unknown_name("column", name, columns.iter().map(|column| column.name.as_str()));
-        anyhow::bail!("{} has {unknown}", input.name);
-    }
-    spec.columns = columns;
-    Ok(())
-}
-
-/// Writes the names in the flags as `columns` does, so that `--key customer_id` can mean `Customer ID`.
-fn respell(spec: &mut CacheSpec, columns: &[ColumnDef]) {
-    for name in spec.key.iter_mut().chain(&mut spec.affinity).chain(&mut spec.indexes) {
-        if let Some(at) = find_name(columns.iter().map(|column| column.name.as_str()), name) {
-            name.clone_from(&columns[at].name);
-        }
-    }
 }
 
 async fn create_and_write(grid: &Grid, spec: &CacheSpec, checked: &Checked) -> Result<()> {
@@ -276,18 +225,6 @@ async fn write(cache: &UntypedCache, checked: &Checked) -> Result<(), Error> {
 
 fn is_partial(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Partial | ErrorKind::OutcomeUnknown)
-}
-
-/// Says what was left out, in case that is a surprise.
-fn remark(spec: &CacheSpec, checked: &Checked) {
-    if let Some(line) = checked.header_line.filter(|&line| line > 1) {
-        note(format_args!("The header is on line {line}; what stands above it was skipped."));
-    }
-    let absent = (0..).zip(&spec.columns).filter(|(at, _)| !checked.columns.contains(at));
-    let absent: Vec<String> = absent.map(|(_, column)| format!("`{}`", column.name)).collect();
-    if !absent.is_empty() && checked.rows.rows > 0 {
-        note(format_args!("Not in the input, so null in new rows and kept in others: {}.", absent.join(", ")));
-    }
 }
 
 /// Runs long work off the runtime's one thread, which keeps the connections alive meanwhile.

@@ -116,8 +116,8 @@ fn find_header<'a>(text: &'a str, key: &[String]) -> (usize, &'a str) {
     let key: Vec<String> = key.iter().map(|name| loose(name)).collect();
     let names_key = |line: &str| key.iter().all(|name| line.split(DELIMITERS).any(|cell| loose(cell) == *name));
     // A line that starts inside quotes is the rest of a name with a line break in it.
-    let starts_record = |offset: usize| text[..offset].matches('"').count().is_multiple_of(2);
-    let header = lines.iter().find(|(offset, line)| names_key(line) && starts_record(*offset));
+    let is_open = |text: &str| text.matches('"').count() % 2 == 1;
+    let header = lines.iter().find(|(offset, line)| names_key(line) && !(is_open(line) && is_open(&text[..*offset])));
     header.or(lines.first()).copied().unwrap_or((text.len(), ""))
 }
 

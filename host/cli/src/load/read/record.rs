@@ -52,7 +52,8 @@ impl Records {
     pub fn next(&mut self) -> Result<Option<Record<'_>>, (u64, String)> {
         while !self.split() {
             self.restart();
-            if self.text.fill()? {
+            // The text still starts with the break that ended the last record.
+            if self.text.fill().map_err(|(line, cause)| (line.max(self.line), cause))? {
                 continue;
             }
             if self.text.rest().bytes().all(|byte| matches!(byte, b'\r' | b'\n')) {

@@ -8,6 +8,7 @@ mod refusals;
 mod spellings;
 
 use clap::Parser;
+use wasmgrid_model::ClusterMap;
 use wasmgrid_record::Batch;
 
 use super::*;
@@ -46,7 +47,7 @@ fn load(name: &str, content: impl AsRef<[u8]>, columns: &str, flags: &str) -> Re
     }
     let new_in = columns.is_empty().then(ClusterMap::default);
     let prepared = Input::open(&path).and_then(|input| prepare(&input, spec, new_in.as_ref(), &args.options));
-    let (spec, checked) = prepared.map_err(|error| format!("{error:#}"))?;
+    let Prepared { spec, checked, .. } = prepared.map_err(|error| format!("{error:#}"))?;
 
     let mut rows = Batch::new(spec.columns.iter().map(|column| column.ty));
     for part in checked.rows.iter() {

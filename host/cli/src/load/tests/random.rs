@@ -59,7 +59,7 @@ fn exported(ending: &str, len: usize, random: &mut Rng) -> (String, Batch, Vec<u
     let mut export = Export::to_file(&path, &columns).unwrap();
     export.batch(&rows).unwrap();
     assert!(!path.exists(), "a file appears only when it is whole");
-    export.finish().unwrap();
+    export.close().unwrap();
     (list, rows, std::fs::read(path).unwrap())
 }
 
