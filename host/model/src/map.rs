@@ -60,7 +60,7 @@ pub struct Member {
     pub address: String,
     /// Its labels.
     pub labels: Vec<String>,
-    /// How many times it has started.
+    /// Rises with each of its starts.
     pub incarnation: u64,
     /// Whether it may hold a lease.
     pub up: bool,
