@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use wasmgrid_model::{CacheDef, Change, ClusterMap, Error, Group, Memory, Result, partition_of};
 use wasmgrid_record::{Batch, FieldDef, Value, ValueRef, cells};
+pub use wasmgrid_store::LocalTable as Table;
 use wasmgrid_store::{Draft, Snapshot};
 
 use crate::cursors::Cursors;
@@ -47,16 +48,6 @@ pub trait Surroundings: Send + Sync {
         parameters: &[Value],
         tables: &mut dyn FnMut(&str) -> Result<Table>,
     ) -> Result<(Vec<String>, Vec<Batch>)>;
-}
-
-/// The rows of one cache that are in a scope.
-pub struct Table {
-    /// The cache.
-    pub cache: Arc<CacheDef>,
-    /// The partitions that hold them.
-    pub snapshots: Vec<Snapshot>,
-    /// If given, only the rows with this affinity key.
-    pub affinity: Option<Value>,
 }
 
 /// One run of a job: its open caches, its cursors and its writes.

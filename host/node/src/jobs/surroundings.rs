@@ -9,10 +9,12 @@ use wasmgrid_cluster::Cluster;
 use wasmgrid_model::{Group, GroupId, Result};
 use wasmgrid_record::{Batch, Value};
 use wasmgrid_sandbox::Call;
-use wasmgrid_scope::{Surroundings, Table};
+use wasmgrid_sandbox::limits::QUERY_RESULT_BYTES_MAX;
+use wasmgrid_scope::Surroundings;
 use wasmgrid_store::Snapshot;
 
 use super::Running;
+use crate::sql::{LocalQuery, LocalTable, run_local};
 
 /// The node, as all the instances of one request see it.
 pub(super) struct Node {
@@ -60,7 +62,20 @@ impl Surroundings for Node {
         Ok(self.pinned(group.id).unwrap_or(snapshot))
     }
 
-    fn sql(&self, _: &str, _: &[Value], _: &mut dyn FnMut(&str) -> Result<Table>) -> Result<(Vec<String>, Vec<Batch>)> {
-        Err(wasmgrid_model::Error::refused("this node was built without SQL"))
+    fn sql(
+        &self,
+        query: &str,
+        parameters: &[Value],
+        tables: &mut dyn FnMut(&str) -> Result<LocalTable>,
+    ) -> Result<(Vec<String>, Vec<Batch>)> {
+        let query = LocalQuery {
+            text: query,
+            params: parameters,
+            tables,
+            stop: &|| self.call.watch.check(),
+            memory_bytes: self.call.memory_bytes_max,
+            result_bytes_max: QUERY_RESULT_BYTES_MAX,
+        };
+        run_local(self.cluster.memory(), query)
     }
 }
