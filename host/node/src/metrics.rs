@@ -1,0 +1,178 @@
+//! The node's figures, served to Prometheus over plain HTTP.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep, timeout};
+use wasmgrid_cluster::Cluster;
+use wasmgrid_model::{Assignment, Error, Memory, Result};
+use wasmgrid_net::Reply;
+use wasmgrid_net::message::{CallKind, DataRequest, NodeReport, Request};
+
+use crate::Services;
+
+/// Scrapes at once. Further connections wait to be accepted.
+const SCRAPES_MAX: usize = 8;
+const SCRAPE_TIME_MAX: Duration = Duration::from_secs(5);
+/// The request line and headers.
+const REQUEST_BYTES_MAX: u64 = 16 << 10;
+const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const KINDS: [&str; 7] = ["get", "write", "scan", "job", "sql", "admin", "peer"];
+
+type Kind = [(&'static str, &'static str); 1];
+
+/// How many requests of each kind have ended, how soon, and how many of them in an error.
+#[derive(Clone)]
+pub(crate) struct Requests {
+    seconds: Family<Kind, Histogram, fn() -> Histogram>,
+    failures: Family<Kind, Counter>,
+}
+
+/// A bound address for scrapes.
+pub(crate) struct Listener(TcpListener);
+
+impl Requests {
+    pub fn new() -> Self {
+        // From 25 µs to 26 s.
+        let buckets: fn() -> Histogram = || Histogram::new(exponential_buckets(25e-6, 2.0, 21));
+        let requests = Self { seconds: Family::new_with_constructor(buckets), failures: Family::default() };
+        // A series that first appears at 1 shows no rate.
+        for kind in KINDS {
+            requests.seconds.get_or_create_owned(&[("kind", kind)]);
+            requests.failures.get_or_create_owned(&[("kind", kind)]);
+        }
+        requests
+    }
+
+    /// Counts a request once `reply` has ended it.
+    pub fn observe(&self, request: &Request, reply: &mut Reply) {
+        let [get, write, scan, job, sql, admin, peer] = KINDS;
+        let kind = match request {
+            Request::Data(DataRequest::Get { .. }) => get,
+            Request::Data(DataRequest::Write { .. }) => write,
+            Request::Scan(_) => scan,
+            Request::Job(_) => job,
+            Request::Sql(_) => sql,
+            Request::Admin(_) => admin,
+            Request::Peer(_) => peer,
+        };
+        let (requests, start) = (self.clone(), Instant::now());
+        reply.observe(move |succeeded| {
+            requests.seconds.get_or_create(&[("kind", kind)]).observe(start.elapsed().as_secs_f64());
+            if !succeeded {
+                requests.failures.get_or_create(&[("kind", kind)]).inc();
+            }
+        });
+    }
+}
+
+impl Listener {
+    pub async fn bind(address: &str) -> Result<Self> {
+        TcpListener::bind(address).await.map(Self).map_err(|error| {
+            Error::refused(format!("cannot serve metrics at {address}: {error}; give --metrics a free HOST:PORT"))
+        })
+    }
+
+    /// Answers each `GET /metrics` with what `page` gives then.
+    pub async fn serve(self, page: impl Fn() -> String + Send + Sync + 'static) {
+        let (page, room) = (Arc::new(page), Arc::new(Semaphore::new(SCRAPES_MAX)));
+        while let Ok(permit) = room.clone().acquire_owned().await {
+            let Ok((stream, _)) = self.0.accept().await else {
+                // Out of file descriptors, most likely, which trying again at once would not mend.
+                sleep(SCRAPE_TIME_MAX).await;
+                continue;
+            };
+            let page = page.clone();
+            tokio::spawn(async move {
+                // A scrape that fails is the scraper's to report.
+                let _ = timeout(SCRAPE_TIME_MAX, answer(stream, &*page)).await;
+                drop(permit);
+            });
+        }
+    }
+}
+
+/// Every figure, in the OpenMetrics text format.
+pub(crate) fn page(services: &Services, report: &NodeReport, requests: &Requests) -> String {
+    let mut registry = Registry::with_prefix("wasmgrid");
+    registry.register("request_seconds", "The time from a request to its last answer", requests.seconds.clone());
+    registry.register("request_failures", "Requests that ended in an error", requests.failures.clone());
+    for (name, help, value) in [
+        ("failovers", "Partitions taken over from a primary that went down", services.cluster.failovers()),
+        ("modules_received", "Job modules sent to this node", report.modules_received),
+        ("peer_received_bytes", "Bytes from other nodes, as QUIC counted them", report.peer_bytes_received),
+    ] {
+        registry.register(name, help, ConstCounter::new(value));
+    }
+    for (name, help, value) in gauges(services, report) {
+        registry.register(name, help, ConstGauge::new(i64::try_from(value).unwrap_or(i64::MAX)));
+    }
+    registry.register("rows", "Rows in this node's copies, backups included", rows(&services.cluster));
+    let mut text = String::new();
+    encode(&mut text, &registry).expect("a string takes any text");
+    text
+}
+
+fn gauges(services: &Services, report: &NodeReport) -> [(&'static str, &'static str, u64); 15] {
+    let (map, me, calls) = (services.cluster.map(), services.cluster.id(), services.calls.list());
+    let partitions =
+        |is: &dyn Fn(&Assignment) -> bool| map.assignments().filter(|(_, owners)| is(owners)).count() as u64;
+    let nodes = |up| map.members.values().filter(|member| member.up == up).count() as u64;
+    let running = |kind| calls.iter().filter(|call| call.kind == kind).count() as u64;
+    let is_unavailable = |owners: &Assignment| owners.primary().is_none_or(|node| !map.is_up(node));
+    [
+        ("leased", "1 if this node holds a lease, without which it serves nothing", report.leased.into()),
+        ("raft_leader", "1 if this node leads Raft", report.leader.into()),
+        ("nodes_up", "Nodes of the cluster that are up", nodes(true)),
+        ("nodes_down", "Nodes of the cluster that are down", nodes(false)),
+        ("unavailable_partitions", "Partitions of the cluster with no primary that is up", partitions(&is_unavailable)),
+        ("primary_partitions", "Partitions that this node leads", partitions(&|owners| owners.primary() == Some(me))),
+        ("backup_partitions", "Its other in-sync copies", partitions(&|owners| owners.backups().contains(&me))),
+        ("pending_copies", "Copies still to come or go here", partitions(&|owners| owners.is_pending_on(me))),
+        ("memory_used_bytes", "The memory that counts against --max-memory", report.memory_bytes),
+        ("memory_writable_bytes", "The use at which writes are refused", Memory::writable(report.memory_bytes_max)),
+        ("memory_max_bytes", "The --max-memory", report.memory_bytes_max),
+        ("disk_room_bytes", "What writes may still add to the disk", report.disk_room_bytes),
+        ("running_jobs", "Jobs that are running or queued here", running(CallKind::Job)),
+        ("running_queries", "Queries that are running or queued here", running(CallKind::Query)),
+        ("certificate_expiry_seconds", "When its certificate expires, since 1970", report.certificate_expires as u64),
+    ]
+}
+
+/// Cache names need no escaping.
+fn rows(cluster: &Cluster) -> Family<[(&'static str, String); 1], Gauge> {
+    let mut counts = BTreeMap::<_, u64>::new();
+    for (cache, rows) in cluster.copies(None).into_iter().flat_map(|copy| copy.rows) {
+        *counts.entry(cache).or_default() += rows;
+    }
+    let family = Family::<_, Gauge>::default();
+    for cache in cluster.map().caches.values() {
+        family.get_or_create(&[("cache", cache.name.clone())]).set(counts.remove(&cache.id).unwrap_or(0) as i64);
+    }
+    family
+}
+
+async fn answer(mut stream: TcpStream, page: &(impl Fn() -> String + Sync)) -> io::Result<()> {
+    let mut lines = BufReader::new((&mut stream).take(REQUEST_BYTES_MAX)).lines();
+    let request = lines.next_line().await?.unwrap_or_default();
+    // Closing a socket with bytes unread would reset it, and could lose the answer.
+    while !lines.next_line().await?.ok_or(io::ErrorKind::UnexpectedEof)?.is_empty() {}
+    let (status, content_type, body) = match request.split([' ', '?']).take(2).collect::<Vec<_>>()[..] {
+        ["GET", "/metrics"] => ("200 OK", CONTENT_TYPE, page()),
+        _ => ("404 Not Found", "text/plain", "The only page is GET /metrics.\n".to_owned()),
+    };
+    let headers = format!("Content-Type: {content_type}\r\nContent-Length: {}\r\nConnection: close", body.len());
+    stream.write_all(format!("HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}").as_bytes()).await?;
+    stream.shutdown().await
+}
