@@ -1,0 +1,100 @@
+//! `wasmgrid backup` and `wasmgrid restore`.
+//!
+//! A backup is a folder with a file of rows for each cache, and a manifest that is written last.
+
+mod folder;
+mod restore;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use futures::TryStreamExt;
+use indicatif::ProgressBar;
+use wasmgrid_client::{CacheDef, ClusterMap, ErrorKind, Grid};
+use wasmgrid_model::Group;
+
+use self::folder::{CacheWriter, Entry, NewBackup};
+pub use self::restore::{RestoreArgs, restore};
+use crate::output::{count, note, progress};
+use crate::session::Session;
+use crate::signal::stop_requested;
+
+/// A node that fails in the middle of a partition costs a group one attempt.
+const GROUP_ATTEMPTS_MAX: usize = 3;
+
+/// Copy every cache, with its settings and indexes, into a new folder while the cluster serves
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  wasmgrid backup backups/monday")]
+pub struct BackupArgs {
+    /// A folder that is empty or does not exist yet
+    dir: PathBuf,
+}
+
+/// Writes a backup, or leaves none of it.
+pub async fn backup(args: BackupArgs, session: &Session) -> Result<()> {
+    let grid = session.connect().await?;
+    let map = grid.refresh().await?;
+    let stop = stop_requested()?;
+    let mut backup = NewBackup::create(&args.dir)?;
+    let entries = tokio::select! {
+        entries = copy_groups(&grid, &map, &mut backup) => entries?,
+        () = stop => bail!("interrupted; no backup was made"),
+    };
+    let summary = summarize(&entries);
+    backup.finish(entries)?;
+    note(format_args!("Backed up {summary} to {}.", args.dir.display()));
+    Ok(())
+}
+
+async fn copy_groups(grid: &Grid, map: &ClusterMap, backup: &mut NewBackup) -> Result<Vec<Entry>> {
+    let (bar, mut entries) = (progress(None, "Backing up"), Vec::new());
+    for group in map.groups.values() {
+        let caches: Vec<Arc<CacheDef>> = map.caches_of(group.id).cloned().collect();
+        let mut attempts = 1..GROUP_ATTEMPTS_MAX;
+        let writers = loop {
+            let open = |at| backup.start_cache(entries.len() + at);
+            let mut writers = (0..caches.len()).map(open).collect::<Result<Vec<_>>>()?;
+            match copy_group(grid, group, &caches, &mut writers, &bar).await {
+                Ok(()) => break writers,
+                Err(error) if was_cut_off(&error, &writers) && attempts.next().is_some() => {}
+                Err(error) => return Err(error).with_context(|| format!("cannot back up `{}`", group.name)),
+            }
+        };
+        for (cache, writer) in caches.iter().zip(writers) {
+            // Syncing may take long enough for the connection to need tending.
+            let rows = tokio::task::spawn_blocking(|| writer.finish()).await??;
+            entries.push(Entry { cache: cache.spec(map)?, rows });
+        }
+    }
+    Ok(entries)
+}
+
+/// One scan covers all the group's caches, so that each partition's are from one snapshot.
+async fn copy_group(
+    grid: &Grid,
+    group: &Group,
+    caches: &[Arc<CacheDef>],
+    writers: &mut [CacheWriter],
+    bar: &ProgressBar,
+) -> Result<()> {
+    let wanted = caches.iter().map(|cache| (cache.clone(), cache.schema.all())).collect();
+    let mut batches = grid.scan_group(wanted, 0..group.partition_count());
+    while let Some((id, rows)) = batches.try_next().await? {
+        let at = caches.iter().position(|cache| cache.id == id).context("a node sent rows of another cache")?;
+        bar.inc(rows.bytes() as u64);
+        writers[at].write(rows)?;
+    }
+    Ok(())
+}
+
+/// Whether a node failed after rows had come, which the scan cannot mend by itself.
+fn was_cut_off(error: &anyhow::Error, writers: &[CacheWriter]) -> bool {
+    let kind = error.downcast_ref::<wasmgrid_client::Error>().map(wasmgrid_client::Error::kind);
+    kind == Some(ErrorKind::Unavailable) && writers.iter().any(|writer| writer.rows() > 0)
+}
+
+fn summarize(entries: &[Entry]) -> String {
+    let rows: u64 = entries.iter().map(|entry| entry.rows).sum();
+    format!("{} of {}", count(rows, "row"), count(entries.len(), "cache"))
+}
