@@ -1,0 +1,51 @@
+package race;
+
+import java.util.List;
+import java.util.concurrent.CompletionStage;
+import java.util.function.LongFunction;
+import java.util.function.Supplier;
+
+/** One product in one setup. The client's process and each node's process make one. */
+public interface Peer {
+    /** A way to do `broadcast`, `partitions`, `pull` or `star_sql`. */
+    record Report(String work, String variant, Supplier<List<?>> ask) {}
+
+    /** A way to do `call`, `get` or `put` for a customer. A put answers null. */
+    record Request(String work, String variant, LongFunction<?> blocking, LongFunction<CompletionStage<?>> async) {}
+
+    /** The product's release. */
+    String version();
+
+    /** How the rows are stored. */
+    String storage();
+
+    /** Whether this is the product's lightest setup, which enters for `startup`, `load` and `memory`. */
+    boolean lightest();
+
+    /** Starts a node in this process. They are numbered from 0. */
+    void startNode(int number);
+
+    /** Connects, waits for all the nodes, and returns once it has written a customer and read it back. */
+    void connect();
+
+    void disconnect();
+
+    /** Makes all the caches anew, with `countries` and `genres` filled if the setup has SQL. */
+    void reset();
+
+    /** Loads customers 1 to this one, and their invoices. */
+    void load(long customers);
+
+    /** How the rows are loaded. */
+    String loader();
+
+    /** How many customers and invoices there are, together. */
+    long rows();
+
+    /** Reads a customer, to check what was put. */
+    Customer customer(long id);
+
+    List<Report> reports();
+
+    List<Request> requests();
+}

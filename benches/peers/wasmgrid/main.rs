@@ -1,0 +1,179 @@
+//! wasmgrid's entry in the race. `benches/peers/run` starts it, and it takes the steps of `java/race/Race.java`.
+
+mod meter;
+
+use std::error::Error;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use serde::Deserialize;
+use wasmgrid_benches::{Bench, bundled};
+use wasmgrid_client::{Decimal, Grid, Record};
+use wasmgrid_workload::{self as workload, Approach, INVOICES_EACH, LocalCluster, StarLine, TopTen};
+
+use meter::{Meter, millis};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const NODES: usize = 3;
+/// Loads up to this size are repeated. A larger one is timed once.
+const SMALL_CUSTOMERS_MAX: i64 = 100_000;
+
+/// The queries of `java/race/Star.java`.
+const STAR_QUERIES: [(&str, &str); 2] = [
+    (
+        "as written",
+        "select co.name as country, g.name as genre, sum(i.total) as revenue
+         from invoices i join customers c on i.customer_id = c.id
+         join countries co on c.country_code = co.code join genres g on i.genre_code = g.code
+         group by co.name, g.name order by revenue desc, country, genre limit 10",
+    ),
+    (
+        "totals first",
+        "select co.name as country, g.name as genre, t.revenue
+         from (select c.country_code, i.genre_code, sum(i.total) as revenue
+               from invoices i join customers c on i.customer_id = c.id group by c.country_code, i.genre_code) t
+         join countries co on t.country_code = co.code join genres g on t.genre_code = g.code
+         order by revenue desc, country, genre limit 10",
+    ),
+];
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+#[derive(Debug, PartialEq, Record)]
+struct Customer {
+    #[key]
+    id: i64,
+    name: String,
+    country: String,
+    country_code: String,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+struct Summary {
+    name: String,
+    country: String,
+    invoices: i64,
+    revenue: Decimal,
+}
+
+fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let [sizes, warm, time, repeats] = &arguments[..] else {
+        return Err("usage: race SIZES WARM_SECONDS SECONDS REPEATS; benches/peers/run passes these".into());
+    };
+    let (warm, time) = (Duration::try_from_secs_f64(warm.parse()?)?, Duration::try_from_secs_f64(time.parse()?)?);
+    let repeats: usize = repeats.parse()?;
+
+    let mut startups = (1..repeats).map(|_| start().map(|(_, time)| time)).collect::<Result<Vec<_>>>()?;
+    let (Bench { cluster, runtime }, startup) = &start()?;
+    startups.push(*startup);
+    runtime.block_on(async {
+        workload::load_dimensions(cluster.grid()).await?;
+        for size in sizes.split(',') {
+            let meter = Meter { customers: size.parse()?, warm, time };
+            meter.print("startup", "three nodes at once", startups.clone(), None);
+            fill(cluster, &meter, repeats).await?;
+            reports(cluster.grid(), &meter).await?;
+            requests(cluster.grid(), &meter).await?;
+        }
+        Ok(())
+    })
+}
+
+/// A new cluster, and the milliseconds until a customer had been written to it and read back.
+fn start() -> Result<(Bench, f64)> {
+    let began = Instant::now();
+    let bench = Bench::start(NODES);
+    bench.run(workload::create(bench.grid(), true));
+    let customers = bench.run(bench.grid().cache::<Customer>("customers"));
+    bench.run(customers.put(&customer(1)));
+    assert_eq!(bench.run(customers.get(1)), Some(customer(1)));
+    Ok((bench, millis(began.elapsed())))
+}
+
+async fn fill(cluster: &LocalCluster, meter: &Meter, repeats: usize) -> Result<()> {
+    let (grid, mut loads) = (cluster.grid(), Vec::new());
+    for _ in 0..if meter.customers <= SMALL_CUSTOMERS_MAX { repeats } else { 1 } {
+        grid.drop_cache("invoices").await?;
+        grid.drop_cache("customers").await?;
+        workload::create(grid, true).await?;
+        let began = Instant::now();
+        workload::load(grid, 1..=meter.customers).await?;
+        loads.push(millis(began.elapsed()));
+        let rows = grid.untyped("customers").await?.len().await? + grid.untyped("invoices").await?.len().await?;
+        assert_eq!(rows as i64, meter.customers * (1 + INVOICES_EACH));
+    }
+    meter.print("load", "loader, with each invoice's customer checked", loads, None);
+    // The peers' nodes get as long to hand memory back.
+    tokio::time::sleep(Duration::from_millis(500)).await;
+    let resident =
+        (1..=NODES).map(|node| resident_mebibytes(cluster.pid(&format!("n{node}"))?)).sum::<Result<f64>>()?;
+    meter.print("memory", "as the nodes run", vec![resident], None);
+    Ok(())
+}
+
+fn resident_mebibytes(pid: u32) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).ok_or("a node has ended")?;
+    Ok(resident.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
+}
+
+async fn reports(grid: &Grid, meter: &Meter) -> Result<()> {
+    let top_ten = TopTen::open(grid, &bundled("top-customers")).await?;
+    let right = workload::top_customers(meter.customers, 10);
+    for (work, variant, approach) in [
+        ("broadcast", "the top-customers job", Approach::Broadcast),
+        ("partitions", "the top-customers job", Approach::Partitions),
+        ("pull", "a scan of all columns", Approach::PullRows),
+    ] {
+        meter.report(work, variant, async || top_ten.ask(approach).await.expect("the top ten"), &right).await;
+    }
+    let right = workload::star_report(meter.customers);
+    for (variant, query) in STAR_QUERIES {
+        meter.report("star_sql", variant, async || star(grid, query).await.expect("the report"), &right).await;
+    }
+    Ok(())
+}
+
+async fn star(grid: &Grid, query: &str) -> Result<Vec<StarLine>> {
+    let rows = grid.sql(query).fetch().await?;
+    rows.iter()
+        .map(|row| {
+            Ok(StarLine { country: row.get("country")?, genre: row.get("genre")?, revenue: row.get("revenue")? })
+        })
+        .collect()
+}
+
+async fn requests(grid: &Grid, meter: &Meter) -> Result<()> {
+    let (compute, job) = (grid.compute(["customers", "invoices"]), bundled("customer-summary").only_job());
+    let call = async |id| compute.affinity_call::<Summary>(id, &job, &()).await.expect("a summary");
+    meter.request("call", "the customer-summary job", call, |id, answer| assert_eq!(answer, summary(id))).await;
+
+    let customers = grid.cache::<Customer>("customers").await?;
+    let get = async |id| customers.get(id).await.expect("a get");
+    meter.request("get", "typed cache", get, |id, answer| assert_eq!(answer, Some(customer(id)))).await;
+
+    // Puts come last, since they change the answers.
+    let put = async |id| customers.put(&renamed(id)).await;
+    meter.request("put", "typed cache", put, |_, answer| answer.expect("a put")).await;
+    put(meter.customers).await?;
+    assert_eq!(get(meter.customers).await, Some(renamed(meter.customers)));
+    Ok(())
+}
+
+fn customer(id: i64) -> Customer {
+    let (country, country_code) = (workload::home_country(id).into(), workload::country(id).0.into());
+    Customer { id, name: format!("Customer-{id}"), country, country_code }
+}
+
+fn renamed(id: i64) -> Customer {
+    Customer { id, name: format!("Renamed-{id}"), country: "India".into(), country_code: "IN".into() }
+}
+
+fn summary(id: i64) -> Summary {
+    let Customer { name, country, .. } = customer(id);
+    let revenue: i64 = (1..=INVOICES_EACH).map(|seq| workload::invoice_total(id, seq)).sum();
+    Summary { name, country, invoices: INVOICES_EACH, revenue: revenue.into() }
+}
