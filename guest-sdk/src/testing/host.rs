@@ -138,6 +138,24 @@ impl Surroundings for Replicated {
         Ok(self.0[&group.id].clone())
     }
 
+    #[cfg(feature = "sql")]
+    fn sql(
+        &self,
+        text: &str,
+        params: &[Value],
+        tables: &mut dyn FnMut(&str) -> wasmgrid_model::Result<Table>,
+    ) -> wasmgrid_model::Result<(Vec<String>, Vec<Batch>)> {
+        use wasmgrid_store::{LocalQuery, LocalTable};
+
+        let tables = &mut |name: &str| {
+            tables(name).map(|Table { cache, snapshots, affinity }| LocalTable { cache, snapshots, affinity })
+        };
+        let (memory_bytes, result_bytes_max) = (u64::MAX, usize::MAX);
+        let query = LocalQuery { text, params, tables, stop: &|| Ok(()), memory_bytes, result_bytes_max };
+        wasmgrid_sql::run_local(&wasmgrid_model::Memory::unlimited(), query)
+    }
+
+    #[cfg(not(feature = "sql"))]
     fn sql(
         &self,
         _: &str,

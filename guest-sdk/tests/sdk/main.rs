@@ -2,6 +2,8 @@
 
 mod jobs;
 mod reading;
+#[cfg(feature = "sql")]
+mod sql;
 mod writing;
 
 use wasmgrid_sdk::testing::Grid;
