@@ -1,0 +1,103 @@
+//! Every kind of request under every role.
+
+use wasmgrid_client::{Batch, CacheSpec, Role};
+use wasmgrid_model::{CacheId, GroupId, NodeId, PartitionId, WriteId};
+use wasmgrid_net::message::*;
+use wasmgrid_net::{Lane, Target};
+
+use super::*;
+
+/// Each request with the least role that may send it. They name nothing that exists, so those allowed do no harm.
+fn requests() -> Vec<(Role, Request)> {
+    let (cache, group, node, id) = (CacheId(999), GroupId(999), NodeId(999), CallId(999));
+    let (at, write) = (PartitionId::new(group, 0), || WriteId::Auto { caller: 1, stamp: 1 });
+    let (joining, room) = (|| Joining { at, epoch: 1, node }, Room { memory_bytes: 0, disk_bytes: 0 });
+    let (module, none) = (ModuleHash([9; 32]), String::new);
+    let call = || JobCall { id, module, job: none(), group, args: none(), timeout_micros: 1000, memory_bytes: 1 << 20 };
+    let jobs = |write: &dyn Fn() -> Option<WriteId>| {
+        [
+            JobRequest::Run { call: call(), partition: 0, key: None, write: write(), finish: false },
+            JobRequest::Cover { call: call(), partitions: vec![0], each: true, write: write(), reduce: false },
+            JobRequest::Coordinate { call: call(), each: true, write: write(), list_nodes: false },
+        ]
+        .map(Request::from)
+    };
+    let terms =
+        || SqlTerms { id, parameters: Vec::new(), memory_bytes: 1 << 20, nodes: Vec::new(), replicated: Vec::new() };
+    let task = || SqlTask { query: id, stage: 0, task: 0 };
+    let query = SqlQuery {
+        text: none(),
+        parameters: Vec::new(),
+        timeout_micros: 1000,
+        memory_bytes: 1 << 20,
+        assume_large: false,
+    };
+
+    let reader: [Request; 11] = [
+        DataRequest::Get { cache, columns: vec![0], keys: Batch::default() }.into(),
+        ScanRequest::Rows { caches: vec![(cache, vec![0])], partitions: vec![0] }.into(),
+        ScanRequest::Len { cache, partitions: vec![0] }.into(),
+        ScanRequest::Verify { child: cache, column: 0, parent: cache, partitions: vec![0] }.into(),
+        AdminRequest::Map { known: 0 }.into(),
+        AdminRequest::Report.into(),
+        AdminRequest::Copies(None).into(),
+        JobRequest::Describe(module).into(),
+        JobRequest::Module(Vec::new()).into(),
+        JobRequest::List.into(),
+        SqlRequest::Query(query).into(),
+    ];
+    let writer: [Request; 2] =
+        [DataRequest::Write { id: write(), changes: Vec::new() }.into(), JobRequest::Cancel(id).into()];
+    let admin = [
+        AdminRequest::Init,
+        AdminRequest::CreateCache(CacheSpec::default()),
+        AdminRequest::DropCache(cache),
+        AdminRequest::AlterCache(cache, Alteration::AddIndex(none())),
+        AdminRequest::Recover(group),
+        AdminRequest::RemoveNode(node),
+    ];
+    let peer: [Request; 16] = [
+        ScanRequest::Lacking { cache, values: Vec::new() }.into(),
+        SqlRequest::Join(terms()).into(),
+        SqlRequest::Task { key: task(), tasks: 1, plan: Vec::new() }.into(),
+        SqlRequest::Execute { key: task(), output: 0, head: SqlHead::Plain }.into(),
+        SqlRequest::Leaf { terms: terms(), plan: Vec::new(), partitions: Vec::new() }.into(),
+        SqlRequest::Work(id).into(),
+        PeerRequest::Hello.into(),
+        PeerRequest::Found.into(),
+        PeerRequest::Raft(none()).into(),
+        PeerRequest::Propose { command: none(), forward: false }.into(),
+        PeerRequest::Renew { node, room }.into(),
+        PeerRequest::Ping.into(),
+        PeerRequest::Replicate(Vec::new()).into(),
+        PeerRequest::Fetch(joining()).into(),
+        PeerRequest::Follow(joining(), 0).into(),
+        PeerRequest::CommitPoint(at).into(),
+    ];
+    let needing = |role| move |request| (role, request);
+    let mut all: Vec<_> = reader.into_iter().chain(jobs(&|| None)).map(needing(Role::Reader)).collect();
+    all.extend(writer.into_iter().chain(jobs(&|| Some(write()))).map(needing(Role::Writer)));
+    all.extend(admin.map(Request::from).map(needing(Role::Admin)));
+    all.extend(peer.map(needing(Role::Node)));
+    all
+}
+
+#[tokio::test]
+async fn each_role_may_send_its_requests_and_no_others() {
+    let cluster = TestCluster::start(1).await;
+    let notes = fill(&cluster.grid(), notes_config()).await;
+    for role in [Role::Reader, Role::Writer, Role::Admin, Role::Node] {
+        let grid = cluster.connect(role).await;
+        let map = grid.map();
+        let member = map.member_named("n1").unwrap();
+        for (needed, request) in requests() {
+            let what = format!("{request:?} as {role}");
+            let mut call = grid.pool().open(Target::member(member, map.index), request, Lane::Shared).await.unwrap();
+            let answer = tokio::time::timeout(PATIENCE, call.next()).await.expect(&what);
+            let refusals = [Role::Writer, Role::Admin, Role::Node].map(|higher| role.require(higher).err());
+            let for_its_role = answer.err().filter(|error| refusals.contains(&Some(error.clone())));
+            assert_eq!(for_its_role, role.require(needed).err(), "{what}");
+        }
+    }
+    assert_whole(&notes).await;
+}
