@@ -21,7 +21,7 @@ const ANSWER_TIME_MAX: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub(crate) struct Links {
-    queues: Mutex<BTreeMap<NodeId, mpsc::UnboundedSender<(Arc<Copy>, Append)>>>,
+    queues: Mutex<BTreeMap<NodeId, mpsc::UnboundedSender<Queued>>>,
     /// In the order of their tickets.
     unsynced: Mutex<VecDeque<(Ticket, AfterSync)>>,
     queued: Notify,
@@ -32,6 +32,7 @@ enum AfterSync {
     Acknowledge { last: Vec<Option<u64>>, reply: Reply },
 }
 
+type Queued = (Arc<Copy>, Append);
 /// Each append's copy and epoch.
 type Sent = Vec<(Arc<Copy>, u64)>;
 
@@ -48,7 +49,7 @@ impl Cluster {
     }
 
     /// Sends whatever has queued up as one message, without waiting for the answer to the last.
-    async fn run_link(self, node: NodeId, mut queue: mpsc::UnboundedReceiver<(Arc<Copy>, Append)>) {
+    async fn run_link(self, node: NodeId, mut queue: mpsc::UnboundedReceiver<Queued>) {
         while let Some(first) = queue.recv().await {
             let (mut sent, mut appends, mut bytes, mut next) = (Vec::new(), Vec::new(), 0, Some(first));
             while let Some((copy, append)) = next {

@@ -3,6 +3,7 @@
 mod admin;
 mod data;
 mod jobs;
+mod linger;
 mod metrics;
 mod node;
 mod roles;

@@ -1,6 +1,7 @@
 //! Checks each request's role, and hands it to the part that serves it.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use wasmgrid_client::Grid;
 use wasmgrid_cluster::Cluster;
@@ -9,6 +10,7 @@ use wasmgrid_net::message::{AdminRequest, AdminResponse, NodeReport, Request};
 use wasmgrid_net::{Handler, Reply};
 
 use crate::jobs::{Calls, Jobs};
+use crate::linger::Linger;
 use crate::metrics::Requests;
 use crate::sql::Sql;
 use crate::{admin, data, roles, scan};
@@ -28,6 +30,7 @@ pub(crate) struct Dispatcher {
     services: Services,
     jobs: Jobs,
     sql: Sql,
+    linger: Arc<Linger>,
     certificate_expires: i64,
     /// Counted only for a node that serves metrics.
     requests: Option<Requests>,
@@ -36,7 +39,12 @@ pub(crate) struct Dispatcher {
 impl Dispatcher {
     pub fn new(services: Services, certificate_expires: i64, requests: Option<Requests>) -> Result<Self> {
         let (jobs, sql) = (Jobs::new(services.clone())?, Sql::new(services.clone()));
-        Ok(Self { jobs, sql, services, certificate_expires, requests })
+        let linger = Arc::new(Linger::default());
+        // Polling would stop a simulated node's clock.
+        if services.folder.is_some() {
+            tokio::spawn(linger.clone().run());
+        }
+        Ok(Self { jobs, sql, linger, services, certificate_expires, requests })
     }
 
     pub fn report(&self) -> NodeReport {
@@ -62,6 +70,7 @@ impl Handler for Dispatcher {
         if let Err(error) = reply.role().require(roles::needed(&request)) {
             return reply.fail(error);
         }
+        self.linger.note(&request);
         match request {
             Request::Data(request) => data::serve(&self.services.cluster, request, reply),
             Request::Peer(request) => self.services.cluster.serve_peer(*request, reply),

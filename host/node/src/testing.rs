@@ -49,7 +49,7 @@ impl TestCluster {
             adjust(&mut config);
             cluster.add_node_with(config).await.unwrap();
         }
-        cluster.grid = Some(Grid::init(addresses, cluster.credentials(Role::Admin)).await.unwrap());
+        cluster.grid = Some(Grid::init(cluster.addresses(), cluster.credentials(Role::Admin)).await.unwrap());
         cluster
     }
 
