@@ -236,7 +236,7 @@ mod tests {
     impl StoreBuilder<Types, Storage, Machine> for Builder {
         async fn build(&self) -> Result<((), Storage, Machine), StorageError<Types>> {
             let storage = open(SimulatedDisk::new(1).mount(), true).await.unwrap();
-            Ok(((), storage.clone(), Machine::open(storage).await.unwrap()))
+            Ok(((), storage.clone(), Machine::open(storage).unwrap()))
         }
     }
 
