@@ -31,6 +31,9 @@ pub fn unwrap(error: DataFusionError) -> Error {
         DataFusionError::ArrowError(cause, _) => Error::job_failed(match &**cause {
             ArrowError::DivideByZero => "division by zero; guard the divisor with `nullif(x, 0)`".to_owned(),
             ArrowError::ArithmeticOverflow(message) => format!("arithmetic overflow: {message}"),
+            ArrowError::CastError(message) if message.contains("out of range") || message.contains("Overflowing") => {
+                format!("arithmetic overflow: {message}; cast the operands to a wider decimal, or to float")
+            }
             other => other.to_string(),
         }),
         other if other.message().contains("recursion limit reached") => {

@@ -32,3 +32,7 @@ mod table;
 pub use cluster::Engine;
 pub use local::run_local;
 pub use wasmgrid_store::{LocalQuery, LocalTable};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/sql.md")]
+struct Manual;

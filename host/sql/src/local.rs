@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use datafusion::catalog::TableProvider;
 use datafusion::common::ScalarValue;
-use datafusion::physical_planner::DefaultPhysicalPlanner;
+
 use futures::StreamExt;
 use tokio::time::{Instant, interval_at};
 use wasmgrid_model::{CacheDef, Error, Memory, Result};
@@ -22,7 +22,7 @@ use crate::parameters::{Parameters, scalar};
 use crate::parse::Mode;
 use crate::plans::{Plans, Source};
 use crate::scan::{FAMILY_ROWS, Sources};
-use crate::session::{self, Exec, SINGLE, THREADS};
+use crate::session::{self, Exec, THREADS};
 use crate::table::CacheTable;
 
 /// How often a query that is waiting for other threads asks whether to stop.
@@ -69,7 +69,7 @@ async fn prepare(query: &mut LocalQuery<'_>, parameters: &[ScalarValue]) -> Resu
     if logical.mode != Mode::Run {
         return Err(Error::refused("a job cannot run EXPLAIN; ask with `wasmgrid sql`"));
     }
-    let exec = session::physical(&DefaultPhysicalPlanner::default(), &logical.plan, &SINGLE).await.map_err(unwrap)?;
+    let exec = session::single_stream(&logical.plan).await.map_err(unwrap)?;
     let plan = Arc::new(Plan { output: Output::new(logical.names, &exec.schema()), exec, caches: logical.caches });
     if logical.reusable {
         PLANS.keep(source, plan.clone());

@@ -78,12 +78,21 @@ pub fn context(config: SessionConfig, environment: Arc<RuntimeEnv>) -> Arc<TaskC
     Arc::new(TaskContext::new(None, String::new(), config, scalar, higher, aggregate, window, environment))
 }
 
-/// The physical plan of an optimized logical one.
-pub async fn physical(planner: &DefaultPhysicalPlanner, plan: &LogicalPlan, state: &SessionState) -> Fused<Exec> {
-    // A join can turn one batch into endless others. Unless it pauses, no time limit or cancel can stop it.
-    let pause = |node: Exec| {
-        let joins = node.is::<HashJoinExec>() || node.is::<NestedLoopJoinExec>() || node.is::<CrossJoinExec>();
-        Ok(if joins { Transformed::yes(Arc::new(CooperativeExec::new(node)) as Exec) } else { Transformed::no(node) })
-    };
-    Ok(planner.create_physical_plan(plan, state).await?.transform_up(pause)?.data)
+/// The physical plan of an optimized logical one, as one stream.
+pub async fn single_stream(plan: &LogicalPlan) -> Fused<Exec> {
+    with_pauses(DefaultPhysicalPlanner::default().create_physical_plan(plan, &*SINGLE).await?)
+}
+
+/// Has each join pause now and then. One can turn a batch into endless others, which no limit or cancel would stop.
+pub fn with_pauses(plan: Exec) -> Fused<Exec> {
+    Ok(plan.transform_up(|node| Ok(pause(node)))?.data)
+}
+
+/// The node under a pause, if it is a join.
+pub fn pause(node: Exec) -> Transformed<Exec> {
+    if is_join(&node) { Transformed::yes(Arc::new(CooperativeExec::new(node))) } else { Transformed::no(node) }
+}
+
+pub fn is_join(node: &Exec) -> bool {
+    node.is::<HashJoinExec>() || node.is::<NestedLoopJoinExec>() || node.is::<CrossJoinExec>()
 }

@@ -2,9 +2,11 @@
 
 use std::sync::{Arc, LazyLock};
 
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DataFusionError, internal_err};
 use datafusion::execution::TaskContext;
 use datafusion::logical_expr::Expr;
+use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion_proto::bytes::{
     Serializeable, physical_plan_from_bytes_with_extension_codec, physical_plan_to_bytes_with_extension_codec,
 };
@@ -16,7 +18,7 @@ use super::leaf::LeafExec;
 use crate::error::Fused;
 use crate::plans::{Plans, Source};
 use crate::scan::ScanExec;
-use crate::session::{Exec, SINGLE};
+use crate::session::{self, Exec, SINGLE};
 
 #[derive(Debug)]
 pub struct Codec;
@@ -29,7 +31,16 @@ enum Node {
 
 /// A leaf's plan, as it travels.
 pub fn encode(plan: Exec) -> Fused<Vec<u8>> {
-    Ok(physical_plan_to_bytes_with_extension_codec(plan, &Codec)?.into())
+    Ok(physical_plan_to_bytes_with_extension_codec(without_pauses(plan)?, &Codec)?.into())
+}
+
+/// Protobuf nests only a hundred deep, so a plan's pauses are left for its receiver to put back.
+fn without_pauses(plan: Exec) -> Fused<Exec> {
+    let strip = |node: Exec| match node.downcast_ref::<CooperativeExec>() {
+        Some(pause) if session::is_join(pause.input()) => Ok(Transformed::yes(pause.input().clone())),
+        _ => Ok(Transformed::no(node)),
+    };
+    Ok(plan.transform_up(strip)?.data)
 }
 
 /// The plan that [`encode`] was given. It is shared, so only copies of it may be executed.
@@ -40,7 +51,7 @@ pub fn decode(bytes: &[u8]) -> Fused<Exec> {
     if let Some(plan) = DECODED.get(&source) {
         return Ok(plan);
     }
-    let plan = physical_plan_from_bytes_with_extension_codec(bytes, &FUNCTIONS, &Codec)?;
+    let plan = session::with_pauses(physical_plan_from_bytes_with_extension_codec(bytes, &FUNCTIONS, &Codec)?)?;
     DECODED.keep(source, plan.clone());
     Ok(plan)
 }

@@ -95,8 +95,8 @@ impl<'a> Run<'a> {
             let joins = others(share).into_iter().map(|node| join(share, node));
             (self.joins, _) = tokio::try_join!(try_join_all(joins), share.pins())?;
         }
-        execute_stream(self.exec.clone(), session::context(self.config.clone(), share.environment.clone()))
-            .map_err(unwrap)
+        let exec = stages::with_pauses(self.exec.clone()).map_err(unwrap)?;
+        execute_stream(exec, session::context(self.config.clone(), share.environment.clone())).map_err(unwrap)
     }
 
     /// Runs it for its figures alone.

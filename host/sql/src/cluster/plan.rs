@@ -98,7 +98,7 @@ impl Plan {
         };
         let (folded, joins) = fold(logical.plan, map)?;
         let planner = DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(Leaves)]);
-        let exec = session::physical(&planner, &folded, state).await?;
+        let exec = planner.create_physical_plan(&folded, state).await?;
         let rereads = recursive || parts::<LeafExec>(&exec).iter().filter(|leaf| leaf.group.is_some()).count() > 1;
         let output = Output::new(logical.names, &exec.schema());
         Ok(Self { exec, mode: logical.mode, output, joins, wide: widest.is_some(), rereads, caches: logical.caches })
@@ -208,7 +208,7 @@ impl ExtensionPlanner for Leaves {
         _: &PhysicalPlanningContext,
     ) -> Fused<Option<Exec>> {
         let Some(leaf) = node.as_any().downcast_ref::<Leaf>() else { return Ok(None) };
-        let plan = session::physical(&DefaultPhysicalPlanner::default(), &leaf.plan, &SINGLE).await?;
+        let plan = session::single_stream(&leaf.plan).await?;
         Ok(Some(Arc::new(LeafExec::new(leaf.number, leaf.group, plan, session.config().target_partitions()))))
     }
 }

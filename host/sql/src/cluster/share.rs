@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use datafusion::common::internal_datafusion_err;
 use datafusion::execution::runtime_env::RuntimeEnv;
@@ -23,7 +24,7 @@ use crate::budget::Budget;
 use crate::error::{Fused, wrap};
 use crate::parameters::{Parameters, scalar};
 use crate::scan::{ScanExec, Sources};
-use crate::session::Exec;
+use crate::session::{Exec, THREADS};
 
 type Pins = HashMap<PartitionId, Snapshot>;
 
@@ -95,7 +96,9 @@ impl Drop for Joined {
         self.ended.cancel();
         // The worker's tasks refer back to the share.
         let worker = self.worker.lock().take();
-        drop(worker);
+        if worker.is_some() {
+            THREADS.spawn(sweep(Arc::downgrade(&self.share)));
+        }
         if let Ok(mut pins) = self.pins.try_lock() {
             *pins = None;
         }
@@ -213,6 +216,19 @@ impl Share {
         let member =
             self.map.members.get(&node).ok_or_else(|| Error::transient("one of the query's nodes was removed"))?;
         Ok(Target::member(member, self.map.index))
+    }
+}
+
+/// A worker's cache leaves its tasks to crossbeam's collector, which an idle node would never run again.
+async fn sweep(share: Weak<Share>) {
+    const EVERY: Duration = Duration::from_millis(50);
+    const SWEEPS_MAX: usize = 1200;
+    for _ in 0..SWEEPS_MAX {
+        tokio::time::sleep(EVERY).await;
+        if share.strong_count() == 0 {
+            return;
+        }
+        crossbeam_epoch::pin().flush();
     }
 }
 

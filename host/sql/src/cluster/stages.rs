@@ -5,13 +5,15 @@ use std::sync::{Arc, LazyLock};
 use async_trait::async_trait;
 use datafusion::catalog::Session;
 use datafusion::common::internal_datafusion_err;
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::execution::context::QueryPlanner;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::prelude::SessionConfig;
 use datafusion_distributed::{
     DesiredTaskCountEvent, DesiredTaskCountEventResponse, DistributedConfig, DistributedExt, DistributedTaskContext,
-    RouteTasksEvent, RouteTasksEventResponse, SessionStateBuilderExt, Worker, WorkerQueryContext,
+    NetworkBoundaryExt, RouteTasksEvent, RouteTasksEventResponse, SessionStateBuilderExt, Worker,
+    WorkerPlanRewriteEvent, WorkerPlanRewriteEventResponse, WorkerQueryContext,
 };
 
 use super::channel::{Channels, url};
@@ -43,6 +45,7 @@ pub static CONFIG: LazyLock<SessionConfig> = LazyLock::new(|| {
         .with_distributed_option_extension(distributed)
         .with_distributed_user_codec(Codec)
         .with_distributed_channel_resolver(Channels)
+        .with_distributed_worker_plan_rewrite_handler(pause_task)
 });
 
 /// Does nothing but cut plans.
@@ -66,6 +69,15 @@ pub async fn cut(plan: Exec, share: &Arc<Share>) -> Fused<(Exec, SessionConfig)>
     Ok((staged, state.config().clone()))
 }
 
+/// Has the joins that the coordinator runs itself pause. Each worker does the same for its task's.
+pub fn with_pauses(plan: Exec) -> Fused<Exec> {
+    let own = |node: Exec| {
+        let next = if node.is_network_boundary() { TreeNodeRecursion::Jump } else { TreeNodeRecursion::Continue };
+        Ok(Transformed::new(node, false, next))
+    };
+    Ok(plan.transform_down_up(own, |node| Ok(session::pause(node)))?.data)
+}
+
 /// A worker for one query's tasks on this node.
 pub fn worker(share: Arc<Share>) -> Worker {
     let environment = share.environment.clone();
@@ -80,6 +92,10 @@ pub fn worker(share: Arc<Share>) -> Worker {
         std::future::ready(state)
     };
     Worker::from_session_builder(session).with_runtime_env(environment)
+}
+
+fn pause_task(event: WorkerPlanRewriteEvent<'_>) -> Fused<WorkerPlanRewriteEventResponse> {
+    session::with_pauses(event.plan).map(WorkerPlanRewriteEventResponse::new)
 }
 
 fn every_node(event: DesiredTaskCountEvent<'_>) -> Option<Fused<DesiredTaskCountEventResponse>> {

@@ -86,6 +86,17 @@ impl Guard {
         Expr::ScalarFunction(ScalarFunction::new_udf(self.function(), arguments))
     }
 
+    /// An operator's call. `a + b + c` becomes one call, as a plan that nests too deep cannot travel.
+    pub fn chain(self, left: Expr, right: Expr) -> Expr {
+        let function = self.function();
+        let mut operands = match left {
+            Expr::ScalarFunction(call) if call.func == function => call.args,
+            left => vec![left],
+        };
+        operands.push(right);
+        Expr::ScalarFunction(ScalarFunction::new_udf(function, operands))
+    }
+
     fn function(self) -> Arc<ScalarUDF> {
         let name = match &self {
             Self::Operator(operator) => format!("{PREFIX}{operator}"),
@@ -109,8 +120,9 @@ impl ScalarUDFImpl for Checked {
     /// The name of what it stands in for, since the plan above knows a column by it.
     fn schema_name(&self, arguments: &[Expr]) -> Fused<String> {
         Ok(match (&self.guard, arguments) {
-            (Guard::Operator(operator), [left, right]) => {
-                format!("{} {operator} {}", left.schema_name(), right.schema_name())
+            (Guard::Operator(operator), _) => {
+                let operands: Vec<String> = arguments.iter().map(|operand| operand.schema_name().to_string()).collect();
+                operands.join(&format!(" {operator} "))
             }
             (Guard::Text(function), _) => function.schema_name(arguments)?,
             (Guard::Negative, [number]) => format!("(- {})", number.schema_name()),
@@ -140,13 +152,11 @@ impl ScalarUDFImpl for Checked {
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Fused<ColumnarValue> {
         match (&self.guard, &call.args[..]) {
-            (Guard::Operator(operator), [left, right]) => {
-                match operator {
-                    Operator::StringConcat => check_text("||", &call.args)?,
-                    Operator::Divide | Operator::Modulo => check_divisor(&call.args)?,
-                    _ => {}
+            (Guard::Operator(operator), [first, others @ ..]) => {
+                if *operator == Operator::StringConcat {
+                    check_text("||", &call.args)?;
                 }
-                operate(left, *operator, right, call.number_rows)
+                others.iter().try_fold(first.clone(), |left, right| operate(&left, *operator, right, call.number_rows))
             }
             (Guard::Negative, [ColumnarValue::Array(numbers)]) => Ok(ColumnarValue::Array(neg(numbers)?)),
             (Guard::Negative, [ColumnarValue::Scalar(number)]) => {
@@ -170,6 +180,9 @@ impl ScalarUDFImpl for Checked {
 
 /// DataFusion's own operator, with the switch that its planner cannot set and its protobuf drops.
 fn operate(left: &ColumnarValue, operator: Operator, right: &ColumnarValue, rows: usize) -> Fused<ColumnarValue> {
+    if matches!(operator, Operator::Divide | Operator::Modulo) {
+        check_divisor(&[left.clone(), right.clone()])?;
+    }
     let (mut fields, mut arrays) = (Vec::new(), Vec::new());
     let mut operand = |value: &ColumnarValue| -> Arc<dyn PhysicalExpr> {
         match value {

@@ -155,7 +155,7 @@ fn guard(mut expr: Expr, schema: &DFSchema) -> Fused<Transformed<Expr>> {
         _ => None,
     };
     Ok(match (guard, expr) {
-        (Some(guard), Expr::BinaryExpr(it)) => Transformed::yes(guard.call(vec![*it.left, *it.right])),
+        (Some(guard), Expr::BinaryExpr(it)) => Transformed::yes(guard.chain(*it.left, *it.right)),
         (Some(guard), Expr::Negative(number)) => Transformed::yes(guard.call(vec![*number])),
         (Some(guard), Expr::ScalarFunction(ScalarFunction { args, .. })) => Transformed::yes(guard.call(args)),
         (_, expr) => Transformed::no(expr),
