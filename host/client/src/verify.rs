@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
-use wasmgrid_model::{CacheDef, Error, PartitionId, Result};
+use wasmgrid_model::{CacheDef, ClusterMap, Error, PartitionId, Result};
 use wasmgrid_net::Lane;
 use wasmgrid_net::message::{Response, ScanRequest, ScanResponse, unexpected};
 use wasmgrid_record::Value;
@@ -70,10 +70,12 @@ impl Grid {
     /// Checks that for each row of `child`, `parent` has a row whose affinity key is the child's value in `column`,
     /// and that the two are placed together. It runs where the rows are, and only faults come back.
     pub async fn verify(&self, child: &str, column: &str, parent: &str) -> Result<Verification> {
-        // The newest map, since a column may have been added or a cache made again.
-        let map = self.refresh().await?;
-        let (child, parent) = (map.cache_named(child)?.clone(), map.cache_named(parent)?.clone());
-        let column = child.schema.position(column)?;
+        let find = |map: &ClusterMap| {
+            let child = map.cache_named(child)?.clone();
+            let (column, partitions) = (child.schema.position(column)?, map.group(child.group)?.partition_count());
+            Ok((child, column, map.cache_named(parent)?.clone(), partitions))
+        };
+        let (child, column, parent, partitions) = self.resolve(find).await?;
         let (own, theirs) = (child.schema.column(column), parent.schema.affinity_column());
         if own.ty != theirs.ty {
             return Err(Error::refused(format!(
@@ -81,7 +83,7 @@ impl Grid {
                 own.name, child.name, own.ty, parent.name, theirs.name, theirs.ty
             )));
         }
-        let (group, partitions) = (child.group, 0..map.group(child.group)?.partition_count());
+        let (group, partitions) = (child.group, 0..partitions);
         let ask = move |attempt: Attempt, partitions: Vec<u32>| {
             let request =
                 ScanRequest::Verify { child: child.id, column, parent: parent.id, partitions: partitions.clone() };
