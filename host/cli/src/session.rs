@@ -20,7 +20,7 @@ pub struct Session {
     /// A .pem file made by `wasmgrid certs`
     #[arg(long, global = true, env = "WASMGRID_CREDENTIALS", value_name = "FILE")]
     pub credentials: Option<PathBuf>,
-    /// How to print rows
+    /// How to print rows; json is one object a line
     #[arg(long, global = true, value_enum, default_value_t)]
     pub format: Format,
     #[arg(skip)]

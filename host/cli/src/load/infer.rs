@@ -21,6 +21,8 @@ pub struct Inferred {
     pub column: ColumnDef,
     /// If it is text although most of its cells are not: the line and the cell that made it so.
     pub spoiler: Option<(u64, String)>,
+    /// Whether that cell is the last, and a word below numbers or dates, as `Total` is.
+    pub ends_in_label: bool,
 }
 
 /// The types that a column's cells so far still allow.
@@ -34,6 +36,7 @@ struct Survey {
     typed_cells: u64,
     text_cells: u64,
     spoiler: Option<(u64, String)>,
+    ends_in_label: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -82,6 +85,7 @@ impl Survey {
             typed_cells: 0,
             text_cells: 0,
             spoiler: None,
+            ends_in_label: false,
         }
     }
 
@@ -96,10 +100,12 @@ impl Survey {
         let moments = [0, 1].map(|at| Some(self.moments[at]? | Moment::read(text, Side::BOTH[at])?.has_time));
         if boolean.is_none() && numbers.iter().all(Option::is_none) && moments == [None, None] {
             self.text_cells += 1;
+            self.ends_in_label = self.text_cells == 1 && !text.contains(|c: char| c.is_ascii_digit());
             self.spoiler.get_or_insert_with(|| (line(), ValueRef::Text(text).quoted()));
             return;
         }
         self.typed_cells += 1;
+        self.ends_in_label = false;
         (self.boolean, self.numbers, self.moments) = (boolean.map(|sure| sure || !is_word(&"no")), numbers, moments);
     }
 
@@ -115,7 +121,8 @@ impl Survey {
             Kind::Unsupported(_) => Type::Text,
         };
         let surprising = self.typed_cells >= self.text_cells && !matches!(field.kind, Kind::Typed(_));
-        Inferred { column: ColumnDef::new(field.name.trim(), ty), spoiler: self.spoiler.filter(|_| surprising) }
+        let spoiler = self.spoiler.filter(|_| surprising);
+        Inferred { column: ColumnDef::new(field.name.trim(), ty), spoiler, ends_in_label: self.ends_in_label }
     }
 
     /// The type, with numbers read on the first so many sides. If both are left, the check reports any doubt.

@@ -45,6 +45,14 @@ fn choose_columns(input: &Input, spec: &mut CacheSpec, map: &ClusterMap, options
             inferred.column.ty = parent.schema.affinity_column().ty;
         } else if let Some((line, cell)) = &inferred.spoiler {
             let name = &inferred.column.name;
+            if inferred.ends_in_label && spec.key.iter().any(|key| is_it(key)) {
+                anyhow::bail!(
+                    "line {line} of {} looks like a row of totals, with {cell} in the key column `{name}`; remove it, \
+                     or pass --columns '{}'",
+                    input.name,
+                    inferred.column
+                );
+            }
             remarks
                 .push(format!("`{name}` is text because line {line} has {cell}; --columns or --null can change that."));
         }

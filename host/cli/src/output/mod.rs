@@ -20,12 +20,9 @@ const BUFFER_BYTES: usize = 64 << 10;
 /// How rows are printed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
-    /// Aligned columns, for people
     #[default]
     Table,
-    /// One object a line
     Json,
-    /// A header, then one record a row
     Csv,
 }
 

@@ -136,7 +136,7 @@ impl Cells {
         let wanted = match self.column.ty {
             Type::Int => "a whole number of at most 64 bits",
             Type::Float => "a number that a float can hold",
-            Type::Decimal { .. } => "a number of at most 38 digits",
+            Type::Decimal { .. } => "a number such as -1234.50, of at most 38 digits",
             Type::Date => "a date with a four-digit year and no time, such as 2024-03-25",
             Type::Timestamp => {
                 "a time with a four-digit year, to the microsecond at most, such as 2024-03-25T09:30:00Z"

@@ -13,6 +13,9 @@ use wasmgrid_record::{Column, Type, ValueRef};
 use super::text::Text;
 use crate::load::chunk::{CHUNK_BYTES, CHUNK_CELLS, Chunk, Field, Kind, nulls};
 
+/// How much of the text before a syntax error its message shows.
+const NEAR_BYTES: usize = 20;
+
 /// One object's members, in order, repeats included. Values are left as written, so no number passes through a float.
 pub struct Members<'a>(pub Vec<(Str<'a>, &'a RawValue)>);
 
@@ -116,7 +119,10 @@ impl Json {
             if !error.is_eof() && !at_end {
                 // serde_json's column 0 is the break that ends the line before.
                 let lines_in = error.line().saturating_sub(1 + usize::from(error.column() == 0));
-                return Err((line + lines_in as u64, format!("this is not valid JSON: {}", cause(&error))));
+                let text = self.text.rest().split('\n').nth(lines_in).unwrap_or_default();
+                let near = ValueRef::Text(&text[text.floor_char_boundary(error.column().saturating_sub(NEAR_BYTES))..]);
+                let fault = format!("this is not valid JSON: {}, near {}", cause(&error), near.quoted());
+                return Err((line + lines_in as u64, fault));
             }
             if !self.text.fill()? {
                 return Err((line, "the object is never closed; is the file truncated?".into()));

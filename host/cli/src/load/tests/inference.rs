@@ -55,6 +55,12 @@ fn the_key_is_found_as_the_header_spells_it() {
 }
 
 #[test]
+fn a_row_of_totals_is_not_taken_for_data() {
+    assert_refused(load("t.csv", "id,n\n1,2\n2,3\nTotal,5", "", ""), &["line 4", "--columns 'id text'"]);
+    assert_eq!(load("t.csv", "id,n\n1,2\n2,3\n03,5", "", "").unwrap().rows.len(), 3);
+}
+
+#[test]
 fn doubts_and_repeats_are_refused_here_too() {
     assert_refused(load("t.csv", "id,day\n1,03/04/2024", "", ""), &["`day`", "--date-order"]);
     assert_refused(load("t.csv", "id,a,A\n1,2,3", "", ""), &["`a` is there twice"]);

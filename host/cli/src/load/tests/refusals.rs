@@ -47,6 +47,7 @@ fn a_bad_file_is_named() {
         ("t.csv.gz", &whole[..whole.len() - 3], &["truncated"]),
         ("t.jsonl", b"\n", &["empty"]),
         ("t.jsonl", b"{\"id\":1}\n{\"id\":2,}\n", &["line 2", "not valid JSON"]),
+        ("t.jsonl", b"{\"id\":1,\"total\":NaN}", &["line 1", "total\\\":NaN"]),
         ("t.jsonl", b"{\"id\":1}\n{\"id\":2,", &["line 2", "truncated"]),
         ("t.jsonl", b"{\"id\":1}\n7", &["line 2", "expected a JSON object"]),
         ("t.jsonl", b"{\"id\":1}\n{\"name\":\"a\"}", &["line 2, column `id`"]),
