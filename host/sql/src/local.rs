@@ -40,17 +40,18 @@ struct Plan {
 ///
 /// It blocks, so call it from no async task.
 pub fn run_local(memory: &Memory, mut query: LocalQuery<'_>) -> Result<(Vec<String>, Vec<Batch>)> {
-    let run = async {
+    let run = || {
         let parameters = query.params.iter().map(|value| scalar(value.as_ref())).collect::<Result<Parameters>>()?;
-        let (plan, tables) = prepare(&mut query, &parameters).await?;
-        let batches = execute(&plan, Sources { tables, parameters, rows_read: Arc::default() }, memory, &query).await?;
-        Ok((plan.output.names.clone(), batches))
+        // Outside the runtime, since a job may itself block to pin a table.
+        let (plan, tables) = prepare(&mut query, &parameters)?;
+        let sources = Sources { tables, parameters, rows_read: Arc::default() };
+        Ok((plan.output.names.clone(), THREADS.handle().block_on(execute(&plan, sources, memory, &query))?))
     };
-    catch_unwind(AssertUnwindSafe(|| THREADS.handle().block_on(run))).unwrap_or_else(|payload| Err(panicked(payload)))
+    catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|payload| Err(panicked(payload)))
 }
 
 /// The plan and its tables. A plan that was kept is used only if the job may read the very same caches.
-async fn prepare(query: &mut LocalQuery<'_>, parameters: &[ScalarValue]) -> Result<(Arc<Plan>, Vec<LocalTable>)> {
+fn prepare(query: &mut LocalQuery<'_>, parameters: &[ScalarValue]) -> Result<(Arc<Plan>, Vec<LocalTable>)> {
     let source = Source::new(query.text, parameters);
     if let Some(plan) = PLANS.get(&source) {
         let open = |cache: &Arc<CacheDef>| (query.tables)(&cache.name.to_ascii_lowercase());
@@ -69,7 +70,7 @@ async fn prepare(query: &mut LocalQuery<'_>, parameters: &[ScalarValue]) -> Resu
     if logical.mode != Mode::Run {
         return Err(Error::refused("a job cannot run EXPLAIN; ask with `wasmgrid sql`"));
     }
-    let exec = session::single_stream(&logical.plan).await.map_err(unwrap)?;
+    let exec = THREADS.handle().block_on(session::single_stream(&logical.plan)).map_err(unwrap)?;
     let plan = Arc::new(Plan { output: Output::new(logical.names, &exec.schema()), exec, caches: logical.caches });
     if logical.reusable {
         PLANS.keep(source, plan.clone());

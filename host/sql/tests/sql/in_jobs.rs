@@ -37,7 +37,9 @@ impl Job {
     }
 
     fn sql(&self, text: &str, params: &[Value]) -> Result<Vec<String>> {
-        let tables = &mut |name: &str| match name {
+        // A node waits on its own runtime for the snapshot of a replicated cache.
+        let node = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let tables = &mut |name: &str| match node.block_on(async { name }) {
             "lines" => Ok(LocalTable {
                 cache: self.cache.clone(),
                 snapshots: vec![self.snapshot.clone()],
