@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::panic::catch_unwind;
 use std::time::Duration;
 
+use crate::journal;
 use crate::network::{Host, Weather, links_between, links_from};
 use crate::process::Outcome;
 use crate::sim::{CLIENTS, Sim, name};
@@ -51,7 +52,7 @@ fn random_faults_break_no_promise() {
 /// Returns how many answers it checked.
 fn run(seed: u64) -> usize {
     let mut sim = Sim::new(seed, [3, 3, 3, 4, 5][seed as usize % 5]);
-    let mut traffic = Traffic::start(&mut sim, seed % JOBS_EVERY == 0);
+    let mut traffic = Traffic::start(&mut sim, seed.is_multiple_of(JOBS_EVERY));
     let mut storm = Storm { sim, cures: BTreeMap::new(), faults: 0, removal: None, vandalised: false };
     storm.rage();
     let Storm { mut sim, removal, vandalised, .. } = storm;
@@ -68,12 +69,27 @@ fn run(seed: u64) -> usize {
     sim.settle();
     traffic.check_at_rest(&mut sim, &lost);
     check(&traffic);
+    check_copies_agree(&mut sim);
+    assert!(vandalised || !journal::text().contains("copied again"), "a crash passed for damage");
     traffic.history.answers()
 }
 
 fn check(traffic: &Traffic) {
     if let Some(violation) = traffic.history.violation() {
         panic!("{violation}");
+    }
+}
+
+fn check_copies_agree(sim: &mut Sim) {
+    // Backups hear of the last commit a moment later.
+    sim.pass(Duration::from_millis(300));
+    let copies = sim.run(|grid| async move { grid.copies(None).await }).unwrap();
+    let (map, mut seen) = (sim.grid(CLIENTS[0]).map(), BTreeMap::new());
+    for (node, copy) in copies.iter().flat_map(|(node, copies)| copies.iter().map(move |copy| (node, copy))) {
+        if map.assignment(copy.at).is_ok_and(|owners| owners.in_sync.contains(node)) {
+            let held = (copy.last, &copy.rows);
+            assert_eq!(*seen.entry(copy.at).or_insert(held), held, "the copies of {} differ", map.describe(copy.at));
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use wasmgrid_client::Alteration;
 use wasmgrid_model::{CacheSpec, ChangeKind, ErrorKind};
 
 use crate::network::{links_between, links_from};
@@ -199,6 +200,21 @@ fn a_planned_restart_makes_no_request_wait_for_a_failover() {
         sim.start(node);
         sim.settle();
     }
+}
+
+#[test]
+fn a_node_catches_up_and_restarts_from_a_snapshot_of_the_map() {
+    let (mut sim, table) = cluster();
+    sim.crash(3);
+    // More changes than Raft keeps in its log.
+    for change in [Alteration::AddIndex, Alteration::DropIndex].repeat(330) {
+        sim.run(|grid| async move { grid.alter_cache("numbers", change("value".into())).await }).unwrap();
+    }
+    sim.start(3);
+    sim.settle();
+    sim.nodes().into_iter().for_each(|node| sim.crash(node));
+    [3, 2].into_iter().for_each(|node| sim.start(node));
+    assert_eq!(sim.get(&table, 1), Ok(Some(10)));
 }
 
 #[test]

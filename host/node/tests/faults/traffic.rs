@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
-use wasmgrid_client::{Grid, Module};
+use wasmgrid_client::{Alteration, Grid, Module};
 use wasmgrid_model::{CacheSpec, ChangeKind, ColumnDef, Error, ErrorKind, Result};
+use wasmgrid_record::Type;
 
 use crate::history::{History, Key, Op};
 use crate::journal;
@@ -49,6 +50,8 @@ enum Part {
     Counter(Key),
     /// Sums all counters, by a broadcast.
     Totaller,
+    /// Creates, widens, fills and drops a cache beside `durable`, so that logs and checkpoints span such changes.
+    Designer,
 }
 
 /// One request at a time, with pauses.
@@ -66,7 +69,7 @@ impl Traffic {
     pub fn start(sim: &mut Sim, with_jobs: bool) -> Self {
         create_caches(sim);
         let mut traffic = Self { history: History::default(), stop: CancellationToken::new(), callers: Vec::new() };
-        let mut parts = vec![Part::Clerk, Part::Teller, Part::Auditor];
+        let mut parts = vec![Part::Designer, Part::Clerk, Part::Teller, Part::Auditor];
         for (cache, keys) in REGISTERS {
             parts.push(Part::Scanner(cache, keys));
             parts.extend((0..keys).flat_map(|id| [Part::Reader((cache, id)), Part::Writer((cache, id))]));
@@ -163,6 +166,7 @@ impl Part {
     fn cache(self) -> &'static str {
         match self {
             Self::Reader((cache, _)) | Self::Writer((cache, _)) | Self::Scanner(cache, _) => cache,
+            Self::Designer => "durable",
             Self::Clerk => "accounts",
             Self::Teller | Self::Auditor | Self::Mover => "balances",
             Self::Counter(_) | Self::Totaller => "counters",
@@ -175,7 +179,7 @@ impl Caller {
         Duration::from_millis(self.random.u64(match self.part {
             Part::Reader(_) | Part::Teller => ..700,
             Part::Writer(_) | Part::Clerk | Part::Mover | Part::Counter(_) => ..900,
-            Part::Scanner(..) | Part::Auditor | Part::Totaller => ..3000,
+            Part::Scanner(..) | Part::Auditor | Part::Totaller | Part::Designer => ..3000,
         }))
     }
 
@@ -197,6 +201,13 @@ impl Caller {
             }
             Part::Teller => table.write(ChangeKind::Delete, &[[account, 0], [account, 1]]).await.map(drop),
             Part::Auditor => audit(table).await.map(drop),
+            Part::Designer => {
+                let outcome = if making { redesign(grid).await } else { grid.drop_cache("scratch").await };
+                outcome.or_else(|error| match error.kind() {
+                    ErrorKind::NotFound | ErrorKind::AlreadyExists => Ok(()),
+                    _ => Err(error),
+                })
+            }
             Part::Mover => compute.affinity_run(account, &module.job("transfer"), &()).await,
             Part::Counter(key) => {
                 let called = history.moment();
@@ -254,6 +265,14 @@ async fn scan_registers(table: &Table, history: &History, cache: &'static str, k
         history.answered((cache, id), called, Op::Read(rows.iter().find(|row| row[0] == id).map(|row| row[1])));
     }
     Ok(())
+}
+
+async fn redesign(grid: &Grid) -> Result<()> {
+    let (colocate_with, affinity) = (Some("durable".into()), Some("id".into()));
+    let spec = CacheSpec { colocate_with, affinity, allow_orphans: true, partitions: None, ..spec("scratch") };
+    Table(grid.create_untyped(&spec).await?).write(ChangeKind::Put, &[[1, 1]]).await?;
+    grid.alter_cache("scratch", Alteration::AddColumn(ColumnDef::new("more", Type::Int))).await?;
+    Table::open(grid, "scratch").await?.write(ChangeKind::Put, &[[1, 1, 1]]).await.map(drop)
 }
 
 async fn audit(balances: &Table) -> Result<Vec<Vec<i64>>> {
