@@ -23,7 +23,8 @@ const IDLE_TIME_MAX_MS: u32 = 10_000;
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
 /// Ten of these, which quinn sends in one system call, must fit a UDP datagram. Smaller paths are found by probing.
 const PACKET_BYTES_MAX: u16 = 6000;
-const LANES_MAX: u32 = 4096;
+/// quinn sets memory aside for every lane that it allows, so a connection starts with few and gets more as it uses them.
+pub(crate) const LANES_AT_FIRST: u32 = 16;
 const LANE_WINDOW_BYTES: u32 = 1 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 4 << 20;
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
@@ -218,7 +219,7 @@ fn configs(
     tls.send_tls13_tickets = 0;
     let mut server = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
     let mut serving = transport();
-    serving.receive_window(CONNECTION_WINDOW_BYTES.into()).max_concurrent_bidi_streams(LANES_MAX.into());
+    serving.receive_window(CONNECTION_WINDOW_BYTES.into()).max_concurrent_bidi_streams(LANES_AT_FIRST.into());
     server.transport_config(Arc::new(serving));
     Ok((client, server))
 }

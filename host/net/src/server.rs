@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use quinn::{Connection, RecvStream, SendStream};
+use quinn::{Connection, Incoming, RecvStream, SendStream};
 use rustls::pki_types::CertificateDer;
 use tokio::sync::{Notify, Semaphore, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
 use wasmgrid_model::{ClusterMap, Error, Memory, NodeId, Reservation, Result};
 
+use crate::endpoint::LANES_AT_FIRST;
 use crate::frame::{Broken, Encode, FrameReader, Header, Kind, decode, encode};
 use crate::link::Answer;
 use crate::message::{Request, Response};
@@ -20,6 +21,7 @@ use crate::outbox::Outbox;
 use crate::{Call, Endpoint, Role, credentials};
 
 const CONNECTIONS_MAX: usize = 10_000;
+const LANES_MAX: u32 = 4096;
 /// Past this many unanswered calls, a lane is not read until some finish.
 const LANE_CALLS_MAX: usize = 4096;
 /// A larger request counts against the node's memory until it is answered.
@@ -78,17 +80,23 @@ impl Server {
                 incoming.refuse();
                 continue;
             }
-            let (server, endpoint) = (server.clone(), endpoint.clone());
-            tokio::spawn(async move {
-                let Ok(connection) = incoming.await else { return };
-                let Some(role) = role_of(&connection) else { return };
-                if role == Role::Node {
-                    endpoint.count(&connection);
-                }
-                while let Ok((sending, receiving)) = connection.accept_bi().await {
-                    tokio::spawn(server.clone().serve_lane(role, endpoint.long_calls.clone(), sending, receiving));
-                }
-            });
+            tokio::spawn(server.clone().serve_connection(endpoint.clone(), incoming));
+        }
+    }
+
+    async fn serve_connection(self: Arc<Self>, endpoint: Endpoint, incoming: Incoming) {
+        let Ok(connection) = incoming.await else { return };
+        let Some(role) = role_of(&connection) else { return };
+        if role == Role::Node {
+            endpoint.count(&connection);
+        }
+        let (lanes, mut allowed) = (TaskTracker::new(), LANES_AT_FIRST);
+        while let Ok((sending, receiving)) = connection.accept_bi().await {
+            lanes.spawn(self.clone().serve_lane(role, endpoint.long_calls.clone(), sending, receiving));
+            if lanes.len() as u32 > allowed / 2 && allowed < LANES_MAX {
+                allowed *= 2;
+                connection.set_max_concurrent_bi_streams(allowed.into());
+            }
         }
     }
 

@@ -112,6 +112,21 @@ async fn dropping_a_call_cancels_it_on_either_lane() {
 }
 
 #[tokio::test]
+async fn a_connection_gets_more_lanes_as_it_uses_them() {
+    let mut fixture = Fixture::start();
+    let (pool, mut open) = (fixture.pool(), Vec::new());
+    for _ in 0..300 {
+        let call = pool.open(fixture.target(), AdminRequest::Report, Lane::Own);
+        let call = tokio::time::timeout(Duration::from_secs(20), call).await.unwrap().unwrap();
+        open.push((call, fixture.replies.recv().await.unwrap()));
+    }
+    for (mut call, reply) in open {
+        reply.finish(Ok(Response::Done));
+        assert!(matches!(call.next().await, Ok(Some(Response::Done))));
+    }
+}
+
+#[tokio::test]
 async fn an_abandoned_answer_is_an_error_and_not_an_end() {
     let mut fixture = Fixture::start();
     let mut call = fixture.pool().open(fixture.target(), AdminRequest::Report, Lane::Own).await.unwrap();
