@@ -1,0 +1,56 @@
+//! What a node's process takes of the machine, as Linux reports it.
+
+use std::fs;
+use std::time::Duration;
+
+/// A running process.
+#[derive(Clone, Copy)]
+pub struct Process(pub u32);
+
+impl Process {
+    /// Its resident memory, with the pages of its program.
+    pub fn resident_bytes(self) -> u64 {
+        self.status("VmRSS") << 10
+    }
+
+    /// The most that it has had resident.
+    pub fn peak_bytes(self) -> u64 {
+        self.status("VmHWM") << 10
+    }
+
+    /// The resident memory that no file backs, and so the system cannot take back.
+    pub fn anonymous_bytes(self) -> u64 {
+        self.status("RssAnon") << 10
+    }
+
+    /// How many threads it has.
+    pub fn threads(self) -> u64 {
+        self.status("Threads")
+    }
+
+    /// How many files and sockets it has open.
+    pub fn open_files(self) -> u64 {
+        self.entries("fd").count() as u64
+    }
+
+    /// The time that its present threads have spent on a core.
+    pub fn cpu_time(self) -> Duration {
+        let nanos = |task: fs::DirEntry| {
+            fs::read_to_string(task.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
+        };
+        Duration::from_nanos(self.entries("task").filter_map(nanos).sum())
+    }
+
+    fn entries(self, folder: &str) -> impl Iterator<Item = fs::DirEntry> {
+        fs::read_dir(format!("/proc/{}/{folder}", self.0)).expect("the process runs, on Linux").flatten()
+    }
+
+    fn status(self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.0)).expect("the process runs, on Linux");
+        let value =
+            status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next());
+        value
+            .and_then(|value| value.parse().ok())
+            .unwrap_or_else(|| panic!("the process has no {field}; has it ended?"))
+    }
+}
