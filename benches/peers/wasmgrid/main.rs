@@ -19,6 +19,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const NODES: usize = 3;
 /// Loads up to this size are repeated. A larger one is timed once.
 const SMALL_CUSTOMERS_MAX: i64 = 100_000;
+/// How long nodes get to hand memory back before it is read. The peers' nodes get at least as long.
+const RELEASE_TIME: Duration = Duration::from_millis(1500);
 
 /// The queries of `java/race/Star.java`.
 const STAR_QUERIES: [(&str, &str); 2] = [
@@ -77,6 +79,7 @@ fn main() -> Result<()> {
             fill(cluster, &meter, repeats).await?;
             reports(cluster.grid(), &meter).await?;
             requests(cluster.grid(), &meter).await?;
+            println!("{}", serde_json::json!({ "finished": meter.customers }));
         }
         Ok(())
     })
@@ -94,24 +97,29 @@ fn start() -> Result<(Bench, f64)> {
 }
 
 async fn fill(cluster: &LocalCluster, meter: &Meter, repeats: usize) -> Result<()> {
-    let (grid, mut loads) = (cluster.grid(), Vec::new());
-    for _ in 0..if meter.customers <= SMALL_CUSTOMERS_MAX { repeats } else { 1 } {
-        grid.drop_cache("invoices").await?;
-        grid.drop_cache("customers").await?;
-        workload::create(grid, true).await?;
-        let began = Instant::now();
-        workload::load(grid, 1..=meter.customers).await?;
-        loads.push(millis(began.elapsed()));
-        let rows = grid.untyped("customers").await?.len().await? + grid.untyped("invoices").await?.len().await?;
-        assert_eq!(rows as i64, meter.customers * (1 + INVOICES_EACH));
-    }
-    meter.print("load", "loader, with each invoice's customer checked", loads, None);
-    // The peers' nodes get as long to hand memory back.
-    tokio::time::sleep(Duration::from_millis(500)).await;
+    let mut loads = vec![load(cluster.grid(), meter.customers).await?];
+    tokio::time::sleep(RELEASE_TIME).await;
     let resident =
         (1..=NODES).map(|node| resident_mebibytes(cluster.pid(&format!("n{node}"))?)).sum::<Result<f64>>()?;
     meter.print("memory", "as the nodes run", vec![resident], None);
+    while meter.customers <= SMALL_CUSTOMERS_MAX && loads.len() < repeats {
+        loads.push(load(cluster.grid(), meter.customers).await?);
+    }
+    meter.print("load", "loader, with each invoice's customer checked", loads, None);
     Ok(())
+}
+
+/// Makes the caches anew, and returns the milliseconds that it takes to fill them.
+async fn load(grid: &Grid, customers: i64) -> Result<f64> {
+    grid.drop_cache("invoices").await?;
+    grid.drop_cache("customers").await?;
+    workload::create(grid, true).await?;
+    let began = Instant::now();
+    workload::load(grid, 1..=customers).await?;
+    let time = began.elapsed();
+    let rows = grid.untyped("customers").await?.len().await? + grid.untyped("invoices").await?.len().await?;
+    assert_eq!(rows as i64, customers * (1 + INVOICES_EACH));
+    Ok(millis(time))
 }
 
 fn resident_mebibytes(pid: u32) -> Result<f64> {

@@ -12,7 +12,7 @@ import java.util.List;
 /** The client's handle on the nodes' processes. They get the client's own JVM options, and log in its folder. */
 final class Nodes implements AutoCloseable {
     /** The collector hands memory back to the system in the background. */
-    private static final long UNCOMMIT_MILLIS = 500;
+    private static final long UNCOMMIT_MILLIS = 1500;
 
     private final List<Process> processes = new ArrayList<>();
     private volatile boolean closing;

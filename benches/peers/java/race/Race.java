@@ -24,7 +24,6 @@ public final class Race {
     private static final double JIT_SHARE_WARM = 0.1;
     /** Loads up to this size warm the JIT and are repeated. A larger one is timed once. */
     private static final long SMALL_CUSTOMERS_MAX = 100_000;
-    private static final int WARM_UP_LOADS = 3;
 
     /** A variant of a work, and how to run it for some seconds. */
     private record Entry(String work, String variant, DoubleFunction<Window.Outcome> run) {
@@ -93,8 +92,8 @@ public final class Race {
             startups.add(secondsSince(began) * 1e3);
         }
         nodes.growHeaps();
-        for (int load = 0; peer.lightest() && load < Math.min(WARM_UP_LOADS, repeats); load++) {
-            load(Math.min(sizes.get(0), SMALL_CUSTOMERS_MAX));
+        if (peer.lightest() && sizes.get(0) > SMALL_CUSTOMERS_MAX) {
+            loads(SMALL_CUSTOMERS_MAX);
         }
         for (long size : sizes) {
             customers = size;
@@ -104,20 +103,28 @@ public final class Race {
             }
             compete(entries());
             checkPuts();
+            figures.println("{\"finished\":" + size + "}");
         }
         nodes.close();
     }
 
     private void fill() throws IOException, InterruptedException {
-        List<Double> loads = new ArrayList<>();
-        for (int load = 0; load < (customers <= SMALL_CUSTOMERS_MAX ? repeats : 1); load++) {
-            loads.add(load(customers));
+        List<Double> loads = List.of(load(customers));
+        if (!peer.lightest()) {
+            return;
         }
-        if (peer.lightest()) {
-            print("startup", "three nodes at once", startups, "");
-            print("load", peer.loader(), loads, "");
-            print("memory", "heap shrunk to what is live", List.of(nodes.leastResidentMebibytes()), "");
+        print("startup", "three nodes at once", startups, "");
+        print("memory", "heap shrunk to what is live", List.of(nodes.leastResidentMebibytes()), "");
+        if (customers <= SMALL_CUSTOMERS_MAX) {
+            // The first round is for the JIT.
+            loads(customers);
+            loads = loads(customers);
         }
+        print("load", peer.loader(), loads, "");
+    }
+
+    private List<Double> loads(long size) {
+        return Stream.generate(() -> load(size)).limit(repeats).toList();
     }
 
     private double load(long size) {
