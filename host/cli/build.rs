@@ -14,7 +14,7 @@ fn main() -> io::Result<()> {
     let of_crates = CRATES.iter().flat_map(|name| [format!("{name}/Cargo.toml"), format!("{name}/src")]);
     let mut list = String::new();
     // The crates inherit their settings from the workspace's manifest.
-    for path in of_crates.chain(["Cargo.toml", "wit"].map(String::from)) {
+    for path in of_crates.chain(["Cargo.lock", "Cargo.toml", "wit"].map(String::from)) {
         println!("cargo::rerun-if-changed={}", root.join(&path).display());
         add(&root, &path, &mut list)?;
     }
