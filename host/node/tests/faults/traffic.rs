@@ -272,7 +272,12 @@ async fn redesign(grid: &Grid) -> Result<()> {
     let spec = CacheSpec { colocate_with, affinity, allow_orphans: true, partitions: None, ..spec("scratch") };
     Table(grid.create_untyped(&spec).await?).write(ChangeKind::Put, &[[1, 1]]).await?;
     grid.alter_cache("scratch", Alteration::AddColumn(ColumnDef::new("more", Type::Int))).await?;
-    Table::open(grid, "scratch").await?.write(ChangeKind::Put, &[[1, 1, 1]]).await.map(drop)
+    let scratch = Table::open(grid, "scratch").await?;
+    // The other client may have dropped it and made it again since.
+    if scratch.0.schema().find("more").is_some() {
+        scratch.write(ChangeKind::Put, &[[1, 1, 1]]).await?;
+    }
+    Ok(())
 }
 
 async fn audit(balances: &Table) -> Result<Vec<Vec<i64>>> {
