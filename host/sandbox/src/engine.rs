@@ -7,7 +7,7 @@ use wasmtime::{Enabled, PoolingAllocationConfig};
 use crate::Config;
 use crate::host::bindings::{self, ModulePre};
 use crate::instance::State;
-use crate::limits::{GUEST_STACK_BYTES, GUESTS_MEMORY_DIVISOR, LONG_CALLS_MAX};
+use crate::limits::{GUEST_STACK_BYTES, GUESTS_MEMORY_DIVISOR, long_calls_max};
 use crate::ticker::Ticker;
 
 /// A component's core instances: the guest's own, and the shims that toolchains add.
@@ -37,7 +37,7 @@ impl Engine {
     pub fn new(config: &Config) -> Result<Self> {
         Self::start(config).map_err(|error| {
             Error::unavailable(format!(
-                "node {} cannot start its sandbox, which reserves about 500 GiB of address space (see `ulimit -v`): {error:#}",
+                "node {} cannot start its sandbox, which reserves 400 GiB or more of address space (see `ulimit -v`): {error:#}",
                 config.name
             ))
         })
@@ -107,7 +107,7 @@ impl Engine {
 
 /// A slot for each thread that can be running a guest.
 fn pool(config: &Config) -> PoolingAllocationConfig {
-    let slots = (config.cores + LONG_CALLS_MAX) as u32;
+    let slots = (config.cores + long_calls_max(config.cores)) as u32;
     let resident_bytes = RESIDENT_BYTES_MAX.min(config.memory.max() / RESIDENT_DIVISOR / u64::from(slots));
     let mut pool = PoolingAllocationConfig::new();
     pool.total_component_instances(slots)

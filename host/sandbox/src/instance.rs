@@ -12,7 +12,7 @@ use crate::engine::Engine;
 use crate::host::bindings::ModulePre;
 use crate::host::bindings::exports::wasmgrid::job::jobs::{Guest, Job};
 use crate::limits::{LIST_TIME_MAX, MESSAGE_BYTES_MAX, RESULT_BYTES_MAX, WRITER_RESULT_BYTES_MAX};
-use crate::{Call, Outcome, Watch};
+use crate::{Call, Outcome, Watch, workers};
 
 /// The memory of an instance that only lists its jobs.
 const LIST_MEMORY_BYTES_MAX: u64 = 256 << 20;
@@ -91,7 +91,7 @@ impl State {
         work: impl FnOnce(&Guest, &mut Store<Self>) -> wasmtime::Result<T>,
     ) -> Result<T> {
         self.watch.check()?;
-        let engine = Arc::clone(&self.engine);
+        let (engine, is_run) = (Arc::clone(&self.engine), self.session.is_some());
         let _ticking = engine.ticker.keep_going();
         let mut store = Store::new(&engine.wasm, self);
         store.limiter(|state| state);
@@ -99,7 +99,13 @@ impl State {
         store.set_epoch_deadline(1);
         store.epoch_deadline_callback(|store| Ok(store.data().watch.check().map(|()| UpdateDeadline::Continue(1))?));
         let instance = linked.instantiate(&mut store);
-        instance.and_then(|instance| work(instance.wasmgrid_job_jobs(), &mut store)).map_err(explain)
+        let value = instance.and_then(|instance| work(instance.wasmgrid_job_jobs(), &mut store)).map_err(explain)?;
+        if is_run {
+            // The caller need not wait while the instance's memory is wiped.
+            store.data_mut().call = None;
+            workers::drop_later(store);
+        }
+        Ok(value)
     }
 
     fn take_memory(&mut self, bytes: u64) -> Result<()> {

@@ -23,10 +23,13 @@ pub const GUEST_STACK_BYTES: usize = 1 << 20;
 pub const THREAD_STACK_BYTES: usize = 16 << 20;
 /// All instances together may take one part in this many of the node's memory.
 pub const GUESTS_MEMORY_DIVISOR: u64 = 2;
-/// Calls that have given up their seat and run on threads of their own.
-pub const LONG_CALLS_MAX: usize = 96;
 /// Short calls that run at once, however many cores there are.
 pub const SEATS_MAX: usize = 64;
+
+/// Calls that have given up their seat and run on threads of their own. One request may have a few for each core.
+pub const fn long_calls_max(cores: usize) -> usize {
+    88 + 4 * cores
+}
 
 /// Jobs in a module.
 pub const JOBS_MAX: usize = 1024;

@@ -2,11 +2,17 @@
 //!
 //! There is a seat for each core, and only a seated thread takes calls from the queue. A call that runs long, or
 //! waits, gives up its seat and keeps its thread, so that the calls behind it go on.
+//!
+//! Waking a thread costs more than a short call. So calls that arrive together wake a worker once, their results go
+//! back together, and after a lone call the worker stays awake for the next.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::task::Poll;
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -14,7 +20,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::oneshot;
 use wasmgrid_model::{Error, Result};
 
-use crate::limits::{LONG_CALLS_MAX, THREAD_STACK_BYTES};
+use crate::limits::{THREAD_STACK_BYTES, long_calls_max};
 
 /// How long a call may keep its seat.
 const SEATED_MAX: Duration = Duration::from_millis(1);
@@ -26,7 +32,17 @@ const LONG_CALL_NICENESS: i32 = 10;
 /// How long a thread waits for work before it ends.
 const IDLE_MAX: Duration = Duration::from_secs(10);
 
-type Task = Box<dyn FnOnce() + Send>;
+/// How long the last seated thread polls the queue after a lone call.
+const LINGER_TIME: Duration = Duration::from_micros(120);
+/// A lingering thread whose core was taken for this long would answer sooner if it slept, and does so for a while.
+const CROWDED_TIME: Duration = Duration::from_micros(500);
+const CROWDED_PAUSE: Duration = Duration::from_millis(50);
+/// Once the first of the results that wait together has waited this long, no more calls are run before they go.
+const HELD_TIME_MAX: Duration = Duration::from_micros(200);
+
+type Task = Box<dyn FnOnce() -> Option<Delivery> + Send>;
+/// Hands a task's result to its caller.
+type Delivery = Box<dyn FnOnce()>;
 
 /// A pool of threads, started as they are needed.
 pub(crate) struct Workers(Arc<Pool>);
@@ -41,6 +57,9 @@ struct State {
     queue: VecDeque<Task>,
     seated: usize,
     aside: usize,
+    /// Whether a seated thread is polling the queue.
+    lingering: bool,
+    crowded_until: Option<Instant>,
     /// The last to have worked is on top, since its caches are warm.
     idle: Vec<Thread>,
 }
@@ -57,6 +76,10 @@ struct Running {
     pool: Arc<Pool>,
     since: Instant,
     standing: Standing,
+    /// The results of the tasks before it, which have not gone yet.
+    held: Vec<Delivery>,
+    /// What it has left to be dropped once its result has gone.
+    remains: Option<Box<dyn Any>>,
 }
 
 thread_local! {
@@ -75,25 +98,55 @@ impl Workers {
             return work();
         }
         let (sender, receiver) = oneshot::channel();
-        self.submit(Box::new(move || {
-            if !sender.is_closed() {
-                sender.send(work()).ok();
-            }
-        }));
+        let task = move || {
+            let outcome = (!sender.is_closed()).then(work)?;
+            Some(Box::new(move || drop(sender.send(outcome))) as Delivery)
+        };
+        if self.0.push(Box::new(task)) {
+            let _waking = Waking(&self.0);
+            let_others_run().await;
+        }
         receiver.await.map_err(|_| Error::job_failed("the node could not run the job; its log has the cause"))?
-    }
-
-    fn submit(&self, task: Task) {
-        let mut state = self.0.state.lock();
-        state.queue.push_back(task);
-        self.0.fill_seat(state);
     }
 }
 
+/// Fills a seat when dropped, so that a caller who goes away leaves no task stranded in the queue.
+struct Waking<'a>(&'a Arc<Pool>);
+
+impl Drop for Waking<'_> {
+    fn drop(&mut self) {
+        self.0.fill_seat(self.0.state.lock());
+    }
+}
+
+/// Goes to the back of the run queue, without the look at the sockets that `yield_now` takes.
+async fn let_others_run() {
+    let mut yielded = false;
+    let step = |cx: &mut std::task::Context<'_>| {
+        if std::mem::replace(&mut yielded, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    };
+    poll_fn(step).await;
+}
+
 impl Pool {
+    /// Queues a task, and says whether a seat should be filled for it.
+    fn push(&self, task: Task) -> bool {
+        let mut state = self.state.lock();
+        state.queue.push_back(task);
+        self.wants_thread(&state)
+    }
+
+    fn wants_thread(&self, state: &State) -> bool {
+        state.seated < self.seats && state.queue.len() > usize::from(state.lingering)
+    }
+
     /// Seats another thread if there is work for it.
     fn fill_seat(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
-        if state.seated == self.seats || state.queue.is_empty() {
+        if !self.wants_thread(&state) {
             return;
         }
         state.seated += 1;
@@ -121,35 +174,69 @@ impl Pool {
     fn work(self: Arc<Self>) {
         let mut state = self.state.lock();
         loop {
-            let Some(task) = state.queue.pop_front() else {
-                state.seated -= 1;
-                if wait_for_seat(&mut state) {
+            let (standing, tasks) = MutexGuard::unlocked(&mut state, || self.run_some());
+            if standing == Standing::Seated {
+                if tasks == 1 {
+                    linger(&mut state);
+                }
+                if !state.queue.is_empty() {
                     continue;
                 }
-                return;
-            };
-            let standing = MutexGuard::unlocked(&mut state, || self.run_task(task));
-            if standing == Standing::Seated {
-                continue;
+                state.seated -= 1;
+            } else {
+                state.aside -= 1;
+                // Raising a thread's priority again takes a privilege.
+                if standing == Standing::Lowered {
+                    return;
+                }
+                if state.seated < self.seats {
+                    state.seated += 1;
+                    continue;
+                }
             }
-            state.aside -= 1;
-            // Raising a thread's priority again takes a privilege.
-            if standing == Standing::Lowered {
-                return;
-            }
-            if state.seated < self.seats {
-                state.seated += 1;
-            } else if !wait_for_seat(&mut state) {
+            if !wait_for_seat(&mut state) {
                 return;
             }
         }
     }
 
-    fn run_task(self: &Arc<Self>, task: Task) -> Standing {
-        RUNNING.set(Some(Running { pool: Arc::clone(self), since: Instant::now(), standing: Standing::Seated }));
-        // The panic hook has logged it, and the caller learns of it when the task's sender is dropped.
-        catch_unwind(AssertUnwindSafe(task)).ok();
-        RUNNING.take().map_or(Standing::Seated, |running| running.standing)
+    /// Runs tasks until there are none, or their results should go. Returns how it stands then, and how many it ran.
+    fn run_some(self: &Arc<Self>) -> (Standing, usize) {
+        let (start, mut tasks) = (Instant::now(), 0);
+        let (pool, standing) = (Arc::clone(self), Standing::Seated);
+        let mut running = Running { pool, since: start, standing, held: Vec::new(), remains: None };
+        while running.standing == Standing::Seated && running.since - start < HELD_TIME_MAX {
+            let Some(task) = self.state.lock().queue.pop_front() else { break };
+            running.remains = None;
+            RUNNING.set(Some(running));
+            // The panic hook has logged it, and the caller learns of it when the task's sender is dropped.
+            let delivery = catch_unwind(AssertUnwindSafe(task)).ok().flatten();
+            running = RUNNING.take().expect("it was set above");
+            running.held.extend(delivery);
+            (running.since, tasks) = (Instant::now(), tasks + 1);
+        }
+        running.held.into_iter().for_each(|deliver| deliver());
+        (running.standing, tasks)
+    }
+}
+
+/// Polls the queue for a moment, offering the core to other threads between looks.
+fn linger(state: &mut MutexGuard<'_, State>) {
+    let start = Instant::now();
+    if state.seated > 1 || state.crowded_until.is_some_and(|until| start < until) {
+        return;
+    }
+    state.lingering = true;
+    let mut now = start;
+    while state.queue.is_empty() && now - start < LINGER_TIME {
+        now = MutexGuard::unlocked(state, || {
+            thread::yield_now();
+            Instant::now()
+        });
+    }
+    state.lingering = false;
+    if now - start > CROWDED_TIME {
+        state.crowded_until = Some(now + CROWDED_PAUSE);
     }
 }
 
@@ -167,6 +254,15 @@ fn wait_for_seat(state: &mut MutexGuard<'_, State>) -> bool {
     }
 }
 
+/// Drops something after the result of this thread's task has gone, or before its next task.
+pub(crate) fn drop_later(remains: impl Any) {
+    RUNNING.with_borrow_mut(|running| {
+        if let Some(running) = running {
+            running.remains = Some(Box::new(remains));
+        }
+    });
+}
+
 /// Whether this thread is a worker, and so may block.
 pub(crate) fn on_worker() -> bool {
     RUNNING.with_borrow(Option::is_some)
@@ -175,11 +271,13 @@ pub(crate) fn on_worker() -> bool {
 /// Gives this thread's seat to another, before it waits or runs long.
 pub(crate) fn step_aside() -> Result<()> {
     RUNNING.with_borrow_mut(|running| {
-        let Some(Running { pool, standing: standing @ Standing::Seated, .. }) = running else { return Ok(()) };
+        let Some(Running { pool, standing: standing @ Standing::Seated, held, .. }) = running else { return Ok(()) };
+        held.drain(..).for_each(|deliver| deliver());
         let mut state = pool.state.lock();
-        if state.aside == LONG_CALLS_MAX {
+        if state.aside == long_calls_max(pool.seats) {
             return Err(Error::transient(format!(
-                "the node already runs its limit of {LONG_CALLS_MAX} long calls; try again, or stop some with `wasmgrid cancel`"
+                "the node already runs its limit of {} long calls; try again, or stop some with `wasmgrid cancel`",
+                state.aside
             )));
         }
         state.aside += 1;
@@ -228,9 +326,9 @@ mod tests {
     #[tokio::test]
     async fn short_calls_pass_long_ones_up_to_the_limit() {
         let workers = Arc::new(Workers::new(1));
-        let release = Arc::new(Barrier::new(LONG_CALLS_MAX + 1));
+        let release = Arc::new(Barrier::new(long_calls_max(1) + 1));
         let mut long = JoinSet::new();
-        for _ in 0..LONG_CALLS_MAX {
+        for _ in 0..long_calls_max(1) {
             let (workers, release) = (Arc::clone(&workers), Arc::clone(&release));
             let (started, has_started) = oneshot::channel();
             let work = move || {

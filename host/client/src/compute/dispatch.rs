@@ -45,7 +45,7 @@ impl Dispatch {
     /// Runs the job over every partition of a group that has `partitions`, and yields results as they come.
     pub fn cover(self, partitions: u32, each: bool, reduce: bool) -> BoxStream<'static, Result<JobPart>> {
         // Unreduced results can be many, so a slow reader must be able to hold the node back.
-        let lane = if each && !reduce { Lane::Own } else { Lane::Shared };
+        let lane = if each && !reduce { Lane::Own } else { self.lane() };
         let (grid, group, policy) = (self.grid.clone(), self.call.group, self.policy());
         grid.fan_out(group, 0..partitions, policy, move |attempt, partitions| {
             let write = self.write_id(&attempt);
@@ -66,14 +66,19 @@ impl Dispatch {
         let ask = |attempt: Attempt| {
             let request = request(self.call.clone(), self.write_id(&attempt));
             async move {
-                match Exchange::open(attempt, request, Lane::Shared, &self.source, &self.on_log).await?.answer().await?
-                {
+                match Exchange::open(attempt, request, self.lane(), &self.source, &self.on_log).await?.answer().await? {
                     JobResponse::Part(part) => Ok(part),
                     _ => Err(unexpected()),
                 }
             }
         };
         self.grid.retry(route, self.policy(), ask).await
+    }
+
+    /// Large arguments would hold up the small requests behind them.
+    fn lane(&self) -> Lane {
+        const SHARED_ARGS_BYTES_MAX: usize = 32 << 10;
+        if self.call.args.len() > SHARED_ARGS_BYTES_MAX { Lane::Own } else { Lane::Shared }
     }
 
     fn policy(&self) -> Policy {

@@ -15,9 +15,10 @@ use super::merge::Merge;
 use super::surroundings::Node;
 use super::{Running, after_commit};
 
-/// A job is split over cores only into pieces of this many rows, as each piece costs an instance and a `reduce`.
-const SPLIT_ROWS_MIN: u64 = 50_000;
-/// A request keeps this many instances running or queued per core, so that no core waits for the I/O thread.
+/// A job with a `reduce` is split into pieces of about this many rows. Each piece costs an instance and a result, but
+/// its tables stay in the processor's cache.
+const PIECE_ROWS: u64 = 40_000;
+/// A request keeps this many short instances running or queued per core, so that no core waits for the I/O thread.
 const INSTANCES_PER_CORE: usize = 2;
 
 /// Partitions with their snapshots, in rising order.
@@ -79,13 +80,16 @@ impl Running<'_> {
         let snapshots = self.call.watch.guard(self.services.cluster.pin_all(self.group, &numbers)).await?;
         let pinned: Pinned = numbers.into_iter().zip(snapshots).collect();
         let node = Node::prepare(self).await;
-        let scopes = match (each, reduce) {
+        let rows = pinned.iter().map(|(_, snapshot)| rows_in(snapshot)).sum::<u64>();
+        let scopes: Vec<Pinned> = match (each, reduce) {
             (true, _) => pinned.into_iter().map(|partition| vec![partition]).collect(),
-            (false, true) => split(pinned, self.sandbox.cores()),
+            (false, true) => split(&pinned, rows),
             (false, false) => vec![pinned],
         };
+        // Long instances that share a core only push each other's tables out of its cache.
+        let per_core = if rows / scopes.len() as u64 > PIECE_ROWS { 1 } else { INSTANCES_PER_CORE };
         let runs = stream::iter(scopes).map(|pinned| self.read(pinned, None, &node));
-        let mut parts = runs.buffer_unordered(self.sandbox.cores() * INSTANCES_PER_CORE);
+        let mut parts = runs.buffer_unordered(self.sandbox.cores() * per_core);
         if !reduce {
             return parts.try_for_each(|part| self.reply.send(JobResponse::Part(part))).await;
         }
@@ -168,11 +172,13 @@ impl Running<'_> {
     }
 }
 
-/// Divides partitions into at most `cores` runs of about equal length.
-fn split(pinned: Pinned, cores: usize) -> Vec<Pinned> {
-    let rows_in = |snapshot: &Snapshot| snapshot.caches().iter().map(|cache| snapshot.len(cache.id)).sum::<u64>();
-    let rows: u64 = pinned.iter().map(|(_, snapshot)| rows_in(snapshot)).sum();
-    let pieces = ((rows / SPLIT_ROWS_MIN) as usize).clamp(1, cores);
+fn rows_in(snapshot: &Snapshot) -> u64 {
+    snapshot.caches().iter().map(|cache| snapshot.len(cache.id)).sum()
+}
+
+/// Divides partitions that have `rows` between them into runs of about [`PIECE_ROWS`].
+fn split(pinned: &Pinned, rows: u64) -> Vec<Pinned> {
+    let pieces = (rows / PIECE_ROWS).max(1) as usize;
     pinned.chunks(pinned.len().div_ceil(pieces)).map(<[_]>::to_vec).collect()
 }
 

@@ -2,7 +2,7 @@
 
 use futures::TryStreamExt;
 use wasmgrid_client::{CallKind, Role};
-use wasmgrid_sandbox::limits::LONG_CALLS_MAX;
+use wasmgrid_sandbox::limits::long_calls_max;
 
 use super::*;
 
@@ -97,7 +97,7 @@ async fn dropping_a_call_stops_it_everywhere_and_frees_its_rows() {
 async fn short_calls_pass_more_endless_ones_than_there_are_cores() {
     let bank = Bank::open().await;
     let (compute, mut lines) = bank.logging();
-    let endless = (2 * std::thread::available_parallelism().unwrap().get()).min(LONG_CALLS_MAX / 2);
+    let endless = (2 * std::thread::available_parallelism().unwrap().get()).min(long_calls_max(1));
     let mut spinning = tokio::task::JoinSet::new();
     for _ in 0..endless {
         let (compute, spin) = (compute.clone().timeout(Duration::from_secs(600)), bank.job("misbehave"));
