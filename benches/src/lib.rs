@@ -2,6 +2,7 @@
 //! binary that `WASMGRID` names, with their data under `TMPDIR`.
 
 pub mod native;
+pub mod process;
 
 use std::path::PathBuf;
 use std::sync::Arc;

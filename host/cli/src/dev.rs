@@ -35,7 +35,7 @@ pub struct Args {
     /// How many nodes to run [default: as many as last time, or 3]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=NODES_MAX))]
     nodes: Option<u8>,
-    /// Where to keep the cluster [default: wasmgrid/dev in your data folder, such as ~/.local/share]
+    /// Where to keep the cluster [default: wasmgrid/dev in $XDG_DATA_HOME or ~/.local/share]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
 }
@@ -103,8 +103,11 @@ fn announce(cluster: &LocalCluster) {
     note(format_args!("  WASMGRID_CREDENTIALS={}", cluster.credentials_file(Role::Admin).display()));
 }
 
-fn home() -> Result<PathBuf> {
-    Ok(dirs::data_local_dir().context("there is no home folder; set HOME")?.join("wasmgrid"))
+/// Where the command keeps this user's files.
+pub fn home() -> Result<PathBuf> {
+    let chosen = std::env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let data = chosen.or_else(|| Some(std::env::home_dir()?.join(".local/share")));
+    Ok(data.context("there is no home folder; set HOME")?.join("wasmgrid"))
 }
 
 /// Makes the folder if need be, and locks it. Returns its full path, and the lock.

@@ -70,7 +70,7 @@ pub async fn run(grid: &Grid, limits: Limits, session: &Session) -> Result<()> {
 }
 
 fn history_file() -> Option<PathBuf> {
-    Some(dirs::data_local_dir()?.join("wasmgrid").join("sql_history"))
+    Some(crate::dev::home().ok()?.join("sql_history"))
 }
 
 fn save(editor: &mut Editor<Assistant, FileHistory>, file: &Path) -> Result<()> {
