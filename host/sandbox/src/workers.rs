@@ -32,8 +32,8 @@ const LONG_CALL_NICENESS: i32 = 10;
 /// How long a thread waits for work before it ends.
 const IDLE_MAX: Duration = Duration::from_secs(10);
 
-/// How long the last seated thread polls the queue after a lone call.
-const LINGER_TIME: Duration = Duration::from_micros(120);
+/// How long the last seated thread polls the queue after a lone call: enough for a caller to go round a few nodes.
+const LINGER_TIME: Duration = Duration::from_micros(350);
 /// A lingering thread whose core was taken for this long would answer sooner if it slept, and does so for a while.
 const CROWDED_TIME: Duration = Duration::from_micros(500);
 const CROWDED_PAUSE: Duration = Duration::from_millis(50);
