@@ -154,7 +154,7 @@ fn beside_spinning(bench: &Bench, accounts: &Cache<Account>) {
         };
         (0..2000).map(time).collect::<Vec<_>>()
     };
-    report("a get beside jobs that spin on every core", times(&|id| drop(bench.run(accounts.get(id)))));
+    report("a get beside jobs that spin on every core", times(&|id| assert!(bench.run(accounts.get(id)).is_some())));
     report("a short call beside them", times(&|id| bench.run(compute.affinity_run(id, &exists, &id))));
     assert!(!spinning.is_finished());
     assert!(bench.run(bench.grid().status()).iter().all(|node| node.state() == "up"));
