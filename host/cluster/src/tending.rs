@@ -21,6 +21,7 @@ const UPKEEP_INTERVAL: Duration = Duration::from_millis(100);
 /// A write that has not committed by then is reported as unknown, and keeps its lock.
 const COMMIT_TIME_MAX: Duration = Duration::from_secs(8);
 const CHECKPOINTS_AT_ONCE: usize = 2;
+const LOG_LOOK_BYTES: u64 = 1 << 20;
 
 impl Cluster {
     /// Ticks the primaries, and proposes what they ask for, all in one command.
@@ -85,9 +86,13 @@ impl Cluster {
 
     pub(crate) async fn write_checkpoints(self) {
         loop {
+            let logged = self.0.disk.last_ticket();
             let due = futures::stream::iter(self.0.disk.due_checkpoints());
             due.for_each_concurrent(CHECKPOINTS_AT_ONCE, |at| self.checkpoint(at)).await;
-            sleep(UPKEEP_INTERVAL).await;
+            // Under a load the log can double its limit within one interval, so growth cuts the wait short.
+            let mut synced = self.0.disk.synced();
+            let grown = async { drop(synced.wait_for(|&synced| synced > logged + LOG_LOOK_BYTES).await) };
+            let _ = timeout(UPKEEP_INTERVAL, grown).await;
         }
     }
 
