@@ -25,11 +25,14 @@ struct Entry {
     note: String,
 }
 
+/// Each row's id, and how its insert ended.
+type Outcomes = Vec<(i64, Result<(), Error>)>;
+
 /// Callers that insert new rows and read them back. An insert that a retry applied twice would find its own row.
 struct Writers {
     ledger: Cache<Entry>,
     stop: Arc<AtomicBool>,
-    tasks: Vec<JoinHandle<Vec<(i64, Result<(), Error>)>>>,
+    tasks: Vec<JoinHandle<Outcomes>>,
 }
 
 impl Writers {
