@@ -28,7 +28,7 @@ final class Node {
                     ObjectName commands = new ObjectName("com.sun.management:type=DiagnosticCommand");
                     ManagementFactory.getPlatformMBeanServer().invoke(commands, "systemTrimNativeHeap", null, null);
                 }
-                case GROW_HEAP -> resizeHeap(97, 100);
+                case GROW_HEAP -> resizeHeap(99, 100);
                 case REPORT -> { }
             }
         }

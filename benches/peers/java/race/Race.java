@@ -111,6 +111,7 @@ public final class Race {
     private void fill() throws IOException, InterruptedException {
         List<Double> loads = List.of(load(customers));
         if (!peer.lightest()) {
+            nodes.growHeaps();
             return;
         }
         print("startup", "three nodes at once", startups, "");
