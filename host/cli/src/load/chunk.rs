@@ -5,7 +5,7 @@ use wasmgrid_record::{Batch, Column, Type};
 use super::faults::Faults;
 
 /// A chunk ends at this many cells, or once it holds [`CHUNK_BYTES`] of text.
-pub const CHUNK_CELLS: usize = 128 << 10;
+pub const CHUNK_CELLS: usize = 48 << 10;
 pub const CHUNK_BYTES: usize = 1 << 20;
 
 /// Some rows of an input. A reader yields at least one chunk, and stops after a fault that it cannot read past.

@@ -13,7 +13,7 @@ use rkyv::util::AlignedVec;
 use super::chunk::Rows;
 
 /// Rows past this many bytes go to a temporary file.
-const MEMORY_BYTES_MAX: usize = 32 << 20;
+const MEMORY_BYTES_MAX: usize = 8 << 20;
 
 /// Rows in the order of their input.
 #[derive(Default)]
