@@ -9,6 +9,10 @@ use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::execution::context::QueryPlanner;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
+use datafusion::physical_expr::OrderingRequirements;
+use datafusion::physical_plan::ExecutionPlanProperties;
+use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use datafusion::prelude::SessionConfig;
 use datafusion_distributed::{
     DesiredTaskCountEvent, DesiredTaskCountEventResponse, DistributedConfig, DistributedExt, DistributedTaskContext,
@@ -45,7 +49,7 @@ pub static CONFIG: LazyLock<SessionConfig> = LazyLock::new(|| {
         .with_distributed_option_extension(distributed)
         .with_distributed_user_codec(Codec)
         .with_distributed_channel_resolver(Channels)
-        .with_distributed_worker_plan_rewrite_handler(pause_task)
+        .with_distributed_worker_plan_rewrite_handler(prepare_task)
 });
 
 /// Does nothing but cut plans.
@@ -94,8 +98,22 @@ pub fn worker(share: Arc<Share>) -> Worker {
     Worker::from_session_builder(session).with_runtime_env(environment)
 }
 
-fn pause_task(event: WorkerPlanRewriteEvent<'_>) -> Fused<WorkerPlanRewriteEventResponse> {
-    session::with_pauses(event.plan).map(WorkerPlanRewriteEventResponse::new)
+fn prepare_task(event: WorkerPlanRewriteEvent<'_>) -> Fused<WorkerPlanRewriteEventResponse> {
+    session::with_pauses(event.plan.transform_up(sort_for_window)?.data).map(WorkerPlanRewriteEventResponse::new)
+}
+
+/// The planner does not sort by a column that a filter has made constant. A task whose filter is in an earlier stage
+/// does not know that, so its window would refuse its input.
+fn sort_for_window(node: Exec) -> Fused<Transformed<Exec>> {
+    let is_window = node.is::<BoundedWindowAggExec>() || node.is::<WindowAggExec>();
+    let needed = node.required_input_ordering().pop().flatten().filter(|_| is_window);
+    let Some(needed) = needed.map(OrderingRequirements::into_single) else { return Ok(Transformed::no(node)) };
+    node.map_children(|input| {
+        if input.equivalence_properties().ordering_satisfy_requirement(needed.clone())? {
+            return Ok(Transformed::no(input));
+        }
+        Ok(Transformed::yes(Arc::new(SortExec::new(needed.clone().into(), input).with_preserve_partitioning(true))))
+    })
 }
 
 fn every_node(event: DesiredTaskCountEvent<'_>) -> Option<Fused<DesiredTaskCountEventResponse>> {

@@ -17,7 +17,7 @@ const QUERIES_PER_ROUND: usize = 15;
 /// Set `SQL_SEEDS` to a range such as `0..500` for a longer run.
 #[tokio::test]
 async fn random_queries_match_one_process() {
-    let seeds = std::env::var("SQL_SEEDS").unwrap_or("0..6".into());
+    let seeds = std::env::var("SQL_SEEDS").unwrap_or("0..8".into());
     let (first, end) = seeds.split_once("..").expect("a range");
     let cluster = TestCluster::start(3).await;
     let mut faults = Vec::new();
