@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 use wasmgrid_net::message::{PeerRequest, Request};
 
-const LINGER_TIME: Duration = Duration::from_micros(150);
+const LINGER_TIME: Duration = Duration::from_micros(300);
 /// Requests that arrive this many at a time share the cost of waking, and the cores have better things to do.
 const BURST_REQUESTS: u32 = 4;
 /// An offer that is taken for this long shows that other work wants the core. A thread that sleeps can interrupt
