@@ -5,7 +5,7 @@ use std::fmt::Display;
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::{Access, Context};
+use crate::{Access, Context, finite};
 
 /// A function marked `#[job]`. Its name serves as a type of this trait.
 #[diagnostic::on_unimplemented(message = "`{Self}` is not a job", note = "put `#[job]` on the function")]
@@ -96,6 +96,8 @@ fn read_part<T: DeserializeOwned>(json: &[u8]) -> Result<T, String> {
 }
 
 fn to_json(value: &impl Serialize) -> Json {
+    finite::check(value)
+        .map_err(|error| format!("the result cannot be JSON: {error}; return `None` or text for it"))?;
     serde_json::to_vec(value).map_err(|error| {
         format!("the result cannot be JSON: {error}; if a map's keys are not text or numbers, return a list of pairs")
     })

@@ -28,6 +28,7 @@ mod cache;
 mod columns;
 mod context;
 mod error;
+mod finite;
 mod host;
 #[allow(missing_docs, reason = "only the macros use it")]
 mod job;
