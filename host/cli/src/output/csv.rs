@@ -31,8 +31,8 @@ pub(super) fn write_row<'a>(out: &mut Vec<u8>, cells: impl Iterator<Item = Cell<
             Cell::Value(ValueRef::Text(text)) => write_text(out, text),
             Cell::Value(ValueRef::Int(int)) => out.extend_from_slice(itoa::Buffer::new().format(int).as_bytes()),
             Cell::Value(value) => write!(out, "{value}").expect("a vector takes every byte"),
-            Cell::Json(serde_json::Value::Number(number)) => out.extend_from_slice(number.to_string().as_bytes()),
-            Cell::Json(value) => write_text(out, &value.to_string()),
+            Cell::Number(number) => out.extend_from_slice(number.as_bytes()),
+            Cell::Json(json) => write_text(out, json),
         }
     }
     out.push(b'\n');

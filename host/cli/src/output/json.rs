@@ -30,7 +30,7 @@ pub(super) fn write_row<'a>(
     for (prefix, cell) in prefixes.iter().zip(cells) {
         out.extend_from_slice(prefix);
         match cell {
-            Cell::Json(value) => serde_json::to_writer(&mut *out, value)?,
+            Cell::Number(json) | Cell::Json(json) => out.extend_from_slice(json.as_bytes()),
             Cell::Value(value) => serde_json::to_writer(&mut *out, &value)?,
         }
     }

@@ -45,8 +45,10 @@ enum Layout {
 #[derive(Clone, Copy)]
 enum Cell<'a> {
     Value(ValueRef<'a>),
-    /// An array, an object, or a number that is not an `i64`.
-    Json(&'a serde_json::Value),
+    /// A number, as JSON has it.
+    Number(&'a str),
+    /// An array or an object.
+    Json(&'a str),
 }
 
 impl Output {
@@ -74,11 +76,18 @@ impl Output {
 
     /// Adds a row, with a value for each column.
     pub fn row(&mut self, cells: &[serde_json::Value]) -> io::Result<()> {
-        self.push(cells.iter().map(|cell| match cell {
-            serde_json::Value::Null => Cell::Value(ValueRef::Null),
-            serde_json::Value::Bool(flag) => Cell::Value(ValueRef::Bool(*flag)),
-            serde_json::Value::String(text) => Cell::Value(ValueRef::Text(text)),
-            _ => cell.as_i64().map_or(Cell::Json(cell), |int| Cell::Value(ValueRef::Int(int))),
+        self.json_row(&cells.iter().map(serde_json::Value::to_string).collect::<Vec<_>>())
+    }
+
+    /// Adds a row, with one line of valid JSON for each column. Its numbers keep all their digits.
+    pub fn json_row(&mut self, cells: &[String]) -> io::Result<()> {
+        let texts: Vec<Option<String>> = cells.iter().map(|json| serde_json::from_str(json).ok()).collect();
+        self.push(cells.iter().zip(&texts).map(|(json, text)| match (json.as_str(), text) {
+            (_, Some(text)) => Cell::Value(ValueRef::Text(text)),
+            ("null", _) => Cell::Value(ValueRef::Null),
+            ("true" | "false", _) => Cell::Value(ValueRef::Bool(json == "true")),
+            _ if json.starts_with(['[', '{', '"']) => Cell::Json(json),
+            _ => Cell::Number(json),
         }))
     }
 
@@ -214,6 +223,15 @@ mod tests {
                 r#" 1.5  {"a":[1]}"#
             ]
         );
+    }
+
+    #[test]
+    fn wide_numbers_keep_their_digits() {
+        let (mut file, wide) = (tempfile::tempfile().unwrap(), i128::MAX);
+        let mut output = Output::new(Box::new(file.try_clone().unwrap()), Format::Json, ["a", "b"]);
+        output.json_row(&[wide.to_string(), format!("[{wide}]")]).and_then(|()| output.finish()).unwrap();
+        file.rewind().unwrap();
+        assert_eq!(io::read_to_string(file).unwrap(), format!("{{\"a\":{wide},\"b\":[{wide}]}}\n"));
     }
 
     #[test]

@@ -33,8 +33,7 @@ impl Table {
             *width = text.width().min(PADDED_WIDTH_MAX).max(*width);
             *numeric |= matches!(
                 cell,
-                Cell::Value(ValueRef::Int(_) | ValueRef::Float(_) | ValueRef::Decimal(_))
-                    | Cell::Json(serde_json::Value::Number(_))
+                Cell::Value(ValueRef::Int(_) | ValueRef::Float(_) | ValueRef::Decimal(_)) | Cell::Number(_)
             );
             self.page_bytes += text.len();
             text
@@ -76,6 +75,6 @@ fn text(cell: Cell<'_>) -> String {
     match cell {
         Cell::Value(ValueRef::Null) => "NULL".into(),
         Cell::Value(value) => value.to_string(),
-        Cell::Json(value) => value.to_string(),
+        Cell::Number(json) | Cell::Json(json) => json.to_owned(),
     }
 }

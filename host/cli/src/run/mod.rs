@@ -66,7 +66,7 @@ struct ScopeArgs {
     each_partition: bool,
 }
 
-type Results = BoxStream<'static, Result<Part<serde_json::Value>, Error>>;
+type Results = BoxStream<'static, Result<Part<Box<RawValue>>, Error>>;
 
 pub async fn run(args: Args, session: &Session) -> Result<()> {
     let job = load(&args.job)?;
@@ -81,9 +81,8 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
         outcome = print(results(call, info.reduces && !args.no_reduce), &mut output, session.format) => outcome,
         () = stop => Err(interrupted(info.writes).into()),
     };
-    let finished = output.finish();
     let summary = outcome?;
-    finished?;
+    output.finish()?;
     note(summary);
     Ok(())
 }
@@ -144,10 +143,12 @@ async fn print(mut results: Results, output: &mut Output, format: Format) -> Res
     let (start, mut parts, mut rows, mut bytes) = (Instant::now(), 0, 0, 0);
     while let Some(part) = results.try_next().await? {
         (parts, rows, bytes) = (parts + 1, rows + part.rows_read, bytes + part.bytes_read);
-        match format {
-            Format::Json => output.row(&[json!(part.nodes), json!(part.partitions), part.result])?,
-            _ => output.row(&[json!(part.nodes.join(", ")), json!(list_numbers(part.partitions)), part.result])?,
-        }
+        let (nodes, partitions) = match format {
+            Format::Json => (json!(part.nodes), json!(part.partitions)),
+            _ => (json!(part.nodes.join(", ")), json!(list_numbers(part.partitions))),
+        };
+        // In valid JSON a line break can only be white space.
+        output.json_row(&[nodes.to_string(), partitions.to_string(), part.result.get().replace(['\n', '\r'], " ")])?;
         if format != Format::Table {
             output.flush()?;
         }
