@@ -102,8 +102,11 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command, session: &Session) -> Result<()> {
-    let runtime = match command {
-        Command::Node(_) => wasmgrid_node::runtime()?,
+    let runtime = match &command {
+        Command::Node(args) => {
+            args.tune_allocator();
+            wasmgrid_node::runtime()?
+        }
         // One thread starts sooner, and spares each request two hand-offs.
         _ => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
     };

@@ -60,6 +60,18 @@ enum LogFormat {
     Json,
 }
 
+impl Args {
+    /// The allocator keeps freed memory for a second, to use it again. Under overload that took a node with 256 MiB
+    /// to 1.45 times its budget; giving it back at once keeps it to 1.03. Call this before any thread starts.
+    pub fn tune_allocator(&self) {
+        const SMALL_BUDGET: ByteSize = ByteSize::gib(2);
+        if self.max_memory.unwrap_or_else(|| ByteSize(wasmgrid_node::default_max_memory())) <= SMALL_BUDGET {
+            // SAFETY: it writes a global setting, and no other thread exists yet to read it.
+            unsafe { libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_purge_delay, 0) };
+        }
+    }
+}
+
 pub async fn run(args: Args, session: &Session) -> Result<()> {
     start_log(&args.log, args.log_format)?;
     let config = NodeConfig {
