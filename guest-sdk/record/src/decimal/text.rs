@@ -85,7 +85,7 @@ impl serde::Serialize for Decimal {
 }
 
 impl<'de> Deserialize<'de> for Decimal {
-    /// Reads a string, an integer, or a number of up to 15 digits.
+    /// Reads a string or an integer.
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         if deserializer.is_human_readable() {
             deserializer.deserialize_any(Visitor)
@@ -116,12 +116,8 @@ impl de::Visitor<'_> for Visitor {
         Ok(number.into())
     }
 
-    /// serde has made a float of the number already, and only 15 digits are sure to come back from that as written.
-    fn visit_f64<E: de::Error>(self, number: f64) -> Result<Decimal, E> {
-        let decimal: Decimal = self.visit_str(&number.to_string())?;
-        if decimal.mantissa().abs() >= POWERS_OF_TEN[f64::DIGITS as usize] {
-            return Err(E::custom("a number of more than 15 digits may have been rounded; write it in quotes"));
-        }
-        Ok(decimal)
+    /// serde has made a float of the number already, and nothing tells whether that lost digits.
+    fn visit_f64<E: de::Error>(self, _: f64) -> Result<Decimal, E> {
+        Err(E::custom("write the decimal in quotes, such as \"12.50\", since JSON may round a bare number"))
     }
 }

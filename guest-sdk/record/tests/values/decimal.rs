@@ -130,11 +130,13 @@ fn a_format_may_pad_and_round() {
 fn json_numbers_are_taken_only_when_they_are_exact() {
     let read = |json| serde_json::from_str::<Decimal>(json).map(|number| number.to_string());
     for (json, number) in
-        [(r#""1.50""#, "1.50"), ("-3", "-3"), ("0.1", "0.1"), ("18446744073709551615", "18446744073709551615")]
+        [(r#""1.50""#, "1.50"), ("-3", "-3"), ("18446744073709551615", "18446744073709551615")]
     {
         assert_eq!(read(json).unwrap(), number);
     }
-    assert!(read("0.12345678901234567891").unwrap_err().to_string().contains("in quotes"));
+    for json in ["0.1", "0.10000000000000000001", "0.12345678901234567891", "100000000000000000001"] {
+        assert!(read(json).unwrap_err().to_string().contains("in quotes"), "{json}");
+    }
 }
 
 #[test]
