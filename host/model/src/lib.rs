@@ -1,6 +1,7 @@
 //! Schemas, the affinity hash, the cluster map, placement and errors. No I/O.
 
 mod affinity;
+mod caches;
 mod catalog;
 mod error;
 mod fields;
@@ -11,9 +12,11 @@ mod memory;
 mod names;
 mod placement;
 mod schema;
+mod turn;
 mod write;
 
 pub use affinity::{affinity_hash, partition_of};
+pub use caches::Caches;
 pub use catalog::{CacheDef, CacheSpec};
 pub use error::{Error, ErrorKind, Result, Retry};
 pub use ids::{CacheId, GroupId, NodeId, PartitionId};
@@ -22,4 +25,5 @@ pub use memory::{Memory, Reservation};
 pub use names::{list_numbers, unknown_name};
 pub use placement::{candidates, place};
 pub use schema::{ColumnDef, Schema};
+pub use turn::let_others_run;
 pub use write::{Change, ChangeKind, Record, WriteId};

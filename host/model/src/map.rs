@@ -6,7 +6,7 @@ use std::sync::Arc;
 use wasmgrid_record::ValueRef;
 
 use crate::names::check_name;
-use crate::{CacheDef, CacheId, Error, GroupId, NodeId, PartitionId, Result, partition_of, unknown_name};
+use crate::{CacheDef, CacheId, Caches, Error, GroupId, NodeId, PartitionId, Result, partition_of, unknown_name};
 
 /// What Raft agrees on. Every node and client works from a copy.
 #[derive(
@@ -33,7 +33,7 @@ pub struct ClusterMap {
     /// The groups.
     pub groups: BTreeMap<GroupId, Arc<Group>>,
     /// The caches. A parent's id is below its children's.
-    pub caches: BTreeMap<CacheId, Arc<CacheDef>>,
+    pub caches: Caches,
     /// The highest cache id given out. A group has its first cache's number.
     pub last_id: u32,
 }
@@ -118,7 +118,7 @@ pub struct Assignment {
 impl ClusterMap {
     /// The cache with this name, if any.
     pub fn find_cache(&self, name: &str) -> Option<&Arc<CacheDef>> {
-        self.caches.values().find(|cache| cache.name.eq_ignore_ascii_case(name))
+        self.caches.find(name)
     }
 
     /// The cache with this name, or an error with the nearest names.
@@ -138,7 +138,7 @@ impl ClusterMap {
 
     /// The caches of a group, parents before their children.
     pub fn caches_of(&self, group: GroupId) -> impl Iterator<Item = &Arc<CacheDef>> {
-        self.caches.values().filter(move |cache| cache.group == group)
+        self.caches.range(CacheId(group.0)..).map(|(_, cache)| cache).filter(move |cache| cache.group == group)
     }
 
     /// The one group that all these caches are in.

@@ -41,7 +41,7 @@ fn session(numbers: &[u32], key: Option<i64>, writes: bool) -> Session {
         (number, partition.snapshot())
     };
     let (partitions, group) = (numbers.iter().map(snapshot).collect(), Arc::new(group));
-    let (caches, groups) = (BTreeMap::from([(id, cache)]), BTreeMap::from([(group.id, group.clone())]));
+    let (caches, groups) = ([cache].into_iter().collect(), BTreeMap::from([(group.id, group.clone())]));
     let map = Arc::new(ClusterMap { caches, groups, ..ClusterMap::default() });
     let scope = Scope { map, group, partitions, key: key.map(Value::Int), writes };
     Session::new(scope, Arc::new(Alone), &Memory::unlimited())

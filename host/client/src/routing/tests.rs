@@ -132,7 +132,7 @@ fn add_cache(map: &mut ClusterMap) {
     let cache =
         CacheDef { id: CacheId(1), group: GROUP, name: name.clone(), schema, parent: None, allow_orphans: false };
     let group = Group { id: GROUP, name, replicated: false, backups: 2, memory_only: true, label: None, partitions };
-    map.caches.insert(cache.id, Arc::new(cache));
+    map.caches.insert(Arc::new(cache));
     map.groups.insert(GROUP, Arc::new(group));
 }
 

@@ -295,7 +295,7 @@ fn create_cache(map: &mut ClusterMap, spec: &CacheSpec, last_id: u32) -> Result<
         map.groups.insert(group, Arc::new(new_group(map, group, spec)?));
     }
     let (name, parent) = (spec.name.clone(), parent.map(|parent| parent.id));
-    map.caches.insert(id, Arc::new(CacheDef { id, group, name, schema, parent, allow_orphans: spec.allow_orphans }));
+    map.caches.insert(Arc::new(CacheDef { id, group, name, schema, parent, allow_orphans: spec.allow_orphans }));
     map.last_id = id.0;
     Ok(())
 }
@@ -335,7 +335,7 @@ fn drop_cache(map: &mut ClusterMap, id: CacheId) -> Result<()> {
             children.join(", ")
         )));
     }
-    map.caches.remove(&id);
+    map.caches.remove(id);
     if cache.parent.is_none() {
         map.groups.remove(&cache.group);
     }
@@ -345,7 +345,7 @@ fn drop_cache(map: &mut ClusterMap, id: CacheId) -> Result<()> {
 fn change_cache(map: &mut ClusterMap, id: CacheId, change: impl FnOnce(&mut CacheDef) -> Result<()>) -> Result<()> {
     let mut cache = CacheDef::clone(map.cache(id)?);
     change(&mut cache)?;
-    map.caches.insert(id, Arc::new(cache));
+    map.caches.insert(Arc::new(cache));
     Ok(())
 }
 

@@ -34,7 +34,7 @@ fn cache() -> Arc<CacheDef> {
 fn map() -> ClusterMap {
     let (id, name, partitions) = (GroupId(1), "notes".into(), vec![Assignment::default(); PARTITIONS as usize]);
     let group = Group { id, name, replicated: false, backups: 0, memory_only: false, label: None, partitions };
-    let (groups, caches) = ([(id, Arc::new(group))].into(), [(CacheId(1), cache())].into());
+    let (groups, caches) = ([(id, Arc::new(group))].into(), [cache()].into_iter().collect());
     ClusterMap { groups, caches, last_id: 1, ..ClusterMap::default() }
 }
 
