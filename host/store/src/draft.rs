@@ -30,6 +30,8 @@ struct Edits {
     columns: BTreeSet<u16>,
     /// The keys of the rows deleted.
     deleted: Batch,
+    /// Room for one whole row.
+    row: Batch,
     /// The memory of its table and of those keys.
     bytes: u64,
 }
@@ -70,6 +72,9 @@ impl Draft {
         self.check_rows(&cache, change)?;
         self.check_room(change.rows.len() * row_width(&cache.schema))?;
         if change.kind != ChangeKind::Delete && change.columns.len() < cache.schema.columns.len() {
+            if change.rows.len() == 1 && self.amend(&cache, change) {
+                return Ok(1);
+            }
             self.pull(&cache, change)?;
         }
         Ok(self.stage(&cache, change))
@@ -141,6 +146,30 @@ impl Draft {
         count as u64
     }
 
+    /// Puts some columns of one row, in one step, if the draft has yet to touch it. Jobs mostly write that way.
+    fn amend(&mut self, cache: &CacheDef, change: &Change) -> bool {
+        let schema = &cache.schema;
+        let (base, draft, edits, memory) = self.parts(cache);
+        let keys = Keys::within(schema, &change.columns, &change.rows);
+        let [row] = find_in_base(base, draft, schema, &keys)[..] else { return false };
+        let old = base.table.read();
+        edits.row.truncate(0);
+        for (at, out) in (0..).zip(&mut edits.row.columns) {
+            match change.column(at) {
+                Some(new) => out.extend_from(new, 0..1),
+                None => old.segments.gather(at, &[row], out),
+            }
+        }
+        drop(old);
+        draft.write(memory, |table| {
+            table.hide(row);
+            table.put(schema, &schema.all(), &edits.row);
+        });
+        edits.columns.extend(&change.columns);
+        edits.count(draft);
+        true
+    }
+
     /// Copies the snapshot's rows with the change's keys into the draft, so that a put can keep their other columns.
     fn pull(&mut self, cache: &CacheDef, change: &Change) -> Result<()> {
         let (schema, all) = (&cache.schema, cache.schema.all());
@@ -178,7 +207,8 @@ impl Draft {
         let Layers { base, draft } = &mut view.layers[at];
         let edits = self.edits.entry(cache.id).or_insert_with(|| {
             let deleted = Batch::new(cache.schema.key.iter().map(|&at| cache.schema.column(at).ty));
-            Edits { columns: cache.schema.key.iter().copied().collect(), deleted, bytes: 0 }
+            let row = Batch::new(cache.schema.columns.iter().map(|column| column.ty));
+            Edits { columns: cache.schema.key.iter().copied().collect(), deleted, row, bytes: 0 }
         });
         (base, draft.get_or_insert_with(Version::empty), edits, &view.memory)
     }
