@@ -6,23 +6,14 @@ use std::time::{Duration, Instant};
 use criterion::{Criterion, SamplingMode, Throughput, criterion_group, criterion_main};
 use serde::de::IgnoredAny;
 use wasmgrid_benches::{Bench, bundled, quick};
-use wasmgrid_client::{Batch, CacheSpec, Record};
-use wasmgrid_workload::{self as workload, INVOICES_EACH};
+use wasmgrid_client::{Batch, CacheSpec};
+use wasmgrid_workload::{self as workload, Customer, INVOICES_EACH};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const CUSTOMERS: i64 = 100_000;
 const CALLERS: [usize; 2] = [1, 64];
-
-#[derive(Record)]
-struct Customer {
-    #[key]
-    id: i64,
-    name: String,
-    country: String,
-    country_code: String,
-}
 
 fn point(criterion: &mut Criterion) {
     let bench = Bench::start(3);

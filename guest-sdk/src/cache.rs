@@ -4,13 +4,13 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::{Bound, Deref, RangeBounds};
 
-use wasmgrid_record::cells;
+use wasmgrid_record::{ValueError, cells};
 
 #[cfg(target_family = "wasm")]
 use crate::host::Host;
 use crate::host::{self, HostRef};
 use crate::row::Names;
-use crate::{AsValue, Batches, Context, Error, Key, Result, Row, Scan, Shape, ValueRef};
+use crate::{AsValue, Batches, Context, Error, Field, Key, Record, Result, Row, Scan, Shape, ValueRef};
 
 /// A cache's rows in the job's scope, read as `T`.
 pub struct Cache<'a, T> {
@@ -122,6 +122,47 @@ impl<'a, T: Shape> Cache<'a, T> {
     }
 }
 
+impl<'a, T: Record + Shape> Cache<'a, T> {
+    /// Folds the rows of each affinity key into one value, and yields each key with its value, in no order.
+    ///
+    /// The node hands over a key's rows together, so this needs no map, and no memory that grows with the keys.
+    /// `T` must have an `#[affinity]` field. A job that writes must call this before it puts rows in the cache.
+    #[inline]
+    pub fn fold_by_affinity<K: Field + PartialEq, A: Clone>(
+        &self,
+        start: A,
+        mut add: impl FnMut(&mut A, T),
+    ) -> Result<impl Iterator<Item = (K, A)>> {
+        if const { affinity_field::<T>() } == <T as Record>::FIELDS.len() {
+            return Err(Error::refused("to fold by affinity key, mark the record's field for it #[affinity]"));
+        }
+        let (cx, first) = (self.cx, self.cx.host.scan_grouped(self.handle)?);
+        let key_of = move |row: &T| {
+            // As a constant, it spares each row a jump by field.
+            let at = const { affinity_field::<T>() };
+            let misread = || ValueError::misread::<K>(<T as Record>::FIELDS[at].name, row.value(at));
+            K::from_value(row.value(at)).unwrap_or_else(|| cx.fail(misread()))
+        };
+        let mut rows = Scan::<T>::new(Batches::new(cx, self.names.clone(), first));
+        let mut open = None::<(K, A)>;
+        Ok(std::iter::from_fn(move || {
+            for row in rows.by_ref() {
+                let key = key_of(&row);
+                if let Some((_, total)) = open.as_mut().filter(|(current, _)| *current == key) {
+                    add(total, row);
+                    continue;
+                }
+                let mut total = start.clone();
+                add(&mut total, row);
+                if let Some(done) = open.replace((key, total)) {
+                    return Some(done);
+                }
+            }
+            open.take()
+        }))
+    }
+}
+
 impl<T: Shape> CacheMut<'_, T> {
     /// Writes a row whose fields include the key. Its other columns keep their values, or are null in a new row.
     pub fn put(&self, row: &T) -> Result<()> {
@@ -162,4 +203,13 @@ impl<'a, T> Deref for CacheMut<'a, T> {
     fn deref(&self) -> &Cache<'a, T> {
         &self.0
     }
+}
+
+/// The place of the record's `#[affinity]` field, or the number of its fields if it has none.
+const fn affinity_field<T: Record>() -> usize {
+    let mut at = 0;
+    while at < T::FIELDS.len() && !T::FIELDS[at].affinity {
+        at += 1;
+    }
+    at
 }

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use wasmgrid_benches::{Bench, bundled};
-use wasmgrid_client::{Decimal, Grid, Record};
-use wasmgrid_workload::{self as workload, Approach, INVOICES_EACH, LocalCluster, StarLine, TopTen};
+use wasmgrid_client::{Decimal, Grid};
+use wasmgrid_workload::{self as workload, Approach, Customer, INVOICES_EACH, LocalCluster, StarLine, TopTen};
 
 use meter::{Meter, millis};
 
@@ -42,15 +42,6 @@ const STAR_QUERIES: [(&str, &str); 2] = [
 ];
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
-
-#[derive(Debug, PartialEq, Record)]
-struct Customer {
-    #[key]
-    id: i64,
-    name: String,
-    country: String,
-    country_code: String,
-}
 
 #[derive(Debug, PartialEq, Deserialize)]
 struct Summary {
@@ -129,12 +120,15 @@ fn resident_mebibytes(pid: u32) -> Result<f64> {
 }
 
 async fn reports(grid: &Grid, meter: &Meter) -> Result<()> {
-    let top_ten = TopTen::open(grid, &bundled("top-customers")).await?;
+    let folding = TopTen::open(grid, &bundled("top-customers")).await?;
+    let mapping = TopTen::open(grid, &bundled("tests/untuned")).await?;
     let right = workload::top_customers(meter.customers, 10);
-    for (work, variant, approach) in [
-        ("broadcast", "the top-customers job", Approach::Broadcast),
-        ("partitions", "the top-customers job", Approach::Partitions),
-        ("pull", "a scan of all columns", Approach::PullRows),
+    for (work, variant, top_ten, approach) in [
+        ("broadcast", "a job that folds by affinity key", &folding, Approach::Broadcast),
+        ("broadcast", "a job with a hash map", &mapping, Approach::Broadcast),
+        ("partitions", "a job that folds by affinity key", &folding, Approach::Partitions),
+        ("partitions", "a job with a hash map", &mapping, Approach::Partitions),
+        ("pull", "a scan of all columns, by partition", &folding, Approach::PullRows),
     ] {
         meter.report(work, variant, async || top_ten.ask(approach).await.expect("the top ten"), &right).await;
     }

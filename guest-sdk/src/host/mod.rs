@@ -24,6 +24,7 @@ pub(crate) trait Host {
     fn count(&self, cache: u32) -> Result<u64>;
     fn get(&self, cache: u32, key: &[u8]) -> Result<Vec<u8>>;
     fn scan(&self, cache: u32) -> Result<Page>;
+    fn scan_grouped(&self, cache: u32) -> Result<Page>;
     fn lookup(&self, cache: u32, column: &str, low: &[u8], high: &[u8], exclusive: u32) -> Result<Page>;
     fn sql(&self, query: &str, parameters: &[u8]) -> Result<(Vec<ColumnInfo>, Page)>;
     fn next(&self, cursor: u32) -> Result<Page>;

@@ -50,6 +50,10 @@ impl Host for Imports {
         page(data::scan(cache).map_err(error)?)
     }
 
+    fn scan_grouped(&self, cache: u32) -> Result<Page> {
+        page(data::scan_grouped(cache).map_err(error)?)
+    }
+
     fn lookup(&self, cache: u32, column: &str, low: &[u8], high: &[u8], exclusive: u32) -> Result<Page> {
         page(data::lookup(cache, column, low, high, exclusive).map_err(error)?)
     }

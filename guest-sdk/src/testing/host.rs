@@ -69,6 +69,10 @@ impl Host for Native {
         self.call(|session| session.scan(cache)).map(page)
     }
 
+    fn scan_grouped(&self, cache: u32) -> Result<Page> {
+        self.call(|session| session.scan_grouped(cache)).map(page)
+    }
+
     fn lookup(&self, cache: u32, column: &str, low: &[u8], high: &[u8], exclusive: u32) -> Result<Page> {
         self.call(|session| session.lookup(cache, column, low, high, exclusive)).map(page)
     }

@@ -173,3 +173,38 @@ fn lookups_keep_to_their_bounds_and_the_scope_with_or_without_an_index() -> Resu
     }
     Ok(())
 }
+
+#[test]
+fn a_fold_by_affinity_gives_each_key_once() -> Result<()> {
+    fn totals(cx: &Context) -> Result<Vec<(i64, Decimal)>> {
+        let invoices = cx.cache::<Invoice>("invoices")?;
+        let mut totals: Vec<_> = invoices.fold_by_affinity(Decimal::ZERO, |sum, row| *sum += row.total)?.collect();
+        totals.sort_unstable();
+        Ok(totals)
+    }
+    let grid = shop(50_000);
+    let total = |customer| (customer, (customer..50_000).step_by(10).sum::<i64>().into());
+    assert_eq!(grid.run("invoices", Scope::All, totals)?, (0..10).map(total).collect::<Vec<_>>());
+    assert_eq!(grid.run("invoices", Scope::key(3), totals)?, [total(3)]);
+    assert_eq!(shop(0).run("invoices", Scope::All, totals)?, []);
+    Ok(())
+}
+
+#[test]
+fn a_fold_by_affinity_is_refused_where_it_could_split_a_key() {
+    #[derive(Record)]
+    struct Unmarked {
+        customer_id: i64,
+    }
+    let unmarked =
+        |cx: &Context| cx.cache::<Unmarked>("invoices")?.fold_by_affinity::<i64, ()>((), |(), _| ()).map(drop);
+    assert_fails(shop(1).run("invoices", Scope::All, unmarked), "#[affinity]");
+    let after_a_put = |tx: &Transaction| {
+        let invoices = tx.cache::<Invoice>("invoices")?;
+        invoices.scan().try_for_each(|invoice| invoices.put(&invoice))?;
+        invoices.fold_by_affinity::<i64, ()>((), |(), _| ()).map(drop)
+    };
+    let grid = shop(100);
+    let partition = grid.run("invoices", Scope::key(3), |cx: &Context| Ok(cx.partitions()[0])).unwrap();
+    assert_fails(grid.run("invoices", Scope::Partitions(vec![partition]), after_a_put), "read first");
+}

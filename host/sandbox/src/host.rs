@@ -71,6 +71,10 @@ impl data::Host for State {
         self.answer(|session| session.scan(cache).map(batch))
     }
 
+    fn scan_grouped(&mut self, cache: u32) -> Answer<types::Batch> {
+        self.answer(|session| session.scan_grouped(cache).map(batch))
+    }
+
     fn lookup(
         &mut self,
         cache: u32,

@@ -54,6 +54,12 @@ impl Session {
         self.start_scan(cache as usize, rows)
     }
 
+    /// As [`Session::scan`], with the rows of each affinity key one after another.
+    pub fn scan_grouped(&mut self, cache: u32) -> Result<(Batch, u32)> {
+        let rows = self.view.affinity(handle(&mut self.handles, cache)?).map_or(Rows::Grouped, Rows::Affinity);
+        self.start_scan(cache as usize, rows)
+    }
+
     /// As [`Session::scan`], for the rows whose `column` lies between two bounds.
     pub fn lookup(
         &mut self,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use wasmgrid_model::{CacheDef, Result};
+use wasmgrid_model::{CacheDef, Error, Result};
 use wasmgrid_record::{Batch, Type};
 
 use crate::cell::{Cell, width};
@@ -24,6 +24,8 @@ pub struct Cursor {
     draft: Option<Version>,
     /// The next row to consider, if that is known yet; [`NONE`] at the end.
     next: Option<RowId>,
+    /// Set if it goes family by family: the next key of the family that it is in, or [`NONE`].
+    member: Option<RowId>,
     /// Rows chosen but not yet copied: a run within one segment, or a list.
     run: Range<RowId>,
     picked: Vec<RowId>,
@@ -33,7 +35,15 @@ pub struct Cursor {
 impl Cursor {
     pub(crate) fn new(cache: &Arc<CacheDef>, layers: &Layers, columns: &[u16], rows: &Rows) -> Result<Self> {
         columns.iter().try_for_each(|&at| check_position(cache, at))?;
-        Ok(Self { filter: Filter::new(cache, rows)?, ..Self::all(cache, layers, columns.to_vec()) })
+        let grouped = *rows == Rows::Grouped;
+        if grouped && layers.draft.as_ref().is_some_and(|draft| draft.extent.live > 0) {
+            return Err(Error::refused(format!(
+                "`{}` cannot be read by affinity key once the job has put rows in it; read first, then write",
+                cache.name
+            )));
+        }
+        let member = (grouped && layers.base.table.read().scattered).then_some(NONE);
+        Ok(Self { filter: Filter::new(cache, rows)?, member, ..Self::all(cache, layers, columns.to_vec()) })
     }
 
     pub(crate) fn all(cache: &Arc<CacheDef>, layers: &Layers, columns: Vec<u16>) -> Self {
@@ -44,6 +54,7 @@ impl Cursor {
             version: layers.base.clone(),
             draft: layers.draft.clone(),
             next: None,
+            member: None,
             run: 0..0,
             picked: Vec::new(),
             copied: 0,
@@ -121,13 +132,14 @@ impl Cursor {
             let draft = draft.map(|draft| (draft.table.read(), draft.extent));
             let table = self.version.table.read();
             let picker = Picker { table: &table, extent: self.version.extent, filter: &self.filter };
-            self.next = Some(match &self.filter.affinity {
-                Some(affinity) => {
-                    let schema = &self.cache.schema;
+            let (schema, from) = (&self.cache.schema, self.next.unwrap_or(0));
+            self.next = Some(match (&self.filter.affinity, &mut self.member) {
+                (Some(affinity), _) => {
                     let next = self.next.unwrap_or_else(|| table.first_member(schema, Cell::of(affinity, 0)));
                     picker.members(schema, next, &mut self.picked)
                 }
-                None => picker.in_order(self.next.unwrap_or(0), &mut self.run, &mut self.picked, draft.is_none()),
+                (None, Some(member)) => picker.families(schema, from, member, &mut self.picked),
+                (None, None) => picker.in_order(from, &mut self.run, &mut self.picked, draft.is_none()),
             });
             if let Some((draft, extent)) = &draft {
                 self.picked.retain(|&row| !draft.hides(row, *extent));

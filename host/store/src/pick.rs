@@ -22,6 +22,8 @@ const INDEX_SHARE: usize = 4;
 pub enum Rows {
     /// All of them.
     All,
+    /// All of them, with those of each affinity key one after another.
+    Grouped,
     /// Those with this affinity key, found by index.
     Affinity(Value),
     /// Those whose cell in a column is within bounds, which a null never is. An ordered index on the column makes
@@ -70,6 +72,27 @@ impl Picker<'_> {
         }
         // The chain runs from new to old, and memory is read faster forwards.
         picked.reverse();
+        next
+    }
+
+    /// Picks whole families, in the order of their first rows from `next` on, and returns where to go on.
+    /// `member` is the rest of a family that was too large to finish, or [`NONE`].
+    pub fn families(&self, schema: &Schema, mut next: RowId, member: &mut RowId, picked: &mut Vec<RowId>) -> RowId {
+        let segments = &self.table.segments;
+        for _ in 0..PICK_ROWS {
+            if *member != NONE {
+                picked.extend(self.table.next_member(schema, member, self.extent));
+                continue;
+            }
+            if next >= self.extent.end {
+                return NONE;
+            }
+            let (segment, offset) = (segments.of(next), offset_of(next));
+            if segment.sibling.get(offset) == NONE && segment.older.get(offset) == NONE {
+                *member = self.table.first_member(schema, segments.cell(schema.affinity, next));
+            }
+            next = if offset + 1 < segment.len() { next + 1 } else { row_id(segment_of(next) + 1, 0) };
+        }
         next
     }
 
@@ -129,7 +152,7 @@ impl Filter {
         };
         let affinity_cell = |value| cell(cache.schema.affinity, value);
         Ok(match rows {
-            Rows::All => Self::default(),
+            Rows::All | Rows::Grouped => Self::default(),
             Rows::Affinity(value) => Self { affinity: Some(affinity_cell(value)?), range: None },
             Rows::Range { column, low, high, affinity } => {
                 check_position(cache, *column)?;

@@ -96,6 +96,12 @@ impl Segments {
         self.of(row).died.get(offset_of(row))
     }
 
+    /// Whether `row` was appended right after `before`.
+    #[inline]
+    pub fn follows(&self, row: RowId, before: RowId) -> bool {
+        row == before + 1 || row == row_id(segment_of(before) + 1, 0) && offset_of(before) + 1 == self.of(before).len()
+    }
+
     /// The text and bytes in a row.
     pub fn data_bytes(&self, row: RowId) -> usize {
         let offset = offset_of(row);

@@ -33,6 +33,8 @@ pub(crate) struct Table {
     pub dead_bytes: usize,
     /// Whether an ordered index may have work to do.
     pub unsorted: bool,
+    /// Whether some rows with one affinity key have others between them.
+    pub scattered: bool,
     reservation: Reservation,
 }
 
@@ -91,6 +93,7 @@ impl Table {
             written_bytes: 0,
             dead_bytes: 0,
             unsorted: false,
+            scattered: false,
             reservation: memory.reservation(),
         }
     }
@@ -249,6 +252,7 @@ impl Table {
             return self.join_family(schema, row);
         };
         let older = std::mem::replace(newest, row);
+        self.scattered |= schema.key.len() > 1;
         self.segments.mark(row, |segment| &mut segment.older, older);
         if self.segments.died(older) == NONE {
             return self.kill(older, width);
@@ -270,6 +274,7 @@ impl Table {
             Some(family) => {
                 family.live += 1;
                 let sibling = std::mem::replace(&mut family.head, row);
+                self.scattered |= !self.segments.follows(row, sibling);
                 self.segments.mark(row, |segment| &mut segment.sibling, sibling);
             }
             None => self.families.insert(hashed, Family { head: row, live: 1 }, |other| hash([affinity(other.head)])),

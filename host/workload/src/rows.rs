@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use wasmgrid_client::{Batch, CacheSpec, ChangeKind, ColumnDef, Grid, Result, UntypedCache, ValueRef};
+use wasmgrid_client::{Batch, CacheSpec, ChangeKind, ColumnDef, Grid, Record, Result, UntypedCache, ValueRef};
 
 /// The partitions of the customers' group.
 pub const PARTITIONS: u32 = 32;
@@ -31,6 +31,20 @@ pub const GENRES: [(&str, &str); 10] = [
     ("ROCK", "Rock"), ("POP", "Pop"), ("JAZZ", "Jazz"), ("CLASS", "Classical"), ("HIP", "Hip-Hop"), ("COUN", "Country"),
     ("ELEC", "Electronic"), ("METL", "Metal"), ("FOLK", "Folk"), ("RNB", "R&B"),
 ];
+
+/// A row of `customers`.
+#[derive(Debug, PartialEq, Record)]
+pub struct Customer {
+    /// From 1.
+    #[key]
+    pub id: i64,
+    /// `Customer-` and the id.
+    pub name: String,
+    /// See [`home_country`].
+    pub country: String,
+    /// See [`country`].
+    pub country_code: String,
+}
 
 /// The cache `customers`, with one backup.
 pub fn customers_spec() -> CacheSpec {
@@ -69,8 +83,11 @@ pub fn invoice_total(customer: i64, seq: i64) -> i64 {
 /// These customers, in all the columns of `customers`.
 pub fn customers(ids: RangeInclusive<i64>) -> Batch {
     let mut rows = empty(&customers_spec());
+    let mut name = String::new();
     for id in ids {
-        let (name, home) = (format!("Customer-{id}"), home_country(id));
+        name.replace_range(.., "Customer-");
+        name.push_str(itoa::Buffer::new().format(id));
+        let home = home_country(id);
         push(
             &mut rows,
             [ValueRef::Int(id), ValueRef::Text(&name), ValueRef::Text(home), ValueRef::Text(country(id).0)],

@@ -2,16 +2,19 @@
 
 use std::fmt;
 
-use futures::TryStreamExt;
-use top_customers::{Invoice, Revenue, Top, Totals};
-use wasmgrid_client::{Compute, Grid, Job, Module, Record, Result, UntypedCache};
+use foldhash::HashMap;
+use futures::{StreamExt, TryStreamExt, stream};
+use top_customers::{Invoice, Revenue, Top, largest, merge};
+use wasmgrid_client::{Compute, Decimal, Grid, Job, Module, Record, Result, UntypedCache};
 
 const TOP: Top = Top { n: 10 };
+/// Enough to keep every node sending while the client adds up.
+const PULLS_AT_ONCE: usize = 6;
 
 /// A way to get the answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Approach {
-    /// Streams the two columns that are needed from all nodes at once, and runs the job's aggregation in the client.
+    /// Streams the two columns that are needed from all nodes at once, and totals each partition in the client.
     Pull,
     /// As `Pull`, but streams all the columns, as a grid that stores whole objects must.
     PullRows,
@@ -52,13 +55,22 @@ impl TopTen {
                 self.invoices.schema().all().into_iter().filter(|at| !columns.contains(at)).collect();
             columns.extend(others);
         }
-        let (mut batches, mut totals) = (self.invoices.scan(&columns), Totals::default());
-        while let Some(rows) = batches.try_next().await? {
+        let parts =
+            stream::iter(0..self.invoices.partition_count()).map(|number| self.pull_partition(&columns, number));
+        Ok(merge(parts.buffer_unordered(PULLS_AT_ONCE).try_collect().await?, &TOP))
+    }
+
+    /// A customer never spans partitions, and one partition's totals stay in the processor's cache.
+    async fn pull_partition(&self, columns: &[u16], number: u32) -> Result<Vec<Revenue>> {
+        let batches: Vec<_> = self.invoices.scan_partitions(columns, [number]).try_collect().await?;
+        let mut totals = HashMap::<i64, Decimal>::default();
+        for rows in batches {
             for row in 0..rows.len() {
-                totals.add(&Invoice::read(&rows.columns, row)?);
+                let invoice = Invoice::read(&rows.columns, row)?;
+                *totals.entry(invoice.customer_id).or_default() += invoice.total;
             }
         }
-        Ok(totals.largest(TOP.n))
+        Ok(largest(totals, TOP.n))
     }
 }
 

@@ -1,10 +1,10 @@
-//! The customers with the most revenue. The demo's pull and the native benchmark run this code too.
+//! The customers with the most revenue. The native benchmark runs this code too.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use serde::{Deserialize, Serialize};
-use wasmgrid_sdk::{Context, Decimal, HashMap, Record, Result, export, job};
+use wasmgrid_sdk::{Context, Decimal, Record, Result, export, job};
 
 /// The two columns that cross into the sandbox.
 #[derive(Record)]
@@ -39,42 +39,24 @@ pub struct Revenue {
     pub total: Decimal,
 }
 
-/// Revenue by customer.
-#[derive(Default)]
-pub struct Totals(HashMap<i64, Decimal>);
-
-impl Totals {
-    /// Counts an invoice.
-    #[inline]
-    pub fn add(&mut self, invoice: &Invoice) {
-        *self.0.entry(invoice.customer_id).or_default() += invoice.total;
-    }
-
-    /// The `n` largest, largest first, and ties by lower id.
-    pub fn largest(self, n: usize) -> Vec<Revenue> {
-        largest(self.0.into_iter().map(|(customer_id, total)| Revenue { customer_id, total }), n)
-    }
-}
-
 /// The top customers in the scope. Cutting to `n` here is safe only because a customer never spans scopes.
 #[job(reduce = merge)]
 pub fn top_customers(cx: &Context, args: Top) -> Result<Vec<Revenue>> {
-    let mut totals = Totals::default();
-    for invoice in cx.cache::<Invoice>("invoices")?.scan() {
-        totals.add(&invoice);
-    }
-    Ok(totals.largest(args.n))
+    let invoices = cx.cache::<Invoice>("invoices")?;
+    let totals = invoices.fold_by_affinity(Decimal::ZERO, |total, invoice| *total += invoice.total)?;
+    Ok(largest(totals, args.n))
 }
 
 /// The top customers of several scopes.
 pub fn merge(parts: Vec<Vec<Revenue>>, args: &Top) -> Vec<Revenue> {
-    largest(parts.into_iter().flatten(), args.n)
+    largest(parts.into_iter().flatten().map(|revenue| (revenue.customer_id, revenue.total)), args.n)
 }
 
-fn largest(revenues: impl Iterator<Item = Revenue>, n: usize) -> Vec<Revenue> {
+/// The `n` customers with the largest totals, largest first, and ties by lower id.
+pub fn largest(totals: impl IntoIterator<Item = (i64, Decimal)>, n: usize) -> Vec<Revenue> {
     // The heap's top is the worst of the best so far, so most customers cost one comparison.
     let mut best = BinaryHeap::new();
-    for Revenue { customer_id, total } in revenues {
+    for (customer_id, total) in totals {
         let rank = (Reverse(total), customer_id);
         if best.len() < n {
             best.push(rank);

@@ -148,11 +148,14 @@ impl Ord for Decimal {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
         let (left, right) = (self.mantissa(), other.mantissa());
+        if self.scale == other.scale {
+            return left.cmp(&right);
+        }
         // One that overflows at the other's scale is the further from zero.
-        match self.scale.cmp(&other.scale) {
-            Ordering::Equal => left.cmp(&right),
-            Ordering::Less => shift(left, self.scale, other.scale).map_or(left.cmp(&0), |left| left.cmp(&right)),
-            Ordering::Greater => shift(right, other.scale, self.scale).map_or(0.cmp(&right), |right| left.cmp(&right)),
+        if self.scale < other.scale {
+            shift(left, self.scale, other.scale).map_or(left.cmp(&0), |left| left.cmp(&right))
+        } else {
+            shift(right, other.scale, self.scale).map_or(0.cmp(&right), |right| left.cmp(&right))
         }
     }
 }

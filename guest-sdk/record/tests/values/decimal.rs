@@ -129,9 +129,7 @@ fn a_format_may_pad_and_round() {
 #[test]
 fn json_numbers_are_taken_only_when_they_are_exact() {
     let read = |json| serde_json::from_str::<Decimal>(json).map(|number| number.to_string());
-    for (json, number) in
-        [(r#""1.50""#, "1.50"), ("-3", "-3"), ("18446744073709551615", "18446744073709551615")]
-    {
+    for (json, number) in [(r#""1.50""#, "1.50"), ("-3", "-3"), ("18446744073709551615", "18446744073709551615")] {
         assert_eq!(read(json).unwrap(), number);
     }
     for json in ["0.1", "0.10000000000000000001", "0.12345678901234567891", "100000000000000000001"] {

@@ -7,7 +7,7 @@ use wasmgrid_model::{CacheDef, Memory};
 use wasmgrid_record::{Value, ValueRef};
 use wasmgrid_store::{BATCH_BYTES, Draft, Partition, Rows, index_bytes};
 
-use crate::{cache, change, for_seeds, ints, partition, scan, shared};
+use crate::{cache, change, for_seeds, ints, partition, rows_of, scan, shared};
 
 fn events() -> CacheDef {
     cache(1, "events", "n int, source int, size int", "n,source", None)
@@ -140,4 +140,21 @@ fn a_draft_stops_at_the_memory_budget_and_gives_it_back() {
     assert!(error.message().contains("memory"), "{error}");
     assert_eq!(draft.into_changes(), [again]);
     assert_eq!(memory.used(), 0);
+}
+
+#[test]
+fn a_grouped_scan_keeps_families_whole_across_segments_and_later_writes() {
+    const ROWS: i64 = 140_000;
+    let events = events();
+    let sources: [fn(i64) -> i64; 3] = [|n| n / 7, |n| n % 20_000, |n| n % 2];
+    for source in sources {
+        let store = partition(&Memory::unlimited(), &[&events]);
+        store.apply(&[ints(&events, Put, (0..ROWS).map(|n| [n, source(n), 0]))]);
+        let cursor = store.snapshot().scan(events.id, &[1], Rows::Grouped).unwrap();
+        store.apply(&[ints(&events, Put, (ROWS - 50..ROWS + 50).map(|n| [n, n % 2, 1]))]);
+        let mut found = rows_of(cursor.batches());
+        assert_eq!(found.len() as i64, ROWS);
+        found.dedup();
+        assert_eq!(found.len() as i64, (0..ROWS).map(source).max().unwrap() + 1);
+    }
 }

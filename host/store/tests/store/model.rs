@@ -137,6 +137,12 @@ impl Model {
             };
             assert_eq!(snapshot.len(cache.id), rows.len() as u64);
             assert_finds(Rows::All, &|_| true);
+            if snapshot.scan(cache.id, &[], Rows::Grouped).is_ok() {
+                assert_finds(Rows::Grouped, &|_| true);
+                let mut runs = rows_of(snapshot.scan(cache.id, &[schema.affinity], Rows::Grouped).unwrap().batches());
+                runs.dedup();
+                assert_eq!(runs.len(), (0..self.families).filter(|&family| self.has_family(at, family)).count());
+            }
 
             let key = self.random_key(random, at);
             let keys = change(cache, ChangeKind::Delete, &schema.key, [values(cache, &schema.key, &key)]).rows;

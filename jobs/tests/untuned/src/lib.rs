@@ -1,5 +1,8 @@
 //! Jobs of the kinds that nothing was tuned for, written plainly. The benchmarks run them here and natively.
 
+mod calls;
+mod top_ten;
+
 use wasmgrid_sdk::{Context, Date, Decimal, Record, Result, Timestamp, export, job};
 
 #[derive(Record)]
@@ -65,4 +68,24 @@ pub fn get_per_row(cx: &Context) -> Result<u64> {
     Ok(sum as u64)
 }
 
-export!(text_filter, wide_rows, nulls, get_per_row);
+#[derive(Record)]
+struct Invoice {
+    invoice_id: i64,
+}
+
+/// The invoices with ids between two bounds, which an index makes fast.
+#[job]
+fn invoices_between(cx: &Context, (low, high): (i64, i64)) -> Result<Vec<i64>> {
+    Ok(cx.cache::<Invoice>("invoices")?.range("invoice_id", low..=high)?.map(|row| row.invoice_id).collect())
+}
+
+export!(
+    invoices_between,
+    text_filter,
+    wide_rows,
+    nulls,
+    get_per_row,
+    top_ten::top_customers,
+    calls::read,
+    calls::write
+);
