@@ -141,8 +141,12 @@ impl Sandbox {
 
     /// Runs a job over a scope.
     pub async fn run(&self, call: &Arc<Call>, scope: Scope, surroundings: Arc<dyn Surroundings>) -> Result<Outcome> {
-        let call = Arc::clone(call);
-        self.0.workers.run(move || call.run(scope, surroundings)).await
+        let theirs = Arc::clone(call);
+        if scope.key.is_none() {
+            return self.0.workers.run(move || theirs.run(scope, surroundings)).await;
+        }
+        let timed = move || theirs.export().pace.time(|| theirs.run(scope, surroundings));
+        self.0.workers.run_at(&call.export().pace, timed).await
     }
 
     /// Merges one or more results into one, and passes that through the job's `finish` if it is the `last`.

@@ -12,6 +12,7 @@ use crate::host::bindings::ModulePre;
 use crate::host::bindings::exports::wasmgrid::job::jobs::Job;
 use crate::instance::{self, State};
 use crate::limits::JOBS_MAX;
+use crate::workers::Pace;
 
 /// A component that is ready to run.
 pub struct Module {
@@ -35,6 +36,8 @@ pub struct Export {
     pub finishes: bool,
     /// The replicated groups that it has read here before, which the node can have ready for its next call.
     pub replicated_read: Mutex<Vec<GroupId>>,
+    /// Of its calls for one affinity key.
+    pub(crate) pace: Pace,
 }
 
 impl Module {
@@ -85,7 +88,14 @@ fn exports(jobs: Vec<Job>) -> Result<Vec<Export>> {
         if marks > 7 || finishes && !reduces {
             return refuse(format!("gives `{name}` the marks {marks}, which this release does not know"));
         }
-        exports.push(Export { name, writes, reduces, finishes, replicated_read: Mutex::default() });
+        exports.push(Export {
+            name,
+            writes,
+            reduces,
+            finishes,
+            replicated_read: Mutex::default(),
+            pace: Pace::default(),
+        });
     }
     Ok(exports)
 }

@@ -3,22 +3,22 @@
 //! There is a seat for each core, and only a seated thread takes calls from the queue. A call that runs long, or
 //! waits, gives up its seat and keeps its thread, so that the calls behind it go on.
 //!
-//! Waking a thread costs more than a short call. So calls that arrive together wake a worker once, their results go
-//! back together, and after a lone call the worker stays awake for the next.
+//! Waking a thread costs more than a short call. So calls that arrive together wake no more workers than they can keep
+//! busy, their results go back together, and after a lone call the worker stays awake for the next.
 
 use std::any::Any;
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
-use std::task::Poll;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
+use tokio::runtime::Handle;
 use tokio::sync::oneshot;
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, let_others_run};
 
 use crate::limits::{THREAD_STACK_BYTES, long_calls_max};
 
@@ -38,23 +38,34 @@ const LINGER_TIME: Duration = Duration::from_micros(350);
 const CROWDED_TIME: Duration = Duration::from_micros(500);
 const CROWDED_PAUSE: Duration = Duration::from_millis(50);
 /// Once the first of the results that wait together has waited this long, no more calls are run before they go.
-const HELD_TIME_MAX: Duration = Duration::from_micros(200);
+const HELD_TIME_MAX: Duration = Duration::from_micros(500);
+/// Another seat is filled once there is this much work for each that is taken.
+const SHARE_TIME: Duration = Duration::from_micros(500);
 
 type Task = Box<dyn FnOnce() -> Option<Delivery> + Send>;
 /// Hands a task's result to its caller.
-type Delivery = Box<dyn FnOnce()>;
+type Delivery = Box<dyn FnOnce() + Send>;
 
 /// A pool of threads, started as they are needed.
 pub(crate) struct Workers(Arc<Pool>);
 
+/// How long one kind of work has lately taken, in nanoseconds.
+#[derive(Debug)]
+pub(crate) struct Pace(AtomicU64);
+
 struct Pool {
     seats: usize,
+    /// Where the callers run.
+    runtime: OnceLock<Handle>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    queue: VecDeque<Task>,
+    /// Each with the time that it should take.
+    queue: VecDeque<(Task, Duration)>,
+    /// That time, for the queue and the seated threads' tasks together.
+    backlog: Duration,
     seated: usize,
     aside: usize,
     /// Whether a seated thread is polling the queue.
@@ -76,6 +87,8 @@ struct Running {
     pool: Arc<Pool>,
     since: Instant,
     standing: Standing,
+    /// Its part of the backlog.
+    expected: Duration,
     /// The results of the tasks before it, which have not gone yet.
     held: Vec<Delivery>,
     /// What it has left to be dropped once its result has gone.
@@ -89,24 +102,51 @@ thread_local! {
 impl Workers {
     /// A pool with this many seats. With none, work runs on the caller's thread.
     pub fn new(seats: usize) -> Self {
-        Self(Arc::new(Pool { seats, state: Mutex::default() }))
+        Self(Arc::new(Pool { seats, runtime: OnceLock::new(), state: Mutex::default() }))
     }
 
     /// Runs `work` on a worker. It is skipped if the future is dropped while it is queued.
     pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+        self.run_at(&Pace::default(), work).await
+    }
+
+    /// As [`Workers::run`], for work that may be too short to be worth a thread of its own.
+    pub async fn run_at<T: Send + 'static>(
+        &self,
+        pace: &Pace,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         if self.0.seats == 0 {
             return work();
         }
+        self.0.runtime.get_or_init(Handle::current);
         let (sender, receiver) = oneshot::channel();
         let task = move || {
             let outcome = (!sender.is_closed()).then(work)?;
             Some(Box::new(move || drop(sender.send(outcome))) as Delivery)
         };
-        if self.0.push(Box::new(task)) {
+        if self.0.push(Box::new(task), Duration::from_nanos(pace.0.load(Relaxed))) {
             let _waking = Waking(&self.0);
             let_others_run().await;
         }
         receiver.await.map_err(|_| Error::job_failed("the node could not run the job; its log has the cause"))?
+    }
+}
+
+impl Pace {
+    /// Does some of the work, and times it. A run that was held up once counts for little.
+    pub fn time<T>(&self, work: impl FnOnce() -> T) -> T {
+        let start = Instant::now();
+        let result = work();
+        let nanos = start.elapsed().min(SHARE_TIME).as_nanos() as u64;
+        self.0.store(nanos.min(2 * self.0.load(Relaxed)).max(1), Relaxed);
+        result
+    }
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self(AtomicU64::new(SHARE_TIME.as_nanos() as u64))
     }
 }
 
@@ -119,29 +159,19 @@ impl Drop for Waking<'_> {
     }
 }
 
-/// Goes to the back of the run queue, without the look at the sockets that `yield_now` takes.
-async fn let_others_run() {
-    let mut yielded = false;
-    let step = |cx: &mut std::task::Context<'_>| {
-        if std::mem::replace(&mut yielded, true) {
-            return Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    };
-    poll_fn(step).await;
-}
-
 impl Pool {
     /// Queues a task, and says whether a seat should be filled for it.
-    fn push(&self, task: Task) -> bool {
+    fn push(&self, task: Task, expected: Duration) -> bool {
         let mut state = self.state.lock();
-        state.queue.push_back(task);
+        state.queue.push_back((task, expected));
+        state.backlog += expected;
         self.wants_thread(&state)
     }
 
     fn wants_thread(&self, state: &State) -> bool {
-        state.seated < self.seats && state.queue.len() > usize::from(state.lingering)
+        state.seated < self.seats
+            && state.queue.len() > usize::from(state.lingering)
+            && state.backlog >= SHARE_TIME * state.seated as u32
     }
 
     /// Seats another thread if there is work for it.
@@ -167,6 +197,7 @@ impl Pool {
             state.seated -= 1;
             if state.seated == 0 {
                 state.queue.clear();
+                state.backlog = Duration::ZERO;
             }
         }
     }
@@ -204,9 +235,16 @@ impl Pool {
     fn run_some(self: &Arc<Self>) -> (Standing, usize) {
         let (start, mut tasks) = (Instant::now(), 0);
         let (pool, standing) = (Arc::clone(self), Standing::Seated);
-        let mut running = Running { pool, since: start, standing, held: Vec::new(), remains: None };
-        while running.standing == Standing::Seated && running.since - start < HELD_TIME_MAX {
-            let Some(task) = self.state.lock().queue.pop_front() else { break };
+        let (expected, held) = Default::default();
+        let mut running = Running { pool, since: start, standing, expected, held, remains: None };
+        while running.standing == Standing::Seated {
+            let mut state = self.state.lock();
+            state.backlog -= std::mem::take(&mut running.expected);
+            let Some((task, expected)) = state.queue.pop_front_if(|_| running.since - start < HELD_TIME_MAX) else {
+                break;
+            };
+            drop(state);
+            running.expected = expected;
             running.remains = None;
             RUNNING.set(Some(running));
             // The panic hook has logged it, and the caller learns of it when the task's sender is dropped.
@@ -215,8 +253,19 @@ impl Pool {
             running.held.extend(delivery);
             (running.since, tasks) = (Instant::now(), tasks + 1);
         }
-        running.held.into_iter().for_each(|deliver| deliver());
+        self.deliver(running.held);
         (running.standing, tasks)
+    }
+
+    /// Tokio finishes all that follows from one wake by another thread before it looks at the next, which would give
+    /// each answer a packet of its own. Callers that are woken from inside the runtime answer together.
+    fn deliver(&self, held: Vec<Delivery>) {
+        let runtime = self.runtime.get().filter(|_| held.len() > 1);
+        let deliver = || held.into_iter().for_each(|deliver| deliver());
+        match runtime {
+            Some(runtime) => drop(runtime.spawn(async { deliver() })),
+            None => deliver(),
+        }
     }
 }
 
@@ -271,8 +320,10 @@ pub(crate) fn on_worker() -> bool {
 /// Gives this thread's seat to another, before it waits or runs long.
 pub(crate) fn step_aside() -> Result<()> {
     RUNNING.with_borrow_mut(|running| {
-        let Some(Running { pool, standing: standing @ Standing::Seated, held, .. }) = running else { return Ok(()) };
-        held.drain(..).for_each(|deliver| deliver());
+        let Some(Running { pool, standing: standing @ Standing::Seated, expected, held, .. }) = running else {
+            return Ok(());
+        };
+        pool.deliver(std::mem::take(held));
         let mut state = pool.state.lock();
         if state.aside == long_calls_max(pool.seats) {
             return Err(Error::transient(format!(
@@ -282,6 +333,7 @@ pub(crate) fn step_aside() -> Result<()> {
         }
         state.aside += 1;
         state.seated -= 1;
+        state.backlog -= *expected;
         *standing = Standing::Aside;
         pool.fill_seat(state);
         Ok(())
@@ -343,6 +395,19 @@ mod tests {
         assert_eq!(workers.run(step_aside).await.unwrap_err().retry(), Retry::Soon);
         release.wait();
         assert!(long.join_all().await.iter().all(Result::is_ok));
+    }
+
+    #[tokio::test]
+    async fn quick_work_shares_a_thread_and_other_work_takes_every_seat() {
+        let (workers, quick) = (Workers::new(2), Pace(AtomicU64::new(1000)));
+        let thread = || workers.run_at(&quick, || Ok(thread::current().id()));
+        let (first, second) = tokio::join!(thread(), thread());
+        assert_eq!(first, second);
+
+        let both = Arc::new(Barrier::new(2));
+        let meet = |both: Arc<Barrier>| workers.run(move || Ok(both.wait().is_leader()));
+        let (first, second) = tokio::join!(meet(both.clone()), meet(both));
+        assert_ne!(first, second);
     }
 
     #[tokio::test]
