@@ -58,7 +58,7 @@ fn issue(folder: &Path) -> Result<Issued, Failure> {
             params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
             params.subject_alt_names.push(rcgen::SanType::DnsName(NODE_NAME.try_into()?));
         }
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let certificate = params.signed_by(&key, &issuer)?;
         write_private(&file_of(role), &format!("{}{}{authority}", key.serialize_pem(), certificate.pem()))?;
     }
@@ -69,8 +69,13 @@ fn new_authority() -> Result<String, Failure> {
     let mut params = params(&format!("wasmgrid authority {:016x}", fastrand::u64(..)), AUTHORITY_DAYS);
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     Ok(key.serialize_pem() + &params.self_signed(&key)?.pem())
+}
+
+/// With the library's default, P-384, handshakes took half of a short command's time.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 fn params(name: &str, days: i64) -> CertificateParams {
