@@ -22,7 +22,7 @@ const CONNECT_TIME_MAX: Duration = Duration::from_secs(2);
 const IDLE_TIME_MAX_MS: u32 = 10_000;
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
 /// Ten of these, which quinn sends in one system call, must fit a UDP datagram. Smaller paths are found by probing.
-const PACKET_BYTES_MAX: u16 = 6000;
+pub(crate) const PACKET_BYTES_MAX: u16 = 6000;
 /// quinn sets memory aside for every lane that it allows, so a connection starts with few and gets more as it uses them.
 pub(crate) const LANES_AT_FIRST: u32 = 16;
 const LANE_WINDOW_BYTES: u32 = 1 << 20;

@@ -13,8 +13,10 @@ use wasmgrid_model::{Error, NodeId, Result};
 
 /// The longest message.
 pub const FRAME_BYTES_MAX: usize = 64 << 20;
-/// Buffers larger than this are freed after use.
-const KEPT_BYTES_MAX: usize = 64 << 10;
+/// A lane's buffer is freed after use if it is larger than this.
+const LANE_KEPT_BYTES_MAX: usize = 64 << 10;
+/// The same for a thread's, which holds a batch of rows without being copied as it grows.
+const THREAD_KEPT_BYTES_MAX: usize = 2 << 20;
 pub(crate) const HEADER_BYTES: usize = 25;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,7 +71,7 @@ pub(crate) fn encode<R>(message: &impl Encode, then: impl FnOnce(&[u8]) -> R) ->
     let encoded = rkyv::api::high::to_bytes_in::<_, rancor::Error>(message, SCRATCH.take());
     let mut bytes = encoded.ok().filter(|bytes| bytes.len() <= FRAME_BYTES_MAX).ok_or_else(too_large)?;
     let result = then(&bytes);
-    recycle(&mut bytes);
+    recycle(&mut bytes, THREAD_KEPT_BYTES_MAX);
     SCRATCH.set(bytes);
     Ok(result)
 }
@@ -131,7 +133,7 @@ impl FrameReader {
         }
         while self.advance().await? {}
         let result = then(&self.partial);
-        recycle(&mut self.partial);
+        recycle(&mut self.partial, LANE_KEPT_BYTES_MAX);
         Ok(result)
     }
 
@@ -172,9 +174,9 @@ impl FrameReader {
     }
 }
 
-fn recycle(buffer: &mut AlignedVec) {
+fn recycle(buffer: &mut AlignedVec, kept_bytes_max: usize) {
     buffer.clear();
-    if buffer.capacity() > KEPT_BYTES_MAX {
+    if buffer.capacity() > kept_bytes_max {
         *buffer = AlignedVec::new();
     }
 }

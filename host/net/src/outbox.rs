@@ -7,7 +7,9 @@ use std::task::{Poll, Waker};
 use parking_lot::Mutex;
 use quinn::SendStream;
 use tokio::sync::Notify;
+use wasmgrid_model::let_others_run;
 
+use crate::endpoint::PACKET_BYTES_MAX;
 use crate::frame::Header;
 
 /// Senders that can wait do so past this.
@@ -23,6 +25,9 @@ pub(crate) struct Outbox {
 #[derive(Default)]
 struct State {
     bytes: Vec<u8>,
+    /// How many frames those are, and how many the last write had.
+    frames: usize,
+    frames_before: usize,
     writer: Option<Waker>,
     closed: bool,
 }
@@ -39,6 +44,7 @@ impl Outbox {
         self.update(|state| {
             if !state.closed {
                 header.write(message, &mut state.bytes);
+                state.frames += 1;
             }
             !state.closed
         })
@@ -86,8 +92,8 @@ impl Outbox {
                 Poll::Pending
             })
             .await;
-            let_others_run().await;
-            let bytes = std::mem::take(&mut self.state.lock().bytes);
+            self.gather().await;
+            let bytes = self.state.lock().take();
             if bytes.len() >= WAITING_BYTES_MAX {
                 self.drained.notify_waiters();
             }
@@ -96,18 +102,27 @@ impl Outbox {
             }
         }
     }
+
+    /// Lets tasks that are ready add their frames to this write. On a busy lane it also waits for those that the
+    /// packets already received will make ready: one turn takes the packets in, and a second serves them.
+    async fn gather(&self) {
+        let_others_run().await;
+        for _ in 0..2 {
+            if self.state.lock().expects_more() {
+                tokio::task::yield_now().await;
+            }
+        }
+    }
 }
 
-/// Goes to the back of the run queue, so that tasks that are ready add their frames to this write.
-/// `yield_now` would also poll the sockets, at a system call each time.
-async fn let_others_run() {
-    let mut yielded = false;
-    poll_fn(|cx| {
-        if std::mem::replace(&mut yielded, true) {
-            return Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
+impl State {
+    /// A lone caller never waits, and a full packet has nothing to gain.
+    fn expects_more(&self) -> bool {
+        self.frames.max(self.frames_before) > 1 && self.bytes.len() < PACKET_BYTES_MAX.into()
+    }
+
+    fn take(&mut self) -> Vec<u8> {
+        self.frames_before = std::mem::take(&mut self.frames);
+        std::mem::take(&mut self.bytes)
+    }
 }

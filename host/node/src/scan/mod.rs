@@ -12,8 +12,8 @@ use wasmgrid_store::{Rows, Snapshot};
 
 use crate::Services;
 
-/// Small enough that the caller works on one batch while the next is on its way.
-const BATCH_ROWS_MAX: usize = 16_384;
+/// Small enough that a batch stays in the processor's cache while it is encoded and sent.
+const BATCH_ROWS_MAX: usize = 4096;
 /// A caller that takes nothing for this long loses its scan, whose snapshots keep dead rows in memory.
 const STALL_MAX: Duration = Duration::from_secs(600);
 
