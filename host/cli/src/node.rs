@@ -2,6 +2,7 @@
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
@@ -90,6 +91,7 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
         node = Node::start(config) => node?,
         () = &mut stop => return Ok(()),
     };
+    tokio::spawn(return_freed_memory());
     tokio::select! {
         error = node.failed() => {
             tracing::error!(%error, "the node has failed");
@@ -103,6 +105,18 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
         () = stop_requested()? => tracing::warn!("stopped without handing over"),
     }
     Ok(())
+}
+
+/// The allocator hands freed memory back only in the course of later work, so a node that fell quiet after a load would
+/// keep nearly twice what its rows take.
+async fn return_freed_memory() {
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        // SAFETY: it takes no pointer, and touches only memory that is free.
+        unsafe { libmimalloc_sys::mi_collect(false) };
+        // SAFETY: as above, and any thread may call it.
+        wasmgrid_cluster::background(|| unsafe { libmimalloc_sys::mi_arenas_purge() }).await;
+    }
 }
 
 fn start_log(filter: &str, format: LogFormat) -> Result<()> {
