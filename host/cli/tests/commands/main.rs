@@ -3,6 +3,8 @@
 mod admin;
 mod files;
 mod jobs;
+#[cfg(all(feature = "sql", feature = "parquet"))]
+mod manual;
 mod rows;
 #[cfg(feature = "sql")]
 mod sql;
