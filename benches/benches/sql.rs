@@ -8,6 +8,7 @@ use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode, criterion_group, criterion_main};
+use futures::TryStreamExt;
 use wasmgrid_benches::{Bench, bundled, quick};
 use wasmgrid_client::{Alteration, CacheSpec, Query};
 use wasmgrid_workload::{self as workload, COUNTRIES, GENRES, PARTITIONS, load_batches, runs};
@@ -123,13 +124,24 @@ fn by_key(criterion: &mut Criterion, bench: &Bench, customers: i64) {
 /// Ten of the invoices, by a column that does not place them.
 fn by_index(criterion: &mut Criterion, bench: &Bench) {
     const TEN: &str = "select invoice_id, total from invoices where invoice_id between $1 and $2";
-    let ten = |text: &str| {
+    let bounds = || {
         let first = fastrand::i64(1..SIZES[1] - 3) * 10;
-        bench.grid().sql(text).bind(first).bind(first + 31)
+        (first, first + 31)
     };
+    let ten = |text: &str| {
+        let (low, high) = bounds();
+        bench.grid().sql(text).bind(low).bind(high)
+    };
+    let (compute, job) = (bench.grid().compute(["invoices"]), bundled("tests/untuned").job("invoices_between"));
+    let by_job = || {
+        let parts = compute.broadcast(&job, &bounds()).parts::<Vec<i64>>();
+        assert_eq!(bench.run(parts.map_ok(|part| part.result).try_concat()).len(), 10);
+    };
+    by_job();
     let mut group = criterion.benchmark_group("sql ten of 3000000 rows");
     group.sampling_mode(SamplingMode::Flat);
     group.bench_function("scan", |bencher| bencher.iter(|| assert_eq!(bench.run(ten(TEN).fetch()).len(), 10)));
+    group.bench_function("scan, from a job", |bencher| bencher.iter(by_job));
 
     bench.run(bench.grid().alter_cache("invoices", Alteration::AddIndex("invoice_id".into())));
     let (explained, started) = (format!("explain analyze {TEN}"), Instant::now());
@@ -137,6 +149,7 @@ fn by_index(criterion: &mut Criterion, bench: &Bench) {
         assert!(started.elapsed() < Duration::from_secs(60), "the index is not used");
     }
     group.bench_function("index", |bencher| bencher.iter(|| assert_eq!(bench.run(ten(TEN).fetch()).len(), 10)));
+    group.bench_function("index, from a job", |bencher| bencher.iter(by_job));
 }
 
 fn line_with(bench: &Bench, explain: Query, start: &str) -> String {
