@@ -174,6 +174,8 @@ public final class Driver implements Peer {
         IgniteCompute compute = thick.compute();
         IgniteCache<Long, Customer> byThick = thick.cache(CUSTOMERS);
         ClientCache<Long, Customer> byThin = thin.cache(CUSTOMERS);
+        // The first read asks for the type's layout. An asynchronous one would ask on the I/O thread, and wait for ever.
+        byThin.get(1L);
         return List.of(
                 new Request("call", "affinityCall, thick client",
                         id -> compute.affinityCall(CUSTOMERS, id, new Jobs.Summarize(id)),

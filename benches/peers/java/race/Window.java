@@ -5,6 +5,7 @@ import java.util.List;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.CompletionStage;
 import java.util.concurrent.ThreadLocalRandom;
+import java.util.concurrent.TimeUnit;
 import java.util.function.LongFunction;
 import java.util.stream.LongStream;
 import java.util.stream.Stream;
@@ -13,6 +14,8 @@ import java.util.stream.Stream;
 final class Window {
     /** How long each request took, in order of length, and how many were answered a second. */
     record Outcome(long[] nanos, double perSecond) {}
+
+    private static final long STALL_SECONDS_MAX = 60;
 
     private final long customers;
     private final LongFunction<?> right;
@@ -41,7 +44,7 @@ final class Window {
     Outcome async(int callers, LongFunction<CompletionStage<?>> request) {
         List<Caller> all = Stream.generate(Caller::new).limit(callers).toList();
         all.forEach(caller -> caller.chain(request));
-        all.forEach(caller -> caller.done.join());
+        all.forEach(caller -> caller.done.orTimeout(STALL_SECONDS_MAX, TimeUnit.SECONDS).join());
         return outcome(all);
     }
 
