@@ -11,10 +11,10 @@ use crate::{BINARY, Cluster, exits};
 
 const CUSTOMERS: &str = "id,name\n1,Ada\n2,Grace\n";
 
-/// The lines of a page's shell blocks.
+/// The lines of a page's shell blocks, but for indented ones: those are steps on other machines.
 fn examples(page: &str) -> Vec<String> {
     let page = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(page)).unwrap();
-    let blocks = page.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
+    let blocks = page.split("\n```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
     blocks.flat_map(str::lines).map(String::from).collect()
 }
 
@@ -22,6 +22,8 @@ impl Cluster {
     /// Runs lines in a shell in `folder`, until one fails, and returns what they print.
     #[track_caller]
     fn shell(&self, folder: &Path, lines: &[String]) -> String {
+        let names_a_host = |line: &String| ["address", "--join"].iter().any(|word| line.to_lowercase().contains(word));
+        assert!(!lines.iter().any(names_a_host), "an example would leave this cluster");
         let mut shell = Command::new("sh");
         shell.args(["-ec", &format!("wasmgrid() {{ \"$0\" \"$@\"; }}\n{}", lines.join("\n")), BINARY]);
         shell.envs(self.command(Role::Admin, "").get_envs().filter_map(|(name, value)| Some((name, value?))));
