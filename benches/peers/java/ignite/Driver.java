@@ -78,6 +78,10 @@ public final class Driver implements Peer {
                 return false;
             }
         });
+        if (!lightest()) {
+            // This waits until the nodes have settled. Ignite 2.17 can fail if a cache is created sooner.
+            thick = Ignition.start(Settings.thickClient());
+        }
         thin = Ignition.startClient(Settings.thinClient());
         thin.createCache(CUSTOMERS).put(1L, Workload.customer(1));
         Race.check(customer(1), Workload.customer(1));

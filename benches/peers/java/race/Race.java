@@ -178,6 +178,7 @@ public final class Race {
         Map<Entry, Double> costs = new HashMap<>();
         for (Entry entry : entries) {
             if (winners.getOrDefault(entry.work, entry.variant).equals(entry.variant)) {
+                warmUp(entry);
                 costs.put(entry, measure(entry));
             }
         }
@@ -188,7 +189,7 @@ public final class Race {
     /** Everything runs before anything is measured, since one work can undo what the JIT assumed for another. */
     private void warmUp() {
         List<Entry> entries = entries();
-        entries.forEach(this::warmUp);
+        entries.forEach(entry -> entry.run.apply(Math.min(1, warmSecondsMax)));
         if (entries.stream().anyMatch(entry -> entry.work.startsWith("put"))) {
             load(customers);
         }
