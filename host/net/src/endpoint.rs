@@ -23,6 +23,8 @@ const IDLE_TIME_MAX_MS: u32 = 10_000;
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
 /// Ten of these, which quinn sends in one system call, must fit a UDP datagram. Smaller paths are found by probing.
 pub(crate) const PACKET_BYTES_MAX: u16 = 6000;
+/// Ten packets, as usual, but of that size. With room for just one, a sender waits 25 ms for its acknowledgement.
+const FIRST_WINDOW_BYTES: u64 = 10 * PACKET_BYTES_MAX as u64;
 /// quinn sets memory aside for every lane that it allows, so a connection starts with few and gets more as it uses them.
 pub(crate) const LANES_AT_FIRST: u32 = 16;
 const LANE_WINDOW_BYTES: u32 = 1 << 20;
@@ -227,8 +229,11 @@ fn configs(
 fn transport() -> TransportConfig {
     let mut probing = quinn::MtuDiscoveryConfig::default();
     probing.upper_bound(PACKET_BYTES_MAX);
+    let mut congestion = quinn::congestion::CubicConfig::default();
+    congestion.initial_window(FIRST_WINDOW_BYTES);
     let mut config = TransportConfig::default();
     config
+        .congestion_controller_factory(Arc::new(congestion))
         .initial_rtt(Duration::from_millis(10))
         .max_idle_timeout(Some(quinn::VarInt::from_u32(IDLE_TIME_MAX_MS).into()))
         .mtu_discovery_config(Some(probing))
