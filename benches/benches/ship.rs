@@ -1,6 +1,7 @@
 //! Shipping a job against pulling its rows, on three nodes over QUIC, beside the same job run natively over the store.
 //!
-//! `pull` is a fair rival: it streams the same two columns from all nodes at once, and runs the job's own aggregation.
+//! `pull` streams the same two columns from all nodes at once, and totals them in a hash map. Its like-for-like rival is
+//! `broadcast with a hash map`; the bundled job folds by affinity key, which a client cannot.
 
 use std::time::Instant;
 
@@ -53,7 +54,11 @@ fn top_ten(group: &mut BenchmarkGroup<'_, WallTime>, bench: &Bench, native: &Job
         println!("top ten/{customers}/{approach}: {} bytes to the client", bench.grid().bytes_received() - before);
         group.bench_function(approach.to_string(), |bencher| bencher.iter(ask));
     }
-    // Smaller scopes have smaller hash tables, so the native job is cut as finely as the cluster may cut it.
+    let mapping = bench.run(TopTen::open(bench.grid(), &bundled("tests/untuned")));
+    let ask = || assert_eq!(bench.run(mapping.ask(Approach::Broadcast)), right);
+    ask();
+    group.bench_function("broadcast with a hash map", |bencher| bencher.iter(ask));
+    // The native job is cut as coarsely, and as finely, as the cluster may cut it.
     for (name, scopes) in [("native", NODES * cores()), ("native partitions", PARTITIONS as usize)] {
         group.bench_function(name, |bencher| bencher.iter(|| assert_eq!(native.top_customers(scopes), right)));
     }
