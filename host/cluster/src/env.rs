@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use rustix::time::{ClockId, clock_gettime};
 use wasmgrid_model::{Error, Result};
 
-use crate::disk::{Urgency, Volume, blocking};
+use crate::storage::{Urgency, Volume, blocking};
 
 /// A node's folder and clock.
 #[derive(Clone)]

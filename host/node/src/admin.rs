@@ -13,18 +13,18 @@ pub(crate) async fn answer(services: &Services, request: AdminRequest) -> Result
         AdminRequest::Copies(group) => return Ok(AdminResponse::Copies(cluster.copies(group)).into()),
         AdminRequest::Recover(group) => {
             let copies = services.grid.copies(Some(group)).await?;
-            return Ok(AdminResponse::Recovered(cluster.recover(group, &copies).await?).into());
+            return Ok(AdminResponse::Recovered(cluster.membership().recover(group, &copies).await?).into());
         }
         AdminRequest::Report => return Err(unexpected()),
-        AdminRequest::Init => cluster.init().await?,
-        AdminRequest::CreateCache(spec) => cluster.create_cache(spec).await?,
-        AdminRequest::DropCache(cache) => cluster.drop_cache(cache).await?,
-        AdminRequest::RemoveNode(node) => cluster.remove_node(node).await?,
+        AdminRequest::Init => cluster.membership().init().await?,
+        AdminRequest::CreateCache(spec) => cluster.membership().create_cache(spec).await?,
+        AdminRequest::DropCache(cache) => cluster.membership().drop_cache(cache).await?,
+        AdminRequest::RemoveNode(node) => cluster.membership().remove_node(node).await?,
         AdminRequest::AlterCache(cache, alteration) => {
             if let Alteration::AddIndex(column) = &alteration {
                 check_index_fits(services, cache, column).await?;
             }
-            cluster.alter_cache(cache, alteration).await?;
+            cluster.membership().alter_cache(cache, alteration).await?;
         }
     }
     Ok(Response::Done)
@@ -32,9 +32,9 @@ pub(crate) async fn answer(services: &Services, request: AdminRequest) -> Result
 
 fn map(cluster: &Cluster, known: u64) -> Result<AdminResponse> {
     // The lease first: the map that follows is then at least as new as the lease demands.
-    let (leased, map) = (cluster.is_leased(), cluster.map());
+    let (leased, map) = (cluster.membership().is_leased(), cluster.map());
     if map.cluster == 0 {
-        return Err(Cluster::not_formed());
+        return Err(wasmgrid_cluster::Membership::not_formed());
     }
     let newer = (map.index > known).then(|| Box::new((*map).clone()));
     Ok(AdminResponse::Map { cluster: map.cluster, map: newer, leased, time: cluster.clock().wall_micros() })

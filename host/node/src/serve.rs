@@ -50,8 +50,8 @@ impl Dispatcher {
     pub fn report(&self) -> NodeReport {
         let cluster = &self.services.cluster;
         NodeReport {
-            leased: cluster.is_leased(),
-            leader: cluster.is_leader(),
+            leased: cluster.membership().is_leased(),
+            leader: cluster.membership().is_leader(),
             modules_received: self.jobs.modules_received(),
             memory_bytes: cluster.memory().used(),
             memory_bytes_max: cluster.memory().max(),

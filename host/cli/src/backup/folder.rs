@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use wasmgrid_client::{Batch, CacheDef, CacheSpec, ChangeKind};
-use wasmgrid_cluster::disk::{RowsReader, RowsWriter};
+use wasmgrid_cluster::storage::{RowsReader, RowsWriter};
 use wasmgrid_model::{CacheId, Change, GroupId};
 
 const MANIFEST: &str = "manifest.json";

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 use wasmgrid_client::Grid;
-use wasmgrid_cluster::disk::SimulatedDisk;
+use wasmgrid_cluster::storage::SimulatedDisk;
 use wasmgrid_cluster::{Clock, Env};
 use wasmgrid_model::Result;
 use wasmgrid_net::{Credentials, Endpoint, issue_certificates};

@@ -9,15 +9,15 @@ use wasmgrid_model::{CacheId, CacheSpec, Error, GroupId, NodeId, PartitionId, Re
 use wasmgrid_net::Target;
 use wasmgrid_net::message::{Alteration, CopyReport, PeerRequest};
 
-use crate::Cluster;
-use crate::command::{Command, Owners};
+use super::Membership;
+use super::command::{Command, Owners};
+use super::propose::PROPOSE_TIME_MAX;
 use crate::peer::ask;
-use crate::propose::PROPOSE_TIME_MAX;
 
 /// By then a node that does not answer has been marked down.
 const ANNOUNCE_TIME_MAX: Duration = Duration::from_secs(4);
 
-impl Cluster {
+impl Membership {
     /// Creates a cache.
     pub async fn create_cache(&self, spec: CacheSpec) -> Result<()> {
         let map = self.map();
@@ -95,7 +95,7 @@ impl Cluster {
 
     async fn announce(&self, node: NodeId, index: u64) {
         while let Some(member) = self.map().members.get(&node).filter(|member| member.up) {
-            if ask(self.pool(), Target::member(member, index), PeerRequest::Ping, Duration::from_secs(1)).await.is_ok()
+            if ask(&self.0.pool, Target::member(member, index), PeerRequest::Ping, Duration::from_secs(1)).await.is_ok()
             {
                 return;
             }

@@ -8,14 +8,14 @@ use openraft::{BasicNode, ChangeMembers};
 use tokio::time::{sleep, timeout};
 use wasmgrid_model::{ClusterMap, Member, NodeId};
 
-use crate::Cluster;
-use crate::command::{Command, is_unused};
+use super::Membership;
+use super::command::{Command, is_unused};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 const STEP_TIME_MAX: Duration = Duration::from_secs(5);
 
-impl Cluster {
-    pub(crate) async fn keep_voters(self) {
+impl Membership {
+    pub(super) async fn keep_voters(self) {
         let mut maps = self.0.applied.clone();
         loop {
             let map = maps.borrow_and_update().clone();
@@ -29,13 +29,13 @@ impl Cluster {
     }
 
     /// Whether the voters are those that the map calls for.
-    pub(crate) fn has_its_voters(&self) -> bool {
+    pub(super) fn has_its_voters(&self) -> bool {
         let (voters, settled) = self.voters();
         settled && choose_voters(&self.map(), &voters, self.id()).len() == voters.len()
     }
 
     /// Returns once another voter leads, or if none could.
-    pub(crate) async fn pass_raft_lead(&self) {
+    pub(super) async fn pass_raft_lead(&self) {
         while self.is_leader() {
             let map = self.map();
             let fit = |node: &&NodeId| map.members.get(node).is_some_and(|member| member.state() == "up");

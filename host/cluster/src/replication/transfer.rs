@@ -10,14 +10,14 @@ use wasmgrid_model::{ClusterMap, Error, Member, PartitionId, Result};
 use wasmgrid_net::message::{Joining, PeerRequest, PeerResponse, unexpected};
 use wasmgrid_net::{Lane, Reply, Target};
 
-use crate::Cluster;
-use crate::answers::Answers;
-use crate::command::Command;
-use crate::copy::Copy;
-use crate::disk::Urgency;
+use super::Replication;
+use super::copy::Copy;
+use crate::membership::Command;
+use crate::membership::PROPOSE_TIME_MAX;
 use crate::peer::{ask, from_peer, within};
-use crate::propose::PROPOSE_TIME_MAX;
-use crate::state::State;
+use crate::storage::Answers;
+use crate::storage::State;
+use crate::storage::Urgency;
 
 const TRANSFERS_AT_ONCE: usize = 2;
 const SILENCE_MAX: Duration = Duration::from_secs(5);
@@ -25,9 +25,9 @@ const RETRY_DELAY: Duration = Duration::from_millis(100);
 /// A node that cannot get a copy for this long asks that another take its place.
 const FAILING_TIME_MAX: Duration = Duration::from_secs(10);
 
-impl Cluster {
-    pub(crate) async fn fetch_copies(self) {
-        let mut maps = self.watch_map();
+impl Replication {
+    pub(super) async fn fetch_copies(self) {
+        let mut maps = self.0.membership.watch_map();
         let mut failing_since = BTreeMap::new();
         loop {
             let map = maps.borrow_and_update().clone();
@@ -37,8 +37,8 @@ impl Cluster {
             lacking.sort_by_key(|&at| {
                 (!map.groups[&at.group].replicated, map.assignment(at).map_or(0, |owners| owners.in_sync.len()))
             });
-            let (cluster, idle) = (self.clone(), lacking.is_empty());
-            let fetches = futures::stream::iter(lacking).map(move |at| cluster.clone().fetch_until_epoch_ends(at));
+            let (replication, idle) = (self.clone(), lacking.is_empty());
+            let fetches = futures::stream::iter(lacking).map(move |at| replication.clone().fetch_until_epoch_ends(at));
             let outcomes: Vec<_> = fetches.buffer_unordered(TRANSFERS_AT_ONCE).collect().await;
             let (now, earlier) = (self.clock().now(), std::mem::take(&mut failing_since));
             for (at, error) in outcomes.into_iter().filter_map(Result::err) {
@@ -47,7 +47,8 @@ impl Cluster {
                     failing_since.insert(at, since);
                 } else {
                     tracing::warn!("cannot get a copy of {}: {error}", map.describe(at));
-                    let _ = self.propose(Command::Unreachable { at, node: self.id() }, PROPOSE_TIME_MAX).await;
+                    let _ =
+                        self.0.membership.propose(Command::Unreachable { at, node: self.id() }, PROPOSE_TIME_MAX).await;
                 }
             }
             if !idle {
@@ -66,7 +67,7 @@ impl Cluster {
     }
 
     async fn fetch_until_epoch_ends(self, at: PartitionId) -> Result<(), (PartitionId, Error)> {
-        let (map, mut maps) = (self.map(), self.watch_map());
+        let (map, mut maps) = (self.map(), self.0.membership.watch_map());
         let (Some((primary, epoch)), Some(copy)) = (self.source(&map, at), self.copy(at)) else { return Ok(()) };
         let ended = async { drop(maps.wait_for(|map| self.source(map, at).is_none_or(|(_, now)| now != epoch)).await) };
         let joining = Joining { at, epoch, node: self.id() };
@@ -84,11 +85,11 @@ impl Cluster {
         }
         let from = copy.inner.lock().replica.committed();
         self.0.disk.reach(self.0.disk.last_ticket()).await?;
-        ask(self.pool(), primary, PeerRequest::Follow(joining, from), SILENCE_MAX).await.map(drop)
+        ask(&self.0.pool, primary, PeerRequest::Follow(joining, from), SILENCE_MAX).await.map(drop)
     }
 
     async fn download(&self, primary: Target<'_>, joining: Joining) -> Result<State> {
-        let pool = self.pool();
+        let pool = &self.0.pool;
         let mut call =
             within(pool, primary.address, SILENCE_MAX, pool.open(primary, PeerRequest::Fetch(joining), Lane::Own))
                 .await?;
@@ -96,7 +97,7 @@ impl Cluster {
         loop {
             match from_peer(within(pool, primary.address, SILENCE_MAX, call.next()).await?.ok_or_else(unexpected)?)? {
                 Some(PeerResponse::Applied(index)) => {
-                    self.reach(index).await;
+                    self.0.membership.reach(index).await;
                     state.store.set_caches(&self.map().caches_of(joining.at.group).cloned().collect::<Vec<_>>());
                 }
                 Some(PeerResponse::Rows(change)) => {
@@ -134,13 +135,13 @@ impl Cluster {
         })
     }
 
-    pub(crate) async fn serve_fetch(self, joining: Joining, reply: Reply) {
+    pub(super) async fn serve_fetch(self, joining: Joining, reply: Reply) {
         let sent = async {
             let copy = self.copy(joining.at).ok_or_else(moved_on)?;
             let image = self
                 .drive(&copy, |inner| inner.replica.handle_fetch(joining.node, joining.epoch))
                 .ok_or_else(moved_on)?;
-            let index = self.0.applied.borrow().index;
+            let index = self.0.membership.applied().index;
             reply.send(PeerResponse::Applied(index)).await?;
             for change in image.snapshot.changes() {
                 reply.send(PeerResponse::Rows(change)).await?;
@@ -152,7 +153,7 @@ impl Cluster {
         reply.finish(outcome);
     }
 
-    pub(crate) fn serve_follow(&self, Joining { at, epoch, node }: Joining, from: u64) -> Result<()> {
+    pub(super) fn serve_follow(&self, Joining { at, epoch, node }: Joining, from: u64) -> Result<()> {
         let copy = self.copy(at).ok_or_else(moved_on)?;
         self.drive(&copy, |inner| inner.replica.handle_follow(self.clock().now(), node, epoch, from));
         Ok(())

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt};
 use wasmgrid_model::{CacheDef, Change, ClusterMap, Error, Memory, PartitionId, Record, Result};
 
+use super::Answers;
+use super::State;
 use super::checkpoint::{Stored, discard, file_name, parse_name};
 use super::database::{Database, Opened, rolled_back};
 use super::format::{corrupt, describe, is_damage};
@@ -14,8 +16,6 @@ use super::ledger::Ledger;
 use super::log::{self, Contents, Logged, Losses};
 use super::volume::{Urgency, blocking};
 use super::{LOG_FILE, RAFT_FILE, Volume, cannot_start};
-use crate::answers::Answers;
-use crate::state::State;
 
 /// What a node's folder held.
 pub(crate) struct Recovery {

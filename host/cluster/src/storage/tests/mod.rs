@@ -15,7 +15,6 @@ use wasmgrid_record::{Batch, Type, ValueRef};
 
 pub(crate) use self::damage::mutate;
 use super::*;
-use crate::state::State;
 
 const PARTITIONS: u32 = 3;
 

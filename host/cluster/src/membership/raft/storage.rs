@@ -15,7 +15,7 @@ use redb::{ReadTransaction, ReadableTable, TableDefinition, WriteTransaction};
 use wasmgrid_model::Result;
 
 use super::Types;
-use crate::disk::{
+use crate::storage::{
     Database, RAFT_FILE, Urgency, Volume, blocking, cannot_start, corrupt, describe, rolled_back, unless_stalled,
 };
 
@@ -227,9 +227,9 @@ mod tests {
     use openraft::testing::{blank_ent, log_id};
 
     use super::*;
-    use crate::disk::SimulatedDisk;
-    use crate::disk::tests::mutate;
-    use crate::raft::machine::Machine;
+    use crate::membership::raft::machine::Machine;
+    use crate::storage::SimulatedDisk;
+    use crate::storage::tests::mutate;
 
     struct Builder;
 

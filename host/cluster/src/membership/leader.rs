@@ -8,10 +8,10 @@ use openraft::async_runtime::WatchReceiver;
 use wasmgrid_model::{ClusterMap, NodeId, Result};
 use wasmgrid_net::message::{Lease, Room};
 
-use crate::Cluster;
-use crate::command::{Command, was_removed};
-use crate::lease::note_if_tight;
-use crate::propose::no_leader;
+use super::Membership;
+use super::command::{Command, was_removed};
+use super::lease::note_if_tight;
+use super::propose::no_leader;
 
 /// Longer than any lease.
 const SILENCE_MAX: Duration = Duration::from_secs(2);
@@ -23,7 +23,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// What a leader has observed in one term. It is told the time and does no I/O.
 #[derive(Default)]
-pub(crate) struct Office {
+pub(super) struct Office {
     term: u64,
     checked: Duration,
     nodes: BTreeMap<NodeId, Watch>,
@@ -89,8 +89,8 @@ impl Office {
     }
 }
 
-impl Cluster {
-    pub(crate) async fn grant(&self, node: NodeId, room: Room) -> Result<Lease> {
+impl Membership {
+    pub(super) async fn grant(&self, node: NodeId, room: Room) -> Result<Lease> {
         let term = self.leading_term().ok_or_else(no_leader)?;
         if !self.0.office.lock().hear(self.clock().now(), term, node, room) {
             return Ok(Lease::Down);
@@ -108,7 +108,7 @@ impl Cluster {
         Ok(if map.is_up(node) { Lease::Granted { index: map.index, tight } } else { Lease::Down })
     }
 
-    pub(crate) async fn watch_silences(self) {
+    pub(super) async fn watch_silences(self) {
         let mut metrics = self.0.raft.server_metrics();
         loop {
             let Some(term) = self.leading_term() else {

@@ -10,11 +10,11 @@ use wasmgrid_model::{Error, NodeId, PartitionId, Result, Retry};
 use wasmgrid_net::Target;
 use wasmgrid_net::message::{PeerRequest, PeerResponse, unexpected};
 
-use crate::Cluster;
-use crate::command::Command;
-use crate::disk::Urgency;
+use super::Membership;
+use super::command::Command;
+use super::propose::PROPOSE_TIME_MAX;
 use crate::peer::ask;
-use crate::propose::PROPOSE_TIME_MAX;
+use crate::storage::Urgency;
 
 const HELLO_TIME_MAX: Duration = Duration::from_secs(3);
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
@@ -28,7 +28,7 @@ struct Seed<'a> {
     cluster: Option<u64>,
 }
 
-impl Cluster {
+impl Membership {
     /// Forms the cluster from the `--join` nodes, unless one of them is in a cluster already.
     pub async fn init(&self) -> Result<()> {
         let mut founders = vec![self.id()];
@@ -70,31 +70,13 @@ impl Cluster {
     }
 
     /// A cluster's id is its founder's, so a founder that crashes here knows to carry on.
-    pub(crate) async fn found(&self) -> Result<()> {
+    pub(super) async fn found(&self) -> Result<()> {
         self.bind(self.id().0).await
     }
 
-    /// Joins or rejoins, then starts the work of a member.
-    pub(crate) async fn take_part(self, damaged: Vec<PartitionId>, log_lost: bool) {
-        let entered = tokio::select! {
-            entered = self.enter(damaged, log_lost) => entered,
-            error = self.foreign_seeds() => Err(error),
-        };
-        if let Err(error) = entered {
-            return self.fail(error);
-        }
-        tracing::info!(node = self.name(), "joined the cluster");
-        self.activate_copies();
-        tokio::spawn(self.clone().renew_lease());
-        tokio::spawn(self.clone().relay_syncs());
-        tokio::spawn(self.clone().tend());
-        tokio::spawn(self.clone().keep_up());
-        tokio::spawn(self.clone().write_checkpoints());
-        tokio::spawn(self.clone().fetch_copies());
-        self.fail(self.foreign_seeds().await);
-    }
-
-    async fn enter(&self, damaged: Vec<PartitionId>, log_lost: bool) -> Result<()> {
+    /// Joins or rejoins. From then on the map knows of this start, and that the node has lost the copies in `lost`,
+    /// or with `None` all.
+    pub(crate) async fn enter(&self, lost: Option<Vec<PartitionId>>) -> Result<()> {
         let cluster = tokio::select! {
             biased;
             cluster = self.0.bound.wait() => *cluster,
@@ -108,11 +90,7 @@ impl Cluster {
         if !self.map().members.contains_key(&me.id) {
             self.insist(Command::Join(me.clone())).await?;
         }
-        self.insist(Command::Restart { member: me.clone(), lost: (!log_lost).then(|| damaged.clone()) }).await?;
-        for at in damaged {
-            self.0.disk.remove(at);
-        }
-        self.0.disk.forget_losses().await
+        self.insist(Command::Restart { member: me.clone(), lost }).await
     }
 
     /// Proposes until there is a majority to answer.
@@ -145,7 +123,7 @@ impl Cluster {
     }
 
     /// Returns only if the folder is of one cluster and the `--join` nodes are all of another.
-    async fn foreign_seeds(&self) -> Error {
+    pub(crate) async fn foreign_seeds(&self) -> Error {
         let ours = *self.0.bound.wait().await;
         let seeds = self.greet().collect::<Vec<_>>().await;
         let bound: Vec<&Seed<'_>> =

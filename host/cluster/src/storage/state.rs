@@ -5,7 +5,7 @@ use std::sync::Arc;
 use wasmgrid_model::{CacheDef, Memory, Record};
 use wasmgrid_store::{Partition, Snapshot};
 
-use crate::answers::Answers;
+use super::Answers;
 
 /// The committed part of a copy.
 pub(crate) struct State {

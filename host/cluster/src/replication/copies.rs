@@ -9,16 +9,15 @@ use tokio::sync::Notify;
 use wasmgrid_model::{Assignment, CacheDef, ClusterMap, Group, GroupId, NodeId, PartitionId, Record};
 use wasmgrid_net::message::CopyReport;
 
-use crate::Cluster;
-use crate::command::was_removed;
-use crate::copy::Copy;
-use crate::disk::Recovered;
-use crate::links::Links;
-use crate::replica::Replica;
-use crate::state::State;
+use super::Replication;
+use super::copy::Copy;
+use super::links::Links;
+use super::replica::Replica;
+use crate::storage::Recovered;
+use crate::storage::State;
 
 #[derive(Default)]
-pub(crate) struct Copies {
+pub(super) struct Copies {
     table: RwLock<BTreeMap<PartitionId, Arc<Copy>>>,
     /// The map that the copies follow, locked while they take up another. None until the restart has been
     /// committed, since until then the map may count on copies that are gone.
@@ -29,7 +28,7 @@ pub(crate) struct Copies {
     promotions: AtomicU64,
 }
 
-impl Cluster {
+impl Replication {
     /// This node's copies of a group, or of all.
     pub fn copies(&self, group: Option<GroupId>) -> Vec<CopyReport> {
         let report = |copy: Arc<Copy>| {
@@ -47,30 +46,30 @@ impl Cluster {
         self.0.copies.promotions.load(Relaxed)
     }
 
-    pub(crate) fn copy(&self, at: PartitionId) -> Option<Arc<Copy>> {
+    pub(super) fn copy(&self, at: PartitionId) -> Option<Arc<Copy>> {
         self.0.copies.table.read().get(&at).cloned()
     }
 
-    pub(crate) fn copies_where(&self, wanted: impl Fn(&Copy) -> bool) -> Vec<Arc<Copy>> {
+    pub(super) fn copies_where(&self, wanted: impl Fn(&Copy) -> bool) -> Vec<Arc<Copy>> {
         self.0.copies.table.read().values().filter(|copy| wanted(copy)).cloned().collect()
     }
 
-    pub(crate) fn adopt(&self, recovered: Vec<Recovered>) {
+    pub(super) fn adopt(&self, recovered: Vec<Recovered>) {
         for Recovered { at, state, pending } in recovered {
             self.add_copy(at, true, state, pending);
         }
     }
 
     /// Lets the copies take their parts, now that the map knows of this start.
-    pub(crate) fn activate_copies(&self) {
-        let (mut followed, map) = (self.0.copies.followed.lock(), self.0.applied.borrow().clone());
+    pub(super) fn activate_copies(&self) {
+        let (mut followed, map) = (self.0.copies.followed.lock(), self.0.membership.applied());
         self.reconcile(&ClusterMap::default(), &map);
         *followed = Some(map);
     }
 
     /// Publishes each map once the copies have taken it up.
-    pub(crate) async fn follow_map(self) {
-        let mut applied = self.0.applied.clone();
+    pub(super) async fn follow_map(self) {
+        let mut applied = self.0.membership.watch_applied();
         loop {
             let map = {
                 let mut followed = self.0.copies.followed.lock();
@@ -82,10 +81,7 @@ impl Cluster {
                 }
                 map
             };
-            if map.removed.contains(&self.id()) {
-                self.fail(was_removed());
-            }
-            self.0.maps.send_replace(map);
+            self.0.membership.publish(map);
             self.0.copies.stirred.notify_one();
             if applied.changed().await.is_err() {
                 return;

@@ -13,7 +13,7 @@ use wasmgrid_model::{Assignment, NodeId, PartitionId, Record};
 use wasmgrid_net::message::Append;
 
 use self::primary::Primary;
-use crate::state::State;
+use crate::storage::State;
 
 pub(crate) struct Replica {
     at: PartitionId,

@@ -11,7 +11,7 @@ use wasmgrid_model::{ClusterMap, Error, NodeId, Result};
 use wasmgrid_net::Pool;
 
 use crate::Volume;
-use crate::command::Command;
+use crate::membership::command::Command;
 
 openraft::declare_raft_types!(pub(crate) Types: D = Command, R = Result<()>);
 

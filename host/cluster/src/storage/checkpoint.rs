@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use wasmgrid_model::{Change, GroupId, PartitionId};
 
+use super::Image;
 use super::format::corrupt;
 use super::log::{from_bytes, to_bytes};
 use super::volume::{Appender, Scanner};
 use super::{RowsReader, RowsWriter, Volume};
-use crate::state::Image;
 
 /// A checkpoint that is on disk but not yet in use. Its file goes if it is dropped.
 pub(crate) struct Checkpoint {

@@ -3,6 +3,7 @@
 //! A copy is its checkpoint and the records after it. The log also says which checkpoint is current, so a change of
 //! checkpoint is atomic, and in order with the records.
 
+mod answers;
 mod checkpoint;
 mod database;
 mod format;
@@ -12,6 +13,7 @@ mod log;
 mod recovery;
 mod rows;
 mod simulated;
+mod state;
 #[cfg(test)]
 pub(crate) mod tests;
 mod volume;
@@ -28,6 +30,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 use wasmgrid_model::{ClusterMap, Error, Memory, PartitionId, Record, Result};
 
+pub(crate) use answers::Answers;
 pub(crate) use checkpoint::Checkpoint;
 use checkpoint::{Stored, file_name};
 pub(crate) use database::{Database, rolled_back};
@@ -39,11 +42,10 @@ use log::{Losses, Step, Write};
 pub(crate) use recovery::{Recovered, Recovery};
 pub use rows::{RowsReader, RowsWriter};
 pub use simulated::SimulatedDisk;
+pub(crate) use state::{Image, State};
 pub(crate) use volume::blocking;
 pub use volume::{Folder, Space, Urgency, Volume, VolumeFile};
 pub(crate) use writer::unless_stalled;
-
-use crate::state::Image;
 
 const LOG_FILE: &str = "log";
 pub(crate) const RAFT_FILE: &str = "raft";

@@ -9,13 +9,13 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use wasmgrid_model::{PartitionId, Reservation};
 
-use crate::Cluster;
-use crate::locks::{Claim, Locks};
-use crate::replica::{Action, Replica};
+use super::Replication;
+use super::locks::{Claim, Locks};
+use super::replica::{Action, Replica};
 
-pub(crate) struct Copy {
+pub(super) struct Copy {
     pub at: PartitionId,
-    /// To change the replica, go through [`Cluster::drive`].
+    /// To change the replica, go through [`Replication::drive`].
     pub inner: Mutex<Inner>,
     /// Whether tending should look at it.
     pub restless: AtomicBool,
@@ -23,7 +23,7 @@ pub(crate) struct Copy {
     pub written: AtomicBool,
 }
 
-pub(crate) struct Inner {
+pub(super) struct Inner {
     pub replica: Replica,
     pub locks: Locks,
     /// The writes that are numbered and not yet committed, in order.
@@ -35,7 +35,7 @@ pub(crate) struct Inner {
     memory: Reservation,
 }
 
-pub(crate) struct Numbered {
+pub(super) struct Numbered {
     pub seq: u64,
     /// Held here, so that it lasts until the commit whatever becomes of the caller.
     pub claim: Claim,
@@ -57,9 +57,9 @@ impl Copy {
     }
 }
 
-impl Cluster {
+impl Replication {
     /// Changes a copy, and does what follows from that before anything else can change it.
-    pub(crate) fn drive<T>(&self, copy: &Arc<Copy>, change: impl FnOnce(&mut Inner) -> T) -> T {
+    pub(super) fn drive<T>(&self, copy: &Arc<Copy>, change: impl FnOnce(&mut Inner) -> T) -> T {
         let inner = &mut *copy.inner.lock();
         let (reign, before) = (inner.replica.reign(), inner.replica.committed());
         let result = change(inner);

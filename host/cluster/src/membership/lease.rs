@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
-use wasmgrid_model::{Error, ErrorKind, NodeId, Result};
+use wasmgrid_model::{ErrorKind, NodeId, Result};
 use wasmgrid_net::Target;
 use wasmgrid_net::message::{self, PeerRequest, PeerResponse, Room, unexpected};
 
-use crate::Cluster;
-use crate::command::Command;
+use super::Membership;
+use super::command::Command;
+use super::propose::no_leader;
 use crate::peer::ask;
-use crate::propose::no_leader;
 
 const RENEW_INTERVAL: Duration = Duration::from_millis(200);
 /// Counted from when the node asked, and a tenth shorter than the leader's patience, to allow for clock drift.
@@ -22,14 +22,14 @@ const LEASE_TIME: Duration = Duration::from_millis(1800);
 const AMPLE_BYTES: u64 = 64 << 20;
 
 #[derive(Default)]
-pub(crate) struct Lease {
+pub(super) struct Lease {
     until_micros: AtomicU64,
     given_up: AtomicBool,
     /// The other nodes that are short of room.
     tight: Mutex<BTreeMap<NodeId, Room>>,
 }
 
-impl Cluster {
+impl Membership {
     /// Whether this node holds a lease.
     pub fn is_leased(&self) -> bool {
         self.under_lease(|| Some(())).is_some()
@@ -43,18 +43,19 @@ impl Cluster {
     }
 
     /// Says whether it had one.
-    pub(crate) fn give_up_lease(&self) -> bool {
+    pub(super) fn give_up_lease(&self) -> bool {
         let had = self.is_leased();
         self.0.lease.given_up.store(true, SeqCst);
         had
     }
 
-    pub(crate) async fn renew_lease(self) {
+    /// Keeps the lease, and with each renewal tells the leader this node's `room`.
+    pub(crate) async fn renew_lease(self, room: impl Fn() -> Room) {
         while !self.0.lease.given_up.load(SeqCst) {
             // Renewals overlap, so that one lost on its way to a dead leader delays no other.
-            let cluster = self.clone();
+            let (cluster, room) = (self.clone(), room());
             tokio::spawn(async move {
-                if let Ok(Err(error)) = timeout(2 * LEASE_TIME, cluster.renew_once()).await
+                if let Ok(Err(error)) = timeout(2 * LEASE_TIME, cluster.renew_once(room)).await
                     && error.kind() == ErrorKind::NotFound
                 {
                     cluster.fail(error);
@@ -64,8 +65,8 @@ impl Cluster {
         }
     }
 
-    async fn renew_once(&self) -> Result<()> {
-        let (asked, node, room, map) = (self.clock().now(), self.id(), self.room(), self.map());
+    async fn renew_once(&self, room: Room) -> Result<()> {
+        let (asked, node, map) = (self.clock().now(), self.id(), self.map());
         let leader = self.leader().and_then(|leader| map.members.get(&leader)).ok_or_else(no_leader)?;
         let answer = if leader.id == node {
             self.grant(node, room).await?
@@ -94,36 +95,17 @@ impl Cluster {
         Ok(())
     }
 
-    /// How much more this node can take.
-    pub fn room(&self) -> Room {
-        Room { memory_bytes: self.memory().room_for_writes(), disk_bytes: self.0.disk.room() }
+    /// A node's room, if it was last heard to be short of it.
+    pub(crate) fn tight_room(&self, node: NodeId) -> Option<Room> {
+        self.0.lease.tight.lock().get(&node).copied()
     }
 
     pub(crate) fn note_room(&self, node: NodeId, room: Room) {
         note_if_tight(&mut self.0.lease.tight.lock(), node, room);
     }
-
-    /// Refuses a write of this size unless every one of `nodes` has room for it.
-    pub(crate) fn check_room(&self, nodes: &[NodeId], bytes: u64, durable: bool) -> Result<()> {
-        for &node in nodes {
-            let room =
-                if node == self.id() { Some(self.room()) } else { self.0.lease.tight.lock().get(&node).copied() };
-            let (lack, fix) = match room {
-                // Once in the log and once in the store.
-                Some(room) if room.memory_bytes < 2 * bytes => ("memory", "raise its --max-memory"),
-                Some(room) if durable && room.disk_bytes < bytes => ("disk space", "free some of its disk"),
-                _ => continue,
-            };
-            let name = self.map().name_of(node).to_owned();
-            return Err(Error::unavailable(format!(
-                "node `{name}` is out of {lack} for writes; delete rows, add nodes, or {fix}"
-            )));
-        }
-        Ok(())
-    }
 }
 
-pub(crate) fn note_if_tight(tight: &mut BTreeMap<NodeId, Room>, node: NodeId, room: Room) {
+pub(super) fn note_if_tight(tight: &mut BTreeMap<NodeId, Room>, node: NodeId, room: Room) {
     if room.memory_bytes.min(room.disk_bytes) < AMPLE_BYTES {
         tight.insert(node, room);
     } else {

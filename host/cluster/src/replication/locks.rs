@@ -7,17 +7,17 @@ use foldhash::{HashMap, HashSet};
 use tokio::sync::oneshot;
 
 /// The hash of one affinity key, or `None` for the whole partition.
-pub(crate) type Scope = Option<u64>;
+pub(super) type Scope = Option<u64>;
 
 /// A claim on a scope, held or waited for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Claim {
+pub(super) struct Claim {
     scope: Scope,
     number: u64,
 }
 
 #[derive(Default)]
-pub(crate) struct Locks {
+pub(super) struct Locks {
     held: HashMap<Scope, Holder>,
     queue: VecDeque<(Scope, Holder, oneshot::Sender<()>)>,
     claims: u64,

@@ -9,10 +9,10 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use wasmgrid_model::PartitionId;
 
-use crate::Cluster;
-use crate::command::Command;
-use crate::disk::Urgency;
-use crate::propose::PROPOSE_TIME_MAX;
+use super::Replication;
+use crate::membership::Command;
+use crate::membership::PROPOSE_TIME_MAX;
+use crate::storage::Urgency;
 
 const TEND_INTERVAL: Duration = Duration::from_millis(50);
 /// While a primary that has stopped serving waits for its last writes.
@@ -23,9 +23,9 @@ const COMMIT_TIME_MAX: Duration = Duration::from_secs(8);
 const CHECKPOINTS_AT_ONCE: usize = 2;
 const LOG_LOOK_BYTES: u64 = 1 << 20;
 
-impl Cluster {
+impl Replication {
     /// Ticks the primaries, and proposes what they ask for, all in one command.
-    pub(crate) async fn tend(self) {
+    pub(super) async fn tend(self) {
         let mut proposal: Option<JoinHandle<()>> = None;
         loop {
             let (now, map) = (self.clock().now(), self.map());
@@ -48,10 +48,10 @@ impl Cluster {
                 }
             }
             if !changes.is_empty() {
-                let cluster = self.clone();
+                let replication = self.clone();
                 proposal = Some(tokio::spawn(async move {
-                    if cluster.propose(Command::SetOwners(changes), PROPOSE_TIME_MAX).await.is_ok() {
-                        cluster.0.copies.stirred.notify_one();
+                    if replication.0.membership.propose(Command::SetOwners(changes), PROPOSE_TIME_MAX).await.is_ok() {
+                        replication.0.copies.stirred.notify_one();
                     }
                 }));
             }
@@ -61,7 +61,7 @@ impl Cluster {
     }
 
     /// Compacts stores and builds their indexes, one at a time.
-    pub(crate) async fn keep_up(self) {
+    pub(super) async fn keep_up(self) {
         loop {
             // A store compacts sooner when memory is short, which it may become without being written.
             let short = self.memory().room_for_writes() < self.memory().max() / 10;
@@ -74,7 +74,7 @@ impl Cluster {
                         Ok(())
                     };
                     if let Err(error) = self.0.env.run(Urgency::Background, upkeep).await {
-                        return self.fail(error.context("compaction failed"));
+                        return self.0.membership.fail(error.context("compaction failed"));
                     }
                     copy.written.store(true, Relaxed);
                     worked = true;
@@ -84,7 +84,7 @@ impl Cluster {
         }
     }
 
-    pub(crate) async fn write_checkpoints(self) {
+    pub(super) async fn write_checkpoints(self) {
         loop {
             let logged = self.0.disk.last_ticket();
             let due = futures::stream::iter(self.0.disk.due_checkpoints());

@@ -7,8 +7,8 @@ use wasmgrid_model::{Change, ClusterMap, NodeId, Record, WriteId};
 use wasmgrid_net::message::Append;
 
 use super::{Action, Replica, Role};
-use crate::command::Owners;
-use crate::state::Image;
+use crate::membership::Owners;
+use crate::storage::Image;
 
 const STALL_TIME_MAX: Duration = Duration::from_secs(5);
 const RESEND_DELAY: Duration = Duration::from_millis(40);

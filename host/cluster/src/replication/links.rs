@@ -10,17 +10,17 @@ use wasmgrid_model::{Error, NodeId, Result};
 use wasmgrid_net::message::{Append, PeerRequest, PeerResponse, unexpected};
 use wasmgrid_net::{Call, Lane, Reply, Target};
 
-use crate::Cluster;
-use crate::copy::Copy;
-use crate::disk::Ticket;
+use super::Replication;
+use super::copy::Copy;
 use crate::peer::{from_peer, within};
+use crate::storage::Ticket;
 
 /// A message takes no more appends once it is this large.
 const MESSAGE_BYTES_MAX: usize = 1 << 20;
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
-pub(crate) struct Links {
+pub(super) struct Links {
     queues: Mutex<BTreeMap<NodeId, mpsc::UnboundedSender<Queued>>>,
     /// In the order of their tickets.
     unsynced: Mutex<VecDeque<(Ticket, AfterSync)>>,
@@ -36,8 +36,8 @@ type Queued = (Arc<Copy>, Append);
 /// Each append's copy and epoch.
 type Sent = Vec<(Arc<Copy>, u64)>;
 
-impl Cluster {
-    pub(crate) fn send_append(&self, node: NodeId, copy: &Arc<Copy>, append: Append) {
+impl Replication {
+    pub(super) fn send_append(&self, node: NodeId, copy: &Arc<Copy>, append: Append) {
         let mut queues = self.0.copies.links.queues.lock();
         // A node is first sent to from `reconcile` or `serve_follow`, so this runs on the I/O runtime.
         let queue = queues.entry(node).or_insert_with(|| {
@@ -72,7 +72,7 @@ impl Cluster {
     }
 
     async fn replicate(&self, node: NodeId, appends: Vec<Append>) -> Result<Call> {
-        let (map, pool) = (self.0.applied.borrow().clone(), &self.0.replication_pool);
+        let (map, pool) = (self.0.membership.applied(), &self.0.record_pool);
         let member =
             map.members.get(&node).filter(|member| member.up).ok_or_else(|| Error::transient("the node is down"))?;
         let call = pool.open(Target::member(member, map.index), PeerRequest::Replicate(appends), Lane::Shared);
@@ -82,10 +82,10 @@ impl Cluster {
     async fn await_held(self, node: NodeId, sent: Sent, mut call: Call) {
         let map = self.map();
         let address = map.members.get(&node).map_or("", |member| &member.address);
-        let answer = within(&self.0.replication_pool, address, ANSWER_TIME_MAX, call.next()).await;
+        let answer = within(&self.0.record_pool, address, ANSWER_TIME_MAX, call.next()).await;
         match answer.and_then(|answer| from_peer(answer.ok_or_else(unexpected)?)) {
             Ok(Some(PeerResponse::Held { last, room })) => {
-                self.note_room(node, room);
+                self.0.membership.note_room(node, room);
                 self.report_held(node, sent, last);
             }
             _ => self.report_held(node, sent, Vec::new()),
@@ -99,7 +99,7 @@ impl Cluster {
         }
     }
 
-    pub(crate) fn serve_replicate(&self, appends: Vec<Append>, reply: Reply) {
+    pub(super) fn serve_replicate(&self, appends: Vec<Append>, reply: Reply) {
         let mut durable = false;
         let hold = |append: Append| {
             self.drive(&self.copy(append.at)?, |inner| {
@@ -112,7 +112,7 @@ impl Cluster {
         if durable { self.after_sync(acknowledge) } else { self.synced(acknowledge) }
     }
 
-    pub(crate) fn await_sync(&self, copy: &Arc<Copy>, reign: u64, seq: u64) {
+    pub(super) fn await_sync(&self, copy: &Arc<Copy>, reign: u64, seq: u64) {
         self.after_sync(AfterSync::Stored { copy: copy.clone(), reign, seq });
     }
 
@@ -125,7 +125,7 @@ impl Cluster {
         }
     }
 
-    pub(crate) async fn relay_syncs(self) {
+    pub(super) async fn relay_syncs(self) {
         let links = &self.0.copies.links;
         loop {
             let Some(first) = links.unsynced.lock().front().map(|(ticket, _)| *ticket) else {

@@ -9,23 +9,23 @@ use wasmgrid_model::{Error, ErrorKind, NodeId, Result, Retry};
 use wasmgrid_net::Target;
 use wasmgrid_net::message::{PeerRequest, PeerResponse, unexpected};
 
-use crate::Cluster;
-use crate::command::Command;
+use super::Membership;
+use super::command::Command;
+use super::raft::network::{from_json, to_json};
 use crate::peer::ask;
-use crate::raft::network::{from_json, to_json};
 
 /// Long enough for an election.
 pub(crate) const PROPOSE_TIME_MAX: Duration = Duration::from_secs(5);
 const ATTEMPT_TIME_MAX: Duration = Duration::from_millis(1500);
 const RETRY_DELAY_MAX: Duration = Duration::from_millis(50);
 
-impl Cluster {
+impl Membership {
     /// Whether this node leads Raft, as far as it knows.
     pub fn is_leader(&self) -> bool {
         self.leader() == Some(self.id())
     }
 
-    pub(crate) fn leader(&self) -> Option<NodeId> {
+    pub(super) fn leader(&self) -> Option<NodeId> {
         self.0.raft.server_metrics().borrow_watched().current_leader.map(NodeId)
     }
 
@@ -66,7 +66,7 @@ impl Cluster {
         Error::unavailable("the cluster has not been formed; run `wasmgrid init` once")
     }
 
-    pub(crate) async fn serve_proposal(&self, json: &str, forward: bool) -> Result<u64> {
+    pub(super) async fn serve_proposal(&self, json: &str, forward: bool) -> Result<u64> {
         let (cluster, command): (u64, Command) = from_json(json)?;
         if self.0.bound.get() != Some(&cluster) {
             return Err(Error::transient(format!("node `{}` is not in that cluster", self.name())));
@@ -75,7 +75,7 @@ impl Cluster {
     }
 
     /// Commits a command as the leader, however long that takes.
-    pub(crate) async fn commit(&self, command: Command) -> Result<u64> {
+    pub(super) async fn commit(&self, command: Command) -> Result<u64> {
         if !self.is_leader() {
             return Err(no_leader());
         }
@@ -139,6 +139,6 @@ impl Cluster {
     }
 }
 
-pub(crate) fn no_leader() -> Error {
+pub(super) fn no_leader() -> Error {
     Error::transient("the cluster has no leader at the moment")
 }

@@ -9,8 +9,8 @@ use wasmgrid_net::Target;
 use wasmgrid_net::message::{PeerRequest, PeerResponse, unexpected};
 use wasmgrid_store::Snapshot;
 
-use crate::Cluster;
-use crate::copy::{Copy, Inner};
+use super::Replication;
+use super::copy::{Copy, Inner};
 use crate::peer::ask;
 
 /// How long a request waits here for a lease, or for a new primary to settle, before its caller tries again.
@@ -19,7 +19,7 @@ const SERVICE_WAIT_MAX: Duration = Duration::from_secs(1);
 const REPLICATED_WAIT_MAX: Duration = Duration::from_secs(5);
 const POLL_INTERVAL_MAX: Duration = Duration::from_millis(16);
 
-impl Cluster {
+impl Replication {
     /// A snapshot of a partition, if this node can serve it right now.
     pub fn try_pin(&self, at: PartitionId) -> Option<Snapshot> {
         self.if_serving(at, pin)
@@ -60,16 +60,18 @@ impl Cluster {
             return self.pin(at).await;
         }
         let answer =
-            ask(self.pool(), Target::member(primary, map.index), PeerRequest::CommitPoint(at), SERVICE_WAIT_MAX)
+            ask(&self.0.pool, Target::member(primary, map.index), PeerRequest::CommitPoint(at), SERVICE_WAIT_MAX)
                 .await?;
         let Some(PeerResponse::CommitPoint { epoch, seq }) = answer else { return Err(unexpected()) };
         let pinned = self
             .copy(at)
             .and_then(|copy| self.drive(&copy, |inner| inner.replica.reach(epoch, seq).then(|| pin(&copy, inner))));
-        pinned.ok_or_else(|| Error::transient(format!("node `{}` is still copying {}", self.name(), map.describe(at))))
+        pinned.ok_or_else(|| {
+            Error::transient(format!("node `{}` is still copying {}", self.0.membership.name(), map.describe(at)))
+        })
     }
 
-    pub(crate) async fn commit_point(&self, at: PartitionId) -> Result<PeerResponse> {
+    pub(super) async fn commit_point(&self, at: PartitionId) -> Result<PeerResponse> {
         self.when_serving(at, |_, inner| PeerResponse::CommitPoint {
             epoch: inner.replica.owners().epoch,
             seq: inner.replica.committed(),
@@ -78,7 +80,7 @@ impl Cluster {
     }
 
     /// Looks at a copy while this node is its leased primary, waiting briefly if it is about to be.
-    pub(crate) async fn when_serving<T>(
+    pub(super) async fn when_serving<T>(
         &self,
         at: PartitionId,
         look: impl Fn(&Arc<Copy>, &mut Inner) -> T,
@@ -88,20 +90,23 @@ impl Cluster {
             if let Some(seen) = self.if_serving(at, &look) {
                 return Ok(seen);
             }
-            let (map, name) = (self.map(), self.name());
+            let (map, name) = (self.map(), self.0.membership.name());
             let partition = map.describe(at);
             if map.primary(at)?.id != self.id() {
                 return Err(Error::transient(format!("node `{name}` is no longer the primary of {partition}")));
             }
-            let cause =
-                if self.is_leased() { "is waiting for its backups" } else { "cannot reach a majority of the cluster" };
+            let cause = if self.0.membership.is_leased() {
+                "is waiting for its backups"
+            } else {
+                "cannot reach a majority of the cluster"
+            };
             let error = Error::transient(format!("{partition} is unavailable: its primary, `{name}`, {cause}"));
             Box::pin(patience.get_or_insert_with(|| Patience::new(SERVICE_WAIT_MAX)).wait(error)).await?;
         }
     }
 
     fn if_serving<T>(&self, at: PartitionId, look: impl Fn(&Arc<Copy>, &mut Inner) -> T) -> Option<T> {
-        self.under_lease(|| {
+        self.0.membership.under_lease(|| {
             let copy = self.copy(at)?;
             let mut inner = copy.inner.lock();
             inner.replica.is_serving().then(|| look(&copy, &mut inner))

@@ -10,9 +10,9 @@ use wasmgrid_model::{Change, ChangeKind, Error, PartitionId, Result, WriteId, af
 use wasmgrid_record::ValueRef;
 use wasmgrid_store::{Partition, Snapshot};
 
-use crate::Cluster;
-use crate::copy::{Copy, Inner, Numbered};
-use crate::locks::{Claim, Scope};
+use super::Replication;
+use super::copy::{Copy, Inner, Numbered};
+use super::locks::{Claim, Scope};
 
 const TURN_WAIT_MAX: Duration = Duration::from_secs(5);
 
@@ -33,13 +33,13 @@ pub struct Turn {
 
 /// A claim that is released when dropped, unless a numbered write has taken it over.
 struct Held {
-    cluster: Cluster,
+    replication: Replication,
     copy: Arc<Copy>,
     reign: u64,
     claim: Option<Claim>,
 }
 
-impl Cluster {
+impl Replication {
     /// Applies a change once, and returns how many rows it wrote or removed.
     pub async fn write(&self, number: u32, id: WriteId, change: Change) -> Result<u64> {
         let (at, scope) = {
@@ -81,7 +81,7 @@ impl Cluster {
             let mut inner = copy.inner.lock();
             (inner.replica.reign(), inner.locks.claim(scope, holder))
         };
-        let held = Held { cluster: self.clone(), copy, reign, claim: Some(claim) };
+        let held = Held { replication: self.clone(), copy, reign, claim: Some(claim) };
         if let Some(wait) = wait
             && Box::pin(tokio::time::timeout(TURN_WAIT_MAX, wait)).await.is_err()
         {
@@ -121,7 +121,7 @@ impl Turn {
 
     /// Commits the changes whole, or not at all. A retry of the write will be told `answer`.
     pub async fn commit(self, changes: Vec<Change>, answer: Vec<u8>) -> Result<()> {
-        changes.iter().try_for_each(|change| self.held.cluster.check_change(self.held.copy.at, change))?;
+        changes.iter().try_for_each(|change| self.held.replication.check_change(self.held.copy.at, change))?;
         if answer.len() + changes.iter().map(|change| change.rows.bytes()).sum::<usize>() > WRITE_BYTES_MAX {
             return Err(Error::refused(format!(
                 "the job's writes and result are larger than the limit of {} MiB per partition; write less in one call",
@@ -134,7 +134,7 @@ impl Turn {
 
     async fn number(self, changes: Vec<Change>, answer: Vec<u8>) -> Result<()> {
         let Self { mut held, id, .. } = self;
-        let (cluster, copy) = (held.cluster.clone(), held.copy.clone());
+        let (replication, copy) = (held.replication.clone(), held.copy.clone());
         let added = changes
             .iter()
             .filter(|change| change.kind != ChangeKind::Delete)
@@ -142,10 +142,10 @@ impl Turn {
             .sum();
         let (sender, committed) = oneshot::channel();
         // A lease that has just run out does no harm here: any new primary makes this epoch unable to commit.
-        cluster.drive(&copy, |inner| {
+        replication.drive(&copy, |inner| {
             held.check_reign(&copy, inner)?;
-            cluster.check_writable(copy.at, inner, added)?;
-            let (now, time) = (cluster.clock().now(), cluster.clock().wall_micros());
+            replication.check_writable(copy.at, inner, added)?;
+            let (now, time) = (replication.clock().now(), replication.clock().wall_micros());
             let seq = inner.replica.number(now, time, id, answer, changes);
             inner.numbered.extend(held.claim.take().map(|claim| Numbered {
                 seq,
@@ -158,13 +158,13 @@ impl Turn {
         committed.await.map_err(|_| {
             Error::unanswered(format!(
                 "{} lost its primary or its backups during the write",
-                cluster.map().describe(copy.at)
+                replication.map().describe(copy.at)
             ))
         })
     }
 }
 
-impl Cluster {
+impl Replication {
     fn check_writable(&self, at: PartitionId, inner: &Inner, added_bytes: u64) -> Result<()> {
         let replica = &inner.replica;
         let cause = if !replica.has_quorum() {
@@ -183,7 +183,7 @@ impl Held {
         if Arc::ptr_eq(copy, &self.copy) && inner.replica.reign() == self.reign && inner.replica.is_serving() {
             return Ok(());
         }
-        Err(Error::transient(format!("the primary of {} has changed", self.cluster.map().describe(copy.at))))
+        Err(Error::transient(format!("the primary of {} has changed", self.replication.map().describe(copy.at))))
     }
 }
 

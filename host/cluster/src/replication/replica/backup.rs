@@ -3,7 +3,7 @@
 use wasmgrid_net::message::Append;
 
 use super::{Action, Replica, Role};
-use crate::state::State;
+use crate::storage::State;
 
 impl Replica {
     /// Returns the last record held, to be acknowledged once synced, or `None` to refuse.

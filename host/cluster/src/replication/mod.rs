@@ -1,0 +1,101 @@
+//! The copies of partitions on this node: reads, writes, backups and transfers. It goes by the map and the lease of
+//! [`Membership`], and keeps what must last in a [`Disk`].
+
+mod copies;
+mod copy;
+mod links;
+mod locks;
+mod reads;
+mod replica;
+mod room;
+mod tending;
+mod transfer;
+mod writes;
+
+use std::sync::Arc;
+
+use wasmgrid_model::{ClusterMap, Memory, NodeId};
+use wasmgrid_net::message::{PeerRequest, Response};
+use wasmgrid_net::{Endpoint, Pool, Reply};
+
+use self::copies::Copies;
+pub use self::writes::{Begun, Turn};
+use crate::storage::{Disk, Recovered};
+use crate::{Clock, Env, Membership};
+
+/// The copies on this node. Clones are handles to the same.
+#[derive(Clone)]
+pub(crate) struct Replication(Arc<Parts>);
+
+struct Parts {
+    membership: Membership,
+    env: Env,
+    memory: Memory,
+    disk: Disk,
+    /// For records alone, so that no transfer or scan delays a commit.
+    record_pool: Pool,
+    pool: Pool,
+    copies: Copies,
+}
+
+impl Replication {
+    /// Takes over the copies that the disk held. They take no part until [`Replication::activate`].
+    pub fn start(
+        membership: Membership,
+        (disk, recovered): (Disk, Vec<Recovered>),
+        endpoint: &Endpoint,
+        pool: Pool,
+        memory: Memory,
+        env: Env,
+    ) -> Self {
+        let (record_pool, copies) = (Pool::new(endpoint), Copies::default());
+        let replication = Self(Arc::new(Parts { membership, env, memory, disk, record_pool, pool, copies }));
+        replication.adopt(recovered);
+        tokio::spawn(replication.clone().follow_map());
+        replication
+    }
+
+    /// Starts the work of an owner, now that the map knows of this start.
+    pub fn activate(&self) {
+        self.activate_copies();
+        tokio::spawn(self.clone().relay_syncs());
+        tokio::spawn(self.clone().tend());
+        tokio::spawn(self.clone().keep_up());
+        tokio::spawn(self.clone().write_checkpoints());
+        tokio::spawn(self.clone().fetch_copies());
+    }
+
+    /// Serves another node's request without blocking, or hands it back if it is not about copies.
+    pub fn serve(&self, request: PeerRequest, reply: Reply) -> Option<(PeerRequest, Reply)> {
+        match request {
+            // Here and not in a task, because records must be taken in the order that they came.
+            PeerRequest::Replicate(appends) => self.serve_replicate(appends, reply),
+            PeerRequest::Fetch(joining) => drop(tokio::spawn(self.clone().serve_fetch(joining, reply))),
+            PeerRequest::Follow(joining, from) => {
+                reply.finish(self.serve_follow(joining, from).map(|()| Response::Done))
+            }
+            PeerRequest::CommitPoint(at) => {
+                let replication = self.clone();
+                tokio::spawn(async move { reply.finish(replication.commit_point(at).await) });
+            }
+            other => return Some((other, reply)),
+        }
+        None
+    }
+
+    fn id(&self) -> NodeId {
+        self.0.membership.id()
+    }
+
+    fn map(&self) -> Arc<ClusterMap> {
+        self.0.membership.map()
+    }
+
+    fn memory(&self) -> &Memory {
+        &self.0.memory
+    }
+
+    fn clock(&self) -> Clock {
+        self.0.env.clock
+    }
+}
