@@ -3,6 +3,7 @@
 mod affinity;
 mod caches;
 mod catalog;
+mod consumers;
 mod error;
 mod fields;
 mod ids;
@@ -18,6 +19,7 @@ mod write;
 pub use affinity::{affinity_hash, partition_of};
 pub use caches::Caches;
 pub use catalog::{CacheDef, CacheSpec};
+pub use consumers::{Consumers, Enlisted};
 pub use error::{Error, ErrorKind, Result, Retry};
 pub use ids::{CacheId, GroupId, NodeId, PartitionId};
 pub use map::{Assignment, ClusterMap, Group, Member};

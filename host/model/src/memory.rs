@@ -3,13 +3,22 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::{Error, Result};
+use crate::consumers::Consumers;
+use crate::{Enlisted, Error, Result};
 
 /// Counts what rows, indexes, pinned snapshots, jobs, queries and buffers take. Clones share the count.
 #[derive(Clone, Debug)]
 pub struct Memory {
-    used: Arc<AtomicU64>,
+    budget: Arc<Budget>,
+    /// What was reserved through this handle and its clones, if it is [`Memory::tallied`].
+    tally: Option<Arc<AtomicU64>>,
+}
+
+#[derive(Debug)]
+struct Budget {
+    used: AtomicU64,
     max: u64,
+    consumers: Arc<Consumers>,
 }
 
 /// A share of [`Memory`], given back when dropped.
@@ -22,7 +31,7 @@ pub struct Reservation {
 impl Memory {
     /// A budget of this many bytes.
     pub fn new(max: u64) -> Self {
-        Self { used: Arc::default(), max }
+        Self { budget: Arc::new(Budget { used: AtomicU64::new(0), max, consumers: Arc::default() }), tally: None }
     }
 
     /// A budget that never runs out.
@@ -32,12 +41,12 @@ impl Memory {
 
     /// The bytes in use.
     pub fn used(&self) -> u64 {
-        self.used.load(Relaxed)
+        self.budget.used.load(Relaxed)
     }
 
     /// The budget.
     pub fn max(&self) -> u64 {
-        self.max
+        self.budget.max
     }
 
     /// The part of a budget that writes may fill: four fifths, so that a full node can still run jobs and deletes.
@@ -47,12 +56,38 @@ impl Memory {
 
     /// What writes may still add.
     pub fn room_for_writes(&self) -> u64 {
-        Self::writable(self.max).saturating_sub(self.used())
+        Self::writable(self.max()).saturating_sub(self.used())
     }
 
     /// An empty share.
     pub fn reservation(&self) -> Reservation {
         Reservation { memory: self.clone(), bytes: 0 }
+    }
+
+    /// The same budget, through a handle that also keeps a [`tally`](Memory::tally) of its own: for one job or query.
+    pub fn tallied(&self) -> Self {
+        Self { budget: self.budget.clone(), tally: Some(Arc::default()) }
+    }
+
+    /// The bytes reserved through this [`tallied`](Memory::tallied) handle and its clones.
+    pub fn tally(&self) -> u64 {
+        self.tally.as_ref().map_or(0, |tally| tally.load(Relaxed))
+    }
+
+    /// Lists a job or query among those that a node stops, the largest first, when it really holds far more than was
+    /// reserved. `size` says how much it holds, and `stop` is called at most once, with the error that it should
+    /// fail with. Both are called on another thread, and must not block. Drop the guard once its memory is free.
+    pub fn enlist(
+        &self,
+        size: impl Fn() -> u64 + Send + Sync + 'static,
+        stop: impl Fn(Error) + Send + Sync + 'static,
+    ) -> Enlisted {
+        self.budget.consumers.add(size, stop)
+    }
+
+    /// The jobs and queries that are [enlisted](Memory::enlist).
+    pub fn consumers(&self) -> &Consumers {
+        &self.budget.consumers
     }
 }
 
@@ -64,23 +99,30 @@ impl Reservation {
 
     /// Takes more, unless that would pass the budget.
     pub fn grow(&mut self, bytes: u64) -> Result<()> {
-        let Memory { used, max } = &self.memory;
+        let Budget { used, max, .. } = &*self.memory.budget;
         if used.fetch_update(Relaxed, Relaxed, |used| used.checked_add(bytes).filter(|total| total <= max)).is_err() {
             return Err(Error::unavailable(format!(
                 "the node is out of memory (its --max-memory is {} MiB); try again later, delete rows, or add nodes",
                 max >> 20
             )));
         }
-        self.bytes += bytes;
+        self.note(self.bytes + bytes);
         Ok(())
     }
 
     /// Holds exactly this much, even past the budget: for memory that is already taken.
     pub fn set(&mut self, bytes: u64) {
         if bytes != self.bytes {
-            self.memory.used.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
-            self.bytes = bytes;
+            self.memory.budget.used.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
+            self.note(bytes);
         }
+    }
+
+    fn note(&mut self, bytes: u64) {
+        if let Some(tally) = &self.memory.tally {
+            tally.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
+        }
+        self.bytes = bytes;
     }
 }
 
@@ -105,5 +147,18 @@ mod tests {
         assert_eq!(memory.used(), 20);
         drop(share);
         assert_eq!(memory.used(), 0);
+    }
+
+    #[test]
+    fn a_tally_counts_its_own_part_of_the_budget() {
+        let memory = Memory::new(100);
+        let query = memory.tallied();
+        let (mut ours, mut theirs) = (query.clone().reservation(), memory.reservation());
+        ours.grow(30).unwrap();
+        theirs.grow(60).unwrap();
+        assert!(ours.grow(11).is_err());
+        assert_eq!((query.tally(), query.used()), (30, 90));
+        drop(ours);
+        assert_eq!((query.tally(), memory.used()), (0, 60));
     }
 }
