@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::pin::{Pin, pin};
@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use wasmgrid_client::Role;
+use wasmgrid_replace::Access;
 use wasmgrid_workload::{LocalCluster, LocalNode, credentials_file};
 
 use crate::output::{count, note};
@@ -112,7 +113,7 @@ pub fn home() -> Result<PathBuf> {
 
 /// Makes the folder if need be, and locks it. Returns its full path, and the lock.
 async fn claim(folder: &Path) -> Result<(PathBuf, File)> {
-    fs::create_dir_all(folder)?;
+    wasmgrid_replace::create_folder(folder, Access::Usual)?;
     if !folder.join(LOCK_FILE).exists() && fs::read_dir(folder)?.next().is_some() {
         bail!("it holds other files; give --data an empty or new folder");
     }
@@ -165,12 +166,8 @@ fn write_nodes(folder: &Path, nodes: &[LocalNode]) -> Result<()> {
 /// Replaces a file, so that a reader or a crash finds the old one or the new.
 fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
-        let folder = path.parent().expect("the file is in a folder");
-        fs::create_dir_all(folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(bytes)?;
-        file.as_file().sync_all()?;
-        file.persist(path).map(drop).map_err(io::Error::from)
+        wasmgrid_replace::create_folder(path.parent().expect("the file is in a folder"), Access::Usual)?;
+        wasmgrid_replace::write(path, bytes, Access::Usual)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

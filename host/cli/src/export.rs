@@ -1,14 +1,12 @@
 //! Where `scan` and `sql` send their rows: standard output, or a CSV, JSON Lines or Parquet file.
 
-use std::fs::{File, Permissions};
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use tempfile::NamedTempFile;
 use wasmgrid_model::ColumnDef;
 use wasmgrid_record::Batch;
+use wasmgrid_replace::{Access, Replacement};
 
 use crate::exit::Usage;
 use crate::output::{Format, Output, count, note};
@@ -28,7 +26,7 @@ pub struct Destination {
 /// Rows on their way out. A file appears only at [`Export::finish`].
 pub struct Export {
     writer: Writer,
-    file: Option<(NamedTempFile, PathBuf)>,
+    file: Option<Replacement>,
     rows: u64,
 }
 
@@ -73,11 +71,8 @@ impl Export {
             Some("parquet") => None,
             _ => return Err(Usage("end its name in .csv, .jsonl or .parquet, to pick the format".into()).into()),
         };
-        // A file that is replaced keeps its permissions; a new one gets what the umask allows.
-        let permissions = path.metadata().map_or(Permissions::from_mode(0o666), |old| old.permissions());
-        let folder = path.parent().unwrap_or(Path::new("."));
-        let temporary = tempfile::Builder::new().prefix(".wasmgrid-").permissions(permissions).tempfile_in(folder)?;
-        let mut file: File = temporary.as_file().try_clone()?;
+        let replacement = Replacement::start(path, Access::Usual)?;
+        let mut file = replacement.file().try_clone()?;
         if format == Some(Format::Csv) {
             // Without a byte-order mark, Excel does not read the file as UTF-8.
             file.write_all("\u{feff}".as_bytes())?;
@@ -88,7 +83,7 @@ impl Export {
             }
             None => Writer::Parquet(Box::new(parquet::Writer::new(file, columns)?)),
         };
-        Ok(Self { writer, file: Some((temporary, path.to_owned())), rows: 0 })
+        Ok(Self { writer, file: Some(replacement), rows: 0 })
     }
 
     /// Adds rows.
@@ -99,7 +94,7 @@ impl Export {
             Writer::Parquet(writer) => writer.batch(rows),
         };
         match &self.file {
-            Some((_, path)) => written.with_context(|| cannot_write(path)),
+            Some(file) => written.with_context(|| cannot_write(file.path())),
             None => written,
         }
     }
@@ -107,7 +102,7 @@ impl Export {
     /// Writes whatever is left, and puts the file in its place.
     pub fn finish(self) -> Result<()> {
         let done =
-            self.file.as_ref().map(|(_, path)| format!("Wrote {} to {}.", count(self.rows, "row"), path.display()));
+            self.file.as_ref().map(|file| format!("Wrote {} to {}.", count(self.rows, "row"), file.path().display()));
         self.close()?;
         done.into_iter().for_each(note);
         Ok(())
@@ -119,8 +114,9 @@ impl Export {
             Writer::Text(output) => output.finish().map_err(Into::into),
             Writer::Parquet(writer) => writer.finish(),
         };
-        let Some((temporary, path)) = self.file else { return written };
-        written.and_then(|()| Ok(temporary.persist(&path).map(drop)?)).with_context(|| cannot_write(&path))
+        let Some(file) = self.file else { return written };
+        let failed = cannot_write(file.path());
+        written.and_then(|()| Ok(file.finish()?)).context(failed)
     }
 }
 

@@ -1,13 +1,14 @@
 //! Checks that a cache's rows are placed with their parent rows.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
-use wasmgrid_model::{CacheDef, ClusterMap, Error, PartitionId, Result};
+use wasmgrid_model::{CacheDef, ClusterMap, Error, PartitionId, Result, partition_of};
 use wasmgrid_net::Lane;
 use wasmgrid_net::message::{Response, ScanRequest, ScanResponse, unexpected};
-use wasmgrid_record::Value;
+use wasmgrid_record::{Column, Value};
 
 use crate::Grid;
 use crate::routing::{Attempt, Piece, Policy};
@@ -95,6 +96,34 @@ impl Grid {
         let findings = pieces.map_ok(|findings| stream::iter(findings).map(Ok)).try_flatten().boxed();
         Ok(Verification { findings, summary: VerifySummary::default(), failure: None })
     }
+
+    /// The positions, in order, of the `affinity_keys` for which `cache` has no row. Nulls are passed over.
+    ///
+    /// This is the question of the parent-row rule, which a get cannot ask if the key has further columns.
+    pub async fn lacking(&self, cache: &CacheDef, affinity_keys: &Column) -> Result<Vec<u32>> {
+        let partitions = self.map().group(cache.group)?.partition_count();
+        let mut placed = BTreeMap::<u32, Vec<u32>>::new();
+        for row in (0..affinity_keys.len()).filter(|&row| !affinity_keys.is_null(row)) {
+            placed.entry(partition_of(affinity_keys.get(row), partitions)).or_default().push(row as u32);
+        }
+        let (id, numbers, all) = (cache.id, Vec::from_iter(placed.keys().copied()), affinity_keys.clone());
+        let ask = move |attempt: Attempt, numbers: Vec<u32>| {
+            let asked: Vec<Vec<u32>> = numbers.iter().map(|number| placed[number].clone()).collect();
+            let share = |(&number, rows): (&u32, &Vec<u32>)| {
+                let mut share = Column::new(all.ty());
+                share.gather_from(&all, rows);
+                (number, share)
+            };
+            let request = ScanRequest::Lacking { cache: id, values: numbers.iter().zip(&asked).map(share).collect() };
+            stream::once(async move {
+                let rows = rows_lacking(attempt.call(request).await?, &asked);
+                Ok(Piece::Whole(numbers, rows.ok_or_else(unexpected)?))
+            })
+        };
+        let mut lacking: Vec<u32> = self.fan_out(cache.group, numbers, Policy::READ, ask).try_concat().await?;
+        lacking.sort_unstable();
+        Ok(lacking)
+    }
 }
 
 impl Verification {
@@ -160,4 +189,12 @@ fn piece(
         }))
     };
     Ok(Piece::Part(partition, parents.into_iter().enumerate().map(fault).collect::<Result<_>>()?))
+}
+
+/// Turns the positions in an answer back into the rows that were `asked` about.
+fn rows_lacking(answer: Response, asked: &[Vec<u32>]) -> Option<Vec<u32>> {
+    let Response::Scan(answer) = answer else { return None };
+    let ScanResponse::Lacking(lists) = *answer else { return None };
+    let pairs = (lists.len() == asked.len()).then(|| lists.iter().zip(asked))?;
+    pairs.flat_map(|(list, rows)| list.iter().map(|&at| rows.get(at as usize).copied())).collect()
 }

@@ -1,8 +1,6 @@
 //! Makes a cluster's authority and certificates.
 
 use std::fs;
-use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 use rcgen::{
@@ -11,6 +9,7 @@ use rcgen::{
 };
 use time::{Duration, OffsetDateTime};
 use wasmgrid_model::{Error, Result};
+use wasmgrid_replace::Access;
 
 use crate::Role;
 
@@ -36,7 +35,7 @@ pub fn issue_certificates(folder: &Path) -> Result<Issued> {
 }
 
 fn issue(folder: &Path) -> Result<Issued, Failure> {
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    wasmgrid_replace::create_folder(folder, Access::Private)?;
     let file_of = |role: Role| folder.join(format!("{role}.pem"));
     let path = folder.join(AUTHORITY_FILE);
     let renewed = path.try_exists()?;
@@ -90,9 +89,5 @@ fn params(name: &str, days: i64) -> CertificateParams {
 
 /// Replaces the file in one step, since a client may be reading it.
 fn write_private(path: &Path, text: &str) -> std::io::Result<()> {
-    let draft = path.with_extension(format!("{:x}.new", fastrand::u32(..)));
-    let mut file = fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
-    file.write_all(text.as_bytes())?;
-    file.sync_all()?;
-    fs::rename(draft, path)
+    wasmgrid_replace::write(path, text.as_bytes(), Access::Private)
 }

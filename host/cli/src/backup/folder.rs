@@ -1,8 +1,8 @@
 //! The files of a backup: `manifest.json`, and `0.rows`, `1.rows` and so on for the caches that it lists.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -11,6 +11,7 @@ use serde_json::value::RawValue;
 use wasmgrid_client::{Batch, CacheDef, CacheSpec, ChangeKind};
 use wasmgrid_cluster::storage::{RowsReader, RowsWriter};
 use wasmgrid_model::{CacheId, Change, GroupId};
+use wasmgrid_replace::Access;
 
 const MANIFEST: &str = "manifest.json";
 /// Raised whenever a release writes a backup that the one before cannot read.
@@ -74,7 +75,7 @@ pub struct CacheReader {
 impl NewBackup {
     pub fn create(dir: &Path) -> Result<Self> {
         let made_dir = !dir.exists();
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(dir);
+        let made = wasmgrid_replace::create_folder(dir, Access::Private);
         let mut found = made.and_then(|()| dir.read_dir()).with_context(|| cannot_write(dir))?;
         ensure!(found.next().is_none(), "{} is not empty; name a new folder for the backup", dir.display());
         Ok(Self { dir: dir.to_owned(), id: fastrand::u32(..), made_dir, files: Vec::new() })
@@ -96,8 +97,7 @@ impl NewBackup {
         let written = self.new_file(&path).and_then(|mut file| {
             writeln!(file, "{text}")?;
             file.sync_all()?;
-            File::open(&self.dir)?.sync_all()?;
-            if self.made_dir { File::open(self.dir.join(".."))?.sync_all() } else { Ok(()) }
+            wasmgrid_replace::sync_folder(&self.dir)
         });
         written.with_context(|| cannot_write(&path))?;
         (self.files, self.made_dir) = (Vec::new(), false);

@@ -5,7 +5,7 @@ use wasmgrid_model::ColumnDef;
 use wasmgrid_record::{Decimal, Type, ValueRef};
 
 use super::Options;
-use super::chunk::{Field, Kind};
+use super::chunk::{Field, Kind, find_name};
 use super::read::Input;
 use super::spelling::Side;
 use super::spelling::moment::Moment;
@@ -15,6 +15,12 @@ use super::spelling::number::{self, Number};
 const TEXT_CELLS_MAX: u64 = 16;
 /// A narrow decimal is chosen only if later rows can be this many digits larger.
 const SPARE_DIGITS: u32 = 3;
+/// Programs print a float with at least this many digits, unless fewer give it exactly.
+const FLOAT_DIGITS_MIN: u32 = 15;
+/// Money has no more places than this, however many digits it has before them.
+const MONEY_SCALE_MAX: u32 = 4;
+/// With more places, the product of two decimals has less room before the point than an int.
+const ROOMY_SCALE_MAX: u32 = 9;
 
 /// A column that was chosen.
 pub struct Inferred {
@@ -37,6 +43,18 @@ struct Survey {
     text_cells: u64,
     spoiler: Option<(u64, String)>,
     ends_in_label: bool,
+    /// The first cell that is a number only among measurements, and its line.
+    doubtful: Option<(u64, String)>,
+}
+
+/// What a cell's spelling says, if it reads as a number.
+#[derive(Clone, Copy, PartialEq)]
+enum Look {
+    Number,
+    /// `12E3` or `+47`: a number if another cell has a fraction or a minus, and otherwise a code.
+    Doubtful,
+    /// `0171`.
+    Code,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -48,6 +66,14 @@ struct Numbers {
     beyond_float: bool,
     /// Whether one has a space in it, as telephone numbers do.
     spaced: bool,
+    /// Whether one has a fraction, a minus or a signed exponent, or is not finite, as no code does.
+    measured: bool,
+    /// Whether one has a long fraction, and as many digits as a float that is printed in full.
+    in_full: bool,
+    /// Whether they differ in their number of places, or one has an exponent, unlike those of a decimal column.
+    ragged: bool,
+    /// Whether there is any.
+    seen: bool,
 }
 
 /// The input's named columns. Its faults are left for the check to report.
@@ -72,7 +98,8 @@ pub fn columns(input: &Input, key: &[String], options: &Options) -> Result<Vec<I
         Ok(fields.is_empty() || fields.iter().any(|field| matches!(field.kind, Kind::Csv | Kind::Json { .. })))
     })?;
     let named = fields.iter().zip(surveys).filter(|(field, _)| !field.name.trim().is_empty());
-    Ok(named.map(|(field, survey)| survey.conclude(field)).collect())
+    let in_key = |field: &Field| find_name(key.iter().map(String::as_str), field.name.trim()).is_some();
+    Ok(named.map(|(field, survey)| survey.conclude(field, in_key(field))).collect())
 }
 
 impl Survey {
@@ -86,6 +113,7 @@ impl Survey {
             text_cells: 0,
             spoiler: None,
             ends_in_label: false,
+            doubtful: None,
         }
     }
 
@@ -95,8 +123,8 @@ impl Survey {
         }
         let is_word = |word: &&str| word.eq_ignore_ascii_case(text);
         let boolean = self.boolean.filter(|_| ["true", "false", "yes", "no"].iter().any(is_word));
-        let is_code = !is_json && is_code(text);
-        let numbers = [0, 1].map(|at| self.numbers[at].filter(|_| !is_code)?.with(text, Side::BOTH[at]));
+        let look = if is_json { Look::Number } else { look(text) };
+        let numbers = [0, 1].map(|at| self.numbers[at].filter(|_| look != Look::Code)?.with(text, Side::BOTH[at]));
         let moments = [0, 1].map(|at| Some(self.moments[at]? | Moment::read(text, Side::BOTH[at])?.has_time));
         if boolean.is_none() && numbers.iter().all(Option::is_none) && moments == [None, None] {
             self.text_cells += 1;
@@ -104,31 +132,39 @@ impl Survey {
             self.spoiler.get_or_insert_with(|| (line(), ValueRef::Text(text).quoted()));
             return;
         }
+        if look == Look::Doubtful {
+            self.doubtful.get_or_insert_with(|| (line(), ValueRef::Text(text).quoted()));
+        }
         self.typed_cells += 1;
         self.ends_in_label = false;
         (self.boolean, self.numbers, self.moments) = (boolean.map(|sure| sure || !is_word(&"no")), numbers, moments);
     }
 
-    fn conclude(self, field: &Field) -> Inferred {
+    fn conclude(mut self, field: &Field, in_key: bool) -> Inferred {
+        let numbers = self.numbers.iter().flatten().next();
+        if let Some(code) = self.doubtful.take().filter(|_| numbers.is_some_and(|numbers| !numbers.measured)) {
+            self.text_cells += 1;
+            self.spoiler.get_or_insert(code);
+        }
         let ty = match field.kind {
-            Kind::Typed(ty) => ty,
-            _ if self.text_cells > 0 || self.typed_cells == 0 => Type::Text,
+            Kind::Typed(ty) => Some(ty),
+            _ if self.text_cells > 0 || self.typed_cells == 0 => None,
             // Whoever put quotes around whole numbers meant them as text.
-            Kind::Json { numbers: false, .. } => self.narrowest(2).filter(|&ty| ty != Type::Int).unwrap_or(Type::Text),
-            Kind::Json { .. } => self.narrowest(1).unwrap_or(Type::Text),
-            Kind::Csv => self.narrowest(2).unwrap_or(Type::Text),
+            Kind::Json { numbers: false, .. } => self.narrowest(2, in_key).filter(|&ty| ty != Type::Int),
+            Kind::Json { .. } => self.narrowest(1, in_key),
+            Kind::Csv => self.narrowest(2, in_key),
             #[cfg(feature = "parquet")]
-            Kind::Unsupported(_) => Type::Text,
+            Kind::Unsupported(_) => None,
         };
         let surprising = self.typed_cells >= self.text_cells && !matches!(field.kind, Kind::Typed(_));
-        let spoiler = self.spoiler.filter(|_| surprising);
-        Inferred { column: ColumnDef::new(field.name.trim(), ty), spoiler, ends_in_label: self.ends_in_label }
+        let (column, spoiler) = (ColumnDef::new(field.name.trim(), ty.unwrap_or(Type::Text)), self.spoiler);
+        Inferred { column, spoiler: spoiler.filter(|_| surprising), ends_in_label: self.ends_in_label }
     }
 
     /// The type, with numbers read on the first so many sides. If both are left, the check reports any doubt.
-    fn narrowest(&self, number_sides: usize) -> Option<Type> {
+    fn narrowest(&self, number_sides: usize, in_key: bool) -> Option<Type> {
         if let Some(numbers) = self.numbers[..number_sides].iter().flatten().next() {
-            return numbers.narrowest();
+            return numbers.narrowest(in_key);
         }
         let moment = self.moments[0].or(self.moments[1]).map(|time| if time { Type::Timestamp } else { Type::Date });
         moment.or((self.boolean == Some(true)).then_some(Type::Bool))
@@ -140,33 +176,43 @@ impl Numbers {
     fn with(mut self, text: &str, side: Side) -> Option<Self> {
         if let Some((int, 0)) = number::plain(text).filter(|_| text.len() <= 15) {
             self.whole_digits = self.whole_digits.max(int.unsigned_abs().checked_ilog10().unwrap_or(0) + 1);
-            return Some(self);
+            let (measured, ragged) = (self.measured || int < 0, self.ragged || self.scale > 0);
+            return Some(Self { measured, ragged, seen: true, ..self });
         }
         let Some(number) = Number::read(text, side) else {
-            let is_special =
-                ["nan", "inf", "infinity"].iter().any(|word| word.eq_ignore_ascii_case(text.trim_start_matches('-')));
-            return is_special.then_some(Self { beyond_int: true, beyond_decimal: true, ..self });
+            let float = number::float(text, side)?;
+            let is_float = !float.is_finite() || text.contains('.') && number::prints_as(float, text);
+            return is_float.then_some(Self { beyond_int: true, beyond_decimal: true, measured: true, ..self });
         };
         let (whole_digits, scale) = number.shape();
+        let exponent = text.split_once(['e', 'E']).map(|(_, exponent)| exponent);
+        let is_signed = text.starts_with('-') || exponent.is_some_and(|exponent| exponent.starts_with(['+', '-']));
         Some(Self {
             whole_digits: self.whole_digits.max(whole_digits),
             scale: self.scale.max(scale),
             beyond_int: self.beyond_int || scale > 0 || number.int().is_none(),
             beyond_float: self.beyond_float || !number.survives_float(),
             spaced: self.spaced || text.contains(' '),
+            measured: self.measured || scale > 0 || is_signed || exponent.is_some() && text.contains(['.', ',']),
+            in_full: self.in_full || scale > MONEY_SCALE_MAX && number.significant_digits() >= FLOAT_DIGITS_MIN,
+            ragged: self.ragged || exponent.is_some() || self.seen && scale != self.scale,
+            seen: true,
             ..self
         })
     }
 
-    fn narrowest(self) -> Option<Type> {
+    fn narrowest(self, in_key: bool) -> Option<Type> {
         let digits = self.whole_digits + self.scale;
         let decimal = |precision| Some(Type::Decimal { precision, scale: self.scale as u8 });
+        // An exact column may show any one of these signs.
+        let float_signs = [self.in_full, self.ragged, self.scale > ROOMY_SCALE_MAX].map(u8::from);
         match self {
             Self { spaced: true, scale: 0, .. } => None,
             Self { beyond_int: false, .. } => Some(Type::Int),
             _ if self.beyond_decimal || digits > Decimal::DIGITS_MAX.into() => {
                 (!self.beyond_float).then_some(Type::Float)
             }
+            Self { beyond_float: false, .. } if !in_key && float_signs.iter().sum::<u8>() > 1 => Some(Type::Float),
             _ if digits + SPARE_DIGITS <= Type::NARROW_DECIMAL_DIGITS_MAX.into() => {
                 decimal(Type::NARROW_DECIMAL_DIGITS_MAX)
             }
@@ -175,15 +221,18 @@ impl Numbers {
     }
 }
 
-/// Whether the text would read as a number, but not print as itself again: `0171`, `+4722334455`, `12E3`.
-fn is_code(text: &str) -> bool {
+/// Codes read as numbers, but would not print as themselves again.
+fn look(text: &str) -> Look {
     match text.trim_start_matches('-').as_bytes() {
-        [b'0', b'0'..=b'9', ..] => true,
-        [b'+', rest @ ..] => !rest.contains(&b'.') && !rest.contains(&b','),
-        bytes => {
-            bytes.iter().any(u8::is_ascii_alphabetic)
-                && bytes[0].is_ascii_digit()
-                && bytes.iter().all(u8::is_ascii_alphanumeric)
+        [b'0', b'0'..=b'9', ..] => Look::Code,
+        // As programs print a round number.
+        [b'1'..=b'9', b'e', b'0'..=b'9'] | [b'1'..=b'9', b'e', b'0'..=b'9', b'0'..=b'9'] => Look::Number,
+        [b'+', rest @ ..] if !rest.contains(&b'.') && !rest.contains(&b',') => Look::Doubtful,
+        bytes @ [b'0'..=b'9', ..]
+            if bytes.iter().any(u8::is_ascii_alphabetic) && bytes.iter().all(u8::is_ascii_alphanumeric) =>
+        {
+            Look::Doubtful
         }
+        _ => Look::Number,
     }
 }

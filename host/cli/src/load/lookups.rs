@@ -14,16 +14,12 @@ use crate::output::progress;
 const IN_FLIGHT_MAX: usize = 4;
 
 /// Adds a fault for each row that has no row in `parent`.
-///
-/// A parent with a key of several columns cannot be asked by affinity key alone; the nodes check those at the write.
 pub async fn parents(grid: &Grid, parent: &str, schema: &Schema, checked: &Checked, faults: &mut Faults) -> Result<()> {
-    let parent = grid.untyped(parent).await?;
-    if parent.schema().key.len() > 1 {
-        return Ok(());
-    }
-    let (parent_name, affinity) = (&parent.definition().name, &schema.affinity_column().name);
-    let why = format!("load `{parent_name}` first, or check that `{affinity}` is the column that refers to it");
-    report_missing(&parent, schema, &[schema.affinity], checked, &why, faults).await
+    let parent = grid.untyped(parent).await?.definition().clone();
+    let (name, affinity) = (&parent.name, &schema.affinity_column().name);
+    let why = format!("load `{name}` first, or check that `{affinity}` is the column that refers to it");
+    let lacking = async |keys: Batch| grid.lacking(&parent, &keys.columns[0]).await;
+    report_missing(name, lacking, schema, &[schema.affinity], checked, &why, faults).await
 }
 
 /// Adds a fault for each new row, if the input lacks a column that cannot be null.
@@ -36,18 +32,21 @@ pub async fn required(
     let lacking = schema.all().into_iter().find(|at| !schema.column(*at).nullable && !checked.columns.contains(at));
     let Some(lacking) = lacking.filter(|_| checked.rows.rows > 0) else { return Ok(()) };
     let why = format!("a new row needs the column `{}`, which is missing", schema.column(lacking).name);
-    match cache {
-        Some(cache) => report_missing(cache, schema, &schema.key, checked, &why, faults).await,
-        None => {
-            faults.add(checked.header_line.unwrap_or(1), why);
-            Ok(())
-        }
-    }
+    let Some(cache) = cache else {
+        faults.add(checked.header_line.unwrap_or(1), why);
+        return Ok(());
+    };
+    let lacking = async |keys: Batch| {
+        let found = cache.get_all(keys, &schema.key[..1]).await?.found;
+        Ok((0..found.len() as u32).filter(|&at| !found[at as usize]).collect())
+    };
+    report_missing(&cache.definition().name, lacking, schema, &schema.key, checked, &why, faults).await
 }
 
-/// Looks up, as keys of `cache`, the cells in `columns` of every row.
+/// Asks `lacking` for the positions of the rows whose cells in `columns` have no row in `cache`.
 async fn report_missing(
-    cache: &UntypedCache,
+    cache: &str,
+    lacking: impl AsyncFn(Batch) -> wasmgrid_model::Result<Vec<u32>>,
     schema: &Schema,
     columns: &[u16],
     checked: &Checked,
@@ -67,19 +66,15 @@ async fn report_missing(
         let starts: Vec<u32> = (0..rows.batch.len() as u32).filter(is_new).collect();
         let mut keys = Batch::new(cells.iter().map(|cells| cells.ty()));
         keys.columns.iter_mut().zip(cells).for_each(|(to, from)| to.gather_from(from, &starts));
-        let found = cache.get_all(keys, &cache.schema().key[..1]).await?.found;
-        anyhow::Ok((rows, starts, found))
+        anyhow::Ok((rows, starts, lacking(keys).await?))
     });
     let mut lookups = std::pin::pin!(lookups.buffered(IN_FLIGHT_MAX));
-    while let Some((rows, starts, found)) = lookups.try_next().await? {
+    while let Some((rows, starts, missing)) = lookups.try_next().await? {
         bar.inc(rows.batch.bytes() as u64);
-        for run in (0..found.len()).filter(|&run| !found[run]) {
+        for run in missing.into_iter().map(|run| run as usize) {
             let key = describe(&rows.batch, starts[run] as usize, &key, &names);
             for row in starts[run] as usize..starts.get(run + 1).map_or(rows.batch.len(), |&next| next as usize) {
-                faults.add(
-                    rows.lines.get(row),
-                    format_args!("`{}` has no row for {key}; {why}", cache.definition().name),
-                );
+                faults.add(rows.lines.get(row), format_args!("`{cache}` has no row for {key}; {why}"));
             }
         }
     }

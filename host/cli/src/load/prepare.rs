@@ -5,6 +5,7 @@ use wasmgrid_model::{CacheSpec, ClusterMap, ColumnDef, unknown_name};
 
 use super::check::{self, Checked};
 use super::chunk::find_name;
+use super::infer::Inferred;
 use super::read::Input;
 use super::{Options, infer};
 
@@ -32,11 +33,12 @@ pub fn prepare(input: &Input, mut spec: CacheSpec, new_in: Option<&ClusterMap>, 
 /// Returns a remark on each choice that may surprise.
 fn choose_columns(input: &Input, spec: &mut CacheSpec, map: &ClusterMap, options: &Options) -> Result<Vec<String>> {
     let parent = spec.colocate_with.as_ref().map(|name| map.cache_named(name)).transpose()?;
-    let mut given = std::mem::take(&mut spec.columns);
-    let (mut columns, mut remarks) = (Vec::<ColumnDef>::new(), Vec::new());
-    for mut inferred in infer::columns(input, &spec.key, options)? {
-        let is_it = |name: &str| find_name([name].into_iter(), &inferred.column.name).is_some();
-        if columns.iter().any(|column| column.name.eq_ignore_ascii_case(&inferred.column.name)) {
+    let mut found = infer::columns(input, &spec.key, options)?;
+    let mut remarks = adopt_spellings(&mut found, spec);
+    let (mut given, mut columns) = (std::mem::take(&mut spec.columns), Vec::<ColumnDef>::new());
+    for mut inferred in found {
+        let is_it = |name: &str| name.eq_ignore_ascii_case(&inferred.column.name);
+        if columns.iter().any(|column| is_it(&column.name)) {
             // The check names the repeat.
             continue;
         } else if let Some(at) = given.iter().position(|column| is_it(&column.name)) {
@@ -68,9 +70,32 @@ fn choose_columns(input: &Input, spec: &mut CacheSpec, map: &ClusterMap, options
     Ok(remarks)
 }
 
+/// Names each column as the first flag that means it does, so that later commands find it by the name that was typed.
+///
+/// Returns a remark if that changed any.
+fn adopt_spellings(found: &mut [Inferred], spec: &mut CacheSpec) -> Vec<String> {
+    let (mut settled, mut renamed) = (Vec::new(), Vec::new());
+    let given = spec.columns.iter_mut().map(|column| &mut column.name);
+    for typed in given.chain(&mut spec.key).chain(&mut spec.affinity).chain(&mut spec.indexes) {
+        let Some(at) = find_name(found.iter().map(|other| other.column.name.as_str()), typed) else { continue };
+        let name = &mut found[at].column.name;
+        if name.eq_ignore_ascii_case(typed) {
+            // Names ignore case, so either spelling is found.
+        } else if settled.contains(&at) {
+            typed.clone_from(name);
+        } else {
+            renamed.push(format!("`{name}` is `{typed}`"));
+            name.clone_from(typed);
+        }
+        settled.push(at);
+    }
+    Vec::from_iter((!renamed.is_empty()).then(|| format!("Named as in the flags: {}.", renamed.join(", "))))
+}
+
 /// Writes the names in the flags as `columns` does, so that `--key customer_id` can mean `Customer ID`.
 pub fn respell(spec: &mut CacheSpec, columns: &[ColumnDef]) {
-    for name in spec.key.iter_mut().chain(&mut spec.affinity).chain(&mut spec.indexes) {
+    let given = spec.columns.iter_mut().map(|column| &mut column.name);
+    for name in given.chain(&mut spec.key).chain(&mut spec.affinity).chain(&mut spec.indexes) {
         if let Some(at) = find_name(columns.iter().map(|column| column.name.as_str()), name) {
             name.clone_from(&columns[at].name);
         }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use arrow_array::cast::AsArray;
-use arrow_array::types::{Int64Type, TimestampMicrosecondType};
+use arrow_array::types::{Int64Type, TimestampMicrosecondType, TimestampNanosecondType};
 use arrow_array::{Array, ArrayRef};
 use arrow_cast::{CastOptions, cast_with_options};
-use arrow_schema::{ArrowError, DataType, Schema, SchemaRef, TimeUnit};
+use arrow_schema::{DataType, Schema, SchemaRef, TimeUnit};
 use indicatif::ProgressBar;
-use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::{ArrowWriter, ProjectionMask};
 use parquet::basic::{Compression, Type as Physical};
 use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::properties::WriterProperties;
@@ -25,6 +25,7 @@ use crate::load::faults::Faults;
 
 /// The writer holds a row group in memory until it has this size.
 const ROW_GROUP_BYTES_MAX: usize = 64 << 20;
+const TOO_FINE: &str = "the time is not a whole number of microseconds; round it in the program that wrote the file";
 
 /// A file that is being written.
 pub struct Writer {
@@ -54,7 +55,15 @@ impl Writer {
 
 /// The rows of a file. `bar` moves up to its length.
 pub fn read(file: File, bar: ProgressBar) -> Result<impl Iterator<Item = Result<Chunk>> + Send> {
-    let metadata = metadata(&file).context("it is truncated, or not a sound Parquet file")?;
+    // The file's own types, and not those that its writer had in memory, of which there are many more.
+    let stored = ArrowReaderMetadata::load(&file, ArrowReaderOptions::new().with_skip_arrow_metadata(true));
+    let stored = stored.context("it is truncated, or not a sound Parquet file")?;
+    let mut parts = stored.metadata().row_groups().iter().flat_map(RowGroupMetaData::columns);
+    if parts.any(|part| part.compression() == Compression::LZO) {
+        bail!("it is compressed with LZO; write it with Snappy, Zstandard, gzip, Brotli or LZ4");
+    }
+    let int96 = int96_columns(&stored);
+    let metadata = in_microseconds(&stored, &int96)?;
     let fields: Vec<Field> = metadata.schema().fields().iter().map(|field| describe(field)).collect();
     if fields.len() > COLUMNS_MAX {
         bail!("it has more than {COLUMNS_MAX} columns");
@@ -62,8 +71,12 @@ pub fn read(file: File, bar: ProgressBar) -> Result<impl Iterator<Item = Result<
     let total_rows = metadata.metadata().file_metadata().num_rows().max(1) as u64;
     let widest = metadata.metadata().row_groups().iter().map(row_bytes).max().unwrap_or(1);
     let batch_rows = (CHUNK_CELLS / fields.len().max(1)).min(CHUNK_BYTES / widest).max(1);
-    let batches =
-        ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata).with_batch_size(batch_rows).build()?;
+    let reader =
+        |file, metadata| ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata).with_batch_size(batch_rows);
+    let batches = reader(file.try_clone()?, metadata).build()?;
+    // Only a second reading, in nanoseconds, shows what microseconds leave out of an INT96.
+    let only_int96 = ProjectionMask::roots(stored.parquet_schema(), int96.iter().copied());
+    let mut fine = (!int96.is_empty()).then(|| reader(file, stored).with_projection(only_int96).build()).transpose()?;
 
     // A file with no rows still has its columns.
     let first = Chunk::new(fields.clone(), true);
@@ -75,6 +88,13 @@ pub fn read(file: File, bar: ProgressBar) -> Result<impl Iterator<Item = Result<
         for ((field, array), cells) in fields.iter().zip(batch.columns()).zip(&mut chunk.rows.batch.columns) {
             *cells = column(field, array, next_row, &mut chunk.faults);
         }
+        if let Some(fine) = fine.as_mut().and_then(Iterator::next).transpose()? {
+            for (&at, nanos) in int96.iter().zip(fine.columns()) {
+                for row in cut_short(batch.column(at), nanos) {
+                    chunk.faults.add_cell(next_row + row, &fields[at].name, TOO_FINE);
+                }
+            }
+        }
         next_row += batch.num_rows() as u64;
         bar.set_position((bar.length().unwrap_or(0) as f64 * next_row as f64 / total_rows as f64) as u64);
         Ok(chunk)
@@ -82,19 +102,28 @@ pub fn read(file: File, bar: ProgressBar) -> Result<impl Iterator<Item = Result<
     Ok([Ok(first)].into_iter().chain(chunks))
 }
 
-/// The file's own types, and not those that its writer had in memory, of which there are many more.
-fn metadata(file: &File) -> Result<ArrowReaderMetadata> {
-    let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
-    let metadata = ArrowReaderMetadata::load(file, options.clone())?;
-    let stored = metadata.parquet_schema().root_schema().get_fields();
-    // As nanoseconds, which is the default, Spark's timestamps would wrap around after the year 2262.
-    let fields = metadata.schema().fields().iter().zip(stored).map(|(field, stored)| {
-        let is_int96 = stored.is_primitive() && stored.get_physical_type() == Physical::INT96;
-        let ty = if is_int96 { DataType::Timestamp(TimeUnit::Microsecond, None) } else { field.data_type().clone() };
-        field.as_ref().clone().with_data_type(ty)
+/// The positions of the columns of timestamps as Spark and Impala store them.
+fn int96_columns(stored: &ArrowReaderMetadata) -> Vec<usize> {
+    let fields = stored.schema().fields().iter().zip(stored.parquet_schema().root_schema().get_fields());
+    let is_int96 = fields.map(|(field, stored)| {
+        matches!(field.data_type(), DataType::Timestamp(..)) && stored.get_physical_type() == Physical::INT96
     });
-    let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
-    Ok(ArrowReaderMetadata::try_new(metadata.metadata().clone(), options.with_schema(schema))?)
+    is_int96.enumerate().filter_map(|(at, is_int96)| is_int96.then_some(at)).collect()
+}
+
+/// As nanoseconds, which is the default, an INT96 would wrap around after the year 2262.
+fn in_microseconds(stored: &ArrowReaderMetadata, int96: &[usize]) -> Result<ArrowReaderMetadata> {
+    let mut fields: Vec<_> = stored.schema().fields().iter().map(|field| field.as_ref().clone()).collect();
+    int96.iter().for_each(|&at| fields[at].set_data_type(DataType::Timestamp(TimeUnit::Microsecond, None)));
+    let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
+    Ok(ArrowReaderMetadata::try_new(stored.metadata().clone(), options)?)
+}
+
+/// The rows in which two readings of an INT96 column differ. Both sides wrap around alike.
+fn cut_short(micros: &ArrayRef, nanos: &ArrayRef) -> impl Iterator<Item = u64> {
+    let both =
+        micros.as_primitive::<TimestampMicrosecondType>().iter().zip(nanos.as_primitive::<TimestampNanosecondType>());
+    (0..).zip(both).filter(|(_, (micros, nanos))| micros.map(|at| at.wrapping_mul(1000)) != *nanos).map(|(row, _)| row)
 }
 
 /// Roughly what a row of this group takes once it is decoded.
@@ -150,9 +179,8 @@ fn convert(array: &dyn Array, ty: Type) -> Result<Column> {
         TimeUnit::Nanosecond => (ticks % 1000 == 0).then_some(ticks / 1000),
     };
     let ticks = cast_with_options(array, &DataType::Int64, &exact)?;
-    let times = ticks.as_primitive::<Int64Type>().try_unary::<_, TimestampMicrosecondType, _>(|ticks| {
-        micros(ticks)
-            .ok_or_else(|| ArrowError::CastError(format!("{ticks} {unit} is not a whole number of microseconds")))
-    })?;
+    let cause = if *unit == TimeUnit::Nanosecond { TOO_FINE } else { "the time is not in the years 1 to 9999" };
+    let times = ticks.as_primitive::<Int64Type>();
+    let times = times.try_unary::<_, TimestampMicrosecondType, _>(|ticks| micros(ticks).context(cause))?;
     Ok(arrow::from_array(&times, ty)?)
 }

@@ -56,6 +56,22 @@ fn a_refused_file_writes_nothing_and_creates_nothing() {
 }
 
 #[test]
+fn absent_parents_are_found_whatever_the_parents_key() {
+    let grid = Cluster::start(&[&[]]);
+    grid.write("customers.csv", "CustomerId,Region\n1,north\n1,south\n2,north\n");
+    grid.ok("load customers customers.csv --key region,customer_id --affinity customer_id --partitions 4")
+        .says("`CustomerId` is `customer_id`");
+    assert_eq!(grid.rows("scan customers --columns customer_id").len(), 3);
+    grid.ok("cache create invoices --columns 'id int, customer int' --key id,customer --affinity customer --colocate-with customers");
+
+    grid.write("invoices.csv", "id,customer\n11,1\n31,3\n21,2\n");
+    exits(1, &mut grid.command(Role::Writer, "load invoices invoices.csv"))
+        .says("1 fault")
+        .says("line 3: `customers` has no row for customer = 3");
+    assert_eq!(grid.rows("scan invoices").len(), 0);
+}
+
+#[test]
 fn a_load_that_stops_midway_is_finished_by_running_it_again() {
     let mut grid = Cluster::start(&[&[], &[], &[]]);
     grid.ok("cache create t --columns 'id int' --key id --partitions 6 --backups 0");

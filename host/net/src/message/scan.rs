@@ -34,7 +34,7 @@ pub enum ScanRequest {
         /// The child's partitions.
         partitions: Vec<u32>,
     },
-    /// Asks which affinity keys have no row, for a verify. Answered by [`ScanResponse::Lacking`].
+    /// Asks which affinity keys have no row. Answered by [`ScanResponse::Lacking`].
     Lacking {
         /// The cache.
         cache: CacheId,
@@ -83,8 +83,7 @@ impl ScanRequest {
     /// The least role that may send it.
     pub fn role_needed(&self) -> Role {
         match self {
-            Self::Rows { .. } | Self::Len { .. } | Self::Verify { .. } => Role::Reader,
-            Self::Lacking { .. } => Role::Node,
+            Self::Rows { .. } | Self::Len { .. } | Self::Verify { .. } | Self::Lacking { .. } => Role::Reader,
         }
     }
 }

@@ -1,13 +1,9 @@
 //! Checks, where the rows are, that each has a parent row and is placed with it.
 
-use std::collections::BTreeMap;
-
-use futures::{TryStreamExt, stream};
-use wasmgrid_client::routing::{Attempt, Piece, Policy};
 use wasmgrid_cluster::background;
-use wasmgrid_model::{CacheId, Error, Group, Result};
+use wasmgrid_model::{CacheId, Error, Result};
 use wasmgrid_net::Reply;
-use wasmgrid_net::message::{Response, ScanRequest, ScanResponse, unexpected};
+use wasmgrid_net::message::ScanResponse;
 use wasmgrid_record::{Batch, Column};
 use wasmgrid_store::{Cursor, Rows, Snapshot};
 
@@ -57,7 +53,7 @@ pub(super) async fn verify(
             nulls += values.nulls().iter().map(|bits| u64::from(bits.count_ones())).sum::<u64>();
             let lacking = match lacking {
                 Some(lacking) => lacking,
-                None => ask_owners(services, parent.id, parent_group, &values).await?,
+                None => services.grid.lacking(parent, &values).await?,
             };
             let faulty = if placed_well { lacking.clone() } else { not_null(&values).collect() };
             if !faulty.is_empty() {
@@ -74,7 +70,7 @@ pub(super) async fn verify(
     Ok(ScanResponse::Verified { rows, nulls })
 }
 
-/// Answers another node's [`ScanRequest::Lacking`].
+/// For each partition, the positions of the affinity keys that have no row there.
 pub(super) async fn lacking(services: &Services, cache: CacheId, values: Vec<(u32, Column)>) -> Result<ScanResponse> {
     let (partitions, values): (Vec<u32>, Vec<Column>) = values.into_iter().unzip();
     let snapshots = pin(services, cache, &partitions).await?;
@@ -93,41 +89,6 @@ fn read(mut cursor: Cursor, local: Option<&Snapshot>, parent: CacheId) -> Result
     let values = rows.columns.last().expect("the scan has the column");
     let lacking = local.map(|snapshot| snapshot.lacking(parent, values)).transpose()?;
     Ok((Children { rows, lacking }, more.then_some(cursor)))
-}
-
-/// The positions, in order, of the values that the parent has no row for, by asking the nodes that would own them.
-async fn ask_owners(services: &Services, parent: CacheId, group: &Group, values: &Column) -> Result<Vec<u32>> {
-    let mut placed = BTreeMap::<u32, Vec<u32>>::new();
-    for row in not_null(values) {
-        placed.entry(group.locate(values.get(row as usize)).number).or_default().push(row);
-    }
-    let (numbers, values): (Vec<u32>, _) = (placed.keys().copied().collect(), values.clone());
-    let ask = move |attempt: Attempt, numbers: Vec<u32>| {
-        let asked: Vec<Vec<u32>> = numbers.iter().map(|number| placed[number].clone()).collect();
-        let share = |(&number, rows): (&u32, &Vec<u32>)| {
-            let mut share = Column::new(values.ty());
-            share.gather_from(&values, rows);
-            (number, share)
-        };
-        let request = ScanRequest::Lacking { cache: parent, values: numbers.iter().zip(&asked).map(share).collect() };
-        stream::once(async move {
-            let rows = match attempt.call(request).await? {
-                Response::Scan(answer) => rows_lacking(*answer, &asked),
-                _ => None,
-            };
-            Ok(Piece::Whole(numbers, rows.ok_or_else(unexpected)?))
-        })
-    };
-    let mut lacking: Vec<u32> = services.grid.fan_out(group.id, numbers, Policy::READ, ask).try_concat().await?;
-    lacking.sort_unstable();
-    Ok(lacking)
-}
-
-/// Turns the positions in an answer back into the rows that were `asked` about.
-fn rows_lacking(answer: ScanResponse, asked: &[Vec<u32>]) -> Option<Vec<u32>> {
-    let ScanResponse::Lacking(lists) = answer else { return None };
-    let pairs = (lists.len() == asked.len()).then(|| lists.iter().zip(asked))?;
-    pairs.flat_map(|(list, rows)| list.iter().map(|&at| rows.get(at as usize).copied())).collect()
 }
 
 fn not_null(values: &Column) -> impl Iterator<Item = u32> {

@@ -33,11 +33,12 @@ fn requests() -> Vec<(Role, Request)> {
         assume_large: false,
     };
 
-    let reader: [Request; 11] = [
+    let reader: [Request; 12] = [
         DataRequest::Get { cache, columns: vec![0], keys: Batch::default() }.into(),
         ScanRequest::Rows { caches: vec![(cache, vec![0])], partitions: vec![0] }.into(),
         ScanRequest::Len { cache, partitions: vec![0] }.into(),
         ScanRequest::Verify { child: cache, column: 0, parent: cache, partitions: vec![0] }.into(),
+        ScanRequest::Lacking { cache, values: Vec::new() }.into(),
         AdminRequest::Map { known: 0 }.into(),
         AdminRequest::Report.into(),
         AdminRequest::Copies(None).into(),
@@ -56,8 +57,7 @@ fn requests() -> Vec<(Role, Request)> {
         AdminRequest::Recover(group),
         AdminRequest::RemoveNode(node),
     ];
-    let peer: [Request; 16] = [
-        ScanRequest::Lacking { cache, values: Vec::new() }.into(),
+    let peer: [Request; 15] = [
         SqlRequest::Join(terms()).into(),
         SqlRequest::Task { key: task(), tasks: 1, plan: Vec::new() }.into(),
         SqlRequest::Execute { key: task(), output: 0, head: SqlHead::Plain }.into(),

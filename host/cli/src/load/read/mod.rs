@@ -68,6 +68,7 @@ impl Input {
         };
         let source = match &magic {
             b"PK\x03\x04" | b"\xd0\xcf\x11\xe0" => bail!("{name} is a workbook or an archive; save its table as CSV"),
+            b"PARE" if ending == Some("parquet") => bail!("{name} is encrypted; write it again without encryption"),
             b"PAR1" if json.is_none() => Source::Parquet(file),
             _ => Source::Text { file, gzip: magic.starts_with(b"\x1f\x8b"), json },
         };

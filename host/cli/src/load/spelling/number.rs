@@ -47,6 +47,17 @@ pub fn float(text: &str, side: Side) -> Option<f64> {
     as_written.or_else(|| Number::read(text, side).and_then(|n| parse(&format!("{}e{}", n.digits, n.exponent))))
 }
 
+/// Whether `text` has the digits of `float`: the fewest that give it, or as many as a format such as `%.17g` asked for.
+pub fn prints_as(float: f64, text: &str) -> bool {
+    let digits = |text: &str| {
+        let all: String = text.chars().take_while(|c| !matches!(c, 'e' | 'E')).filter(char::is_ascii_digit).collect();
+        all.trim_matches('0').to_owned()
+    };
+    let wanted = digits(text);
+    let places = wanted.len().saturating_sub(1).min(EXPONENT_MAX as usize);
+    digits(&format!("{float:e}")) == wanted || digits(&format!("{float:.places$e}")) == wanted
+}
+
 impl Number {
     /// Reads a number whose decimal separator is a point on the first side, and a comma on the second.
     pub fn read(text: &str, side: Side) -> Option<Self> {
@@ -97,15 +108,17 @@ impl Number {
         if self.digits.unsigned_abs() < 10u128.pow(15) && self.exponent.abs() < 290 {
             return true;
         }
-        let printed = float(&format!("{}e{}", self.digits, self.exponent), Side::First).map(|x| format!("{x:e}"));
-        printed.and_then(|text| Self::read(&text, Side::First)).is_some_and(|other| other.trimmed() == self.trimmed())
+        let text = format!("{}e{}", self.digits, self.exponent);
+        float(&text, Side::First).is_some_and(|float| prints_as(float, &text))
     }
 
-    fn trimmed(mut self) -> Self {
-        while self.digits != 0 && self.digits % 10 == 0 {
-            self = Self { digits: self.digits / 10, exponent: self.exponent + 1 };
+    /// How many digits it has, without the zeros at either end.
+    pub fn significant_digits(self) -> u32 {
+        let mut digits = self.digits.unsigned_abs();
+        while digits != 0 && digits.is_multiple_of(10) {
+            digits /= 10;
         }
-        self
+        digits.checked_ilog10().map_or(0, |log| log + 1)
     }
 }
 

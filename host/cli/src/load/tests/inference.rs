@@ -19,6 +19,25 @@ fn a_column_gets_the_narrowest_type_that_holds_every_cell() {
         ("+4722334455", "text", "+4722334455"),
         ("123 456 789", "text", "123 456 789"),
         ("12E3|1", "text", "12E3"),
+        ("1e3|998.7", "decimal(18,1)", "1000.0"),
+        ("12E3|0,5", "decimal(18,1)", "12000.0"),
+        ("1e3|998", "int", "1000"),
+        ("25E2|1e+05", "int", "2500"),
+        ("+3|-2", "int", "3"),
+        ("+3|1.5", "decimal(18,1)", "3.0"),
+        ("0171|1.5", "text", "0171"),
+        ("+inf|2", "float", "inf"),
+        ("0.30000000000000004|12.5", "float", "0.30000000000000004"),
+        ("0.333333333333333", "float", "0.333333333333333"),
+        ("12345678.912345678|7", "float", "12345678.912345678"),
+        ("0.10000000000000001|2", "float", "0.1"),
+        ("1.000000000000000056e-01", "float", "0.1"),
+        ("0.1000000000000000055511151231257827021181583404541015625", "float", "0.1"),
+        ("1e-20|2e-20", "float", "1e-20"),
+        ("0.1000000000|2.5000000000", "decimal(18,10)", "0.1000000000"),
+        ("12345678.12345678|1.00000000", "decimal(38,8)", "12345678.12345678"),
+        ("1234567890123.45|7", "decimal(18,2)", "1234567890123.45"),
+        ("0.123456789012345678901|1", "decimal(38,21)", "0.123456789012345678901"),
         ("TRUE|false", "bool", "true"),
         ("NO|NO", "text", "NO"),
         ("03/04/2024|03/25/2024", "date", "2024-03-04"),
@@ -48,9 +67,35 @@ fn json_strings_of_whole_numbers_stay_text() {
 }
 
 #[test]
-fn the_key_is_found_as_the_header_spells_it() {
-    let loaded = load("t.csv", "Customer ID ,Name\n1,a", "", "--key customer_id").unwrap();
-    assert_eq!(loaded.columns[0].name, "Customer ID");
+fn floats_stay_floats_however_they_are_printed() {
+    let mut random = super::random::seeded();
+    let formats: [fn(f64) -> String; 4] =
+        [|x| format!("{x}"), |x| format!("{x:?}"), |x| format!("{x:.16e}"), |x| format!("{x:.18E}")];
+    for print in formats.iter().cycle().take(40) {
+        let size = 10f64.powi(random.i32(-12..9));
+        let floats: Vec<f64> = (0..30).map(|_| (random.f64() - 0.5) * size).chain([1e3]).collect();
+        let rows: String = floats.iter().enumerate().map(|(id, &x)| format!("{id},{}\n", print(x))).collect();
+        let loaded = load("t.csv", format!("id,x\n{rows}"), "", "").unwrap();
+        let cells: Vec<_> = (0..floats.len()).map(|row| loaded.rows.columns[1].get(row)).collect();
+        assert_eq!(cells, floats.into_iter().map(wasmgrid_record::ValueRef::Float).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn a_key_is_never_made_a_float() {
+    let loaded = load("t.csv", "id\n0.30000000000000004\n1", "", "").unwrap();
+    assert_eq!(loaded.columns[0].ty.to_string(), "decimal(38,17)");
+}
+
+#[test]
+fn a_column_is_named_as_the_flags_spell_it() {
+    let names = |header: &str, flags| {
+        let loaded = load("t.csv", format!("{header}\n1,2,3,4"), "", flags).unwrap();
+        loaded.columns.iter().map(|column| &*column.name).collect::<Vec<_>>().join(",")
+    };
+    let flags = "--key invoice_id,customer_id --affinity CustomerId --index unit_price";
+    assert_eq!(names("InvoiceId,Customer ID ,UnitPrice,DueDay", flags), "invoice_id,customer_id,unit_price,DueDay");
+    assert_eq!(names("ID,a b,a_b,c", "--key id --index a_b"), "ID,a b,a_b,c");
     assert_refused(load("t.csv", "idd,name\n1,a", "", ""), &["no column `id`", "`idd`"]);
 }
 

@@ -19,7 +19,7 @@ const ENDINGS: &[&str] = &[
     "parquet",
 ];
 
-fn seeded() -> Rng {
+pub fn seeded() -> Rng {
     let seed = fastrand::u64(..);
     println!("seed {seed}");
     Rng::with_seed(seed)
