@@ -8,8 +8,8 @@ use tokio::time::{Instant, sleep, timeout};
 use wasmgrid_model::{CacheDef, CacheSpec, ClusterMap, Error, ErrorKind, GroupId, Member, NodeId, Result};
 use wasmgrid_net::Target;
 use wasmgrid_net::message::{AdminRequest, AdminResponse, Alteration, CopyReport, NodeReport, Response, unexpected};
+use wasmgrid_routing::{Policy, Route};
 
-use crate::routing::{Policy, Route};
 use crate::{Grid, UntypedCache};
 
 /// How long `status` waits for a node's figures.
@@ -144,7 +144,7 @@ impl Grid {
     pub async fn copies(&self, group: Option<GroupId>) -> Result<Vec<(NodeId, Vec<CopyReport>)>> {
         let map = self.refresh().await?;
         let ask = |node: NodeId| async move {
-            match self.call(Route::Node(node), Policy::READ, |_| AdminRequest::Copies(group)).await.and_then(admin) {
+            match self.router.call(Route::Node(node), Policy::READ, |_| AdminRequest::Copies(group)).await.and_then(admin) {
                 Ok(AdminResponse::Copies(copies)) => Ok(Some((node, copies))),
                 Ok(_) => Err(unexpected()),
                 Err(_) if !self.map().is_up(node) => Ok(None),
@@ -161,7 +161,7 @@ impl Grid {
     }
 
     async fn change(&self, request: AdminRequest) -> Result<Response> {
-        let response = self.call(Route::Any, Policy::WRITE, |_| request.clone()).await?;
+        let response = self.router.call(Route::Any, Policy::WRITE, |_| request.clone()).await?;
         // The change is made whether or not this client hears of it now.
         self.refresh().await.ok();
         Ok(response)
@@ -180,7 +180,7 @@ impl Grid {
 
     async fn report(&self, member: &Member) -> Option<NodeReport> {
         // A node that is cut off cannot reach the newest map, but can still speak for itself.
-        let call = self.pool().call(Target::member(member, 0), AdminRequest::Report);
+        let call = self.router.pool().call(Target::member(member, 0), AdminRequest::Report);
         match timeout(REPORT_WAIT, call).await.ok()?.and_then(admin) {
             Ok(AdminResponse::Report(report)) => Some(report),
             _ => None,
@@ -189,7 +189,7 @@ impl Grid {
 }
 
 /// The answer to an admin request, if that is what `response` is.
-pub(crate) fn admin(response: Response) -> Result<AdminResponse> {
+fn admin(response: Response) -> Result<AdminResponse> {
     match response {
         Response::Admin(response) => Ok(*response),
         _ => Err(unexpected()),

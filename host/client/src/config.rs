@@ -156,7 +156,6 @@ impl Grid {
     }
 
     /// Refuses a cache whose settings are not those wanted, and lists the differences.
-    #[doc(hidden)]
     pub fn matching(&self, cache: UntypedCache, wanted: &CacheSpec) -> Result<UntypedCache> {
         let differences = differences(wanted, cache.definition(), &self.map())?;
         if differences.is_empty() {

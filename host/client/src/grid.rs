@@ -4,13 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::watch;
-use wasmgrid_model::{ClusterMap, Error, ErrorKind, Result, Retry};
+use wasmgrid_model::{ClusterMap, Error, Result, Retry};
 use wasmgrid_net::message::AdminRequest;
 use wasmgrid_net::{Credentials, Endpoint, Pool, Target};
-
-use crate::follower::Follower;
-use crate::routing::WriteIds;
+use wasmgrid_routing::Router;
 
 /// A connection to a cluster. Clones are cheap and share it, so make one for the whole process.
 ///
@@ -19,25 +16,16 @@ use crate::routing::WriteIds;
 /// while idle. Dropping a future or stream cancels its request, though a write may already have been applied.
 #[derive(Clone)]
 pub struct Grid {
-    pub(crate) shared: Arc<Shared>,
-    timeout: Duration,
-}
-
-pub(crate) struct Shared {
-    pub(crate) pool: Pool,
-    pub(crate) maps: watch::Receiver<Arc<ClusterMap>>,
-    /// A node has none: Raft brings it its maps.
-    pub(crate) follower: Option<Arc<Follower>>,
-    pub(crate) ids: Arc<WriteIds>,
+    pub(crate) router: Router,
     /// Only an endpoint that this client made is its to close.
-    endpoint: Option<Endpoint>,
+    endpoint: Option<Arc<Endpoint>>,
 }
 
 impl Grid {
     /// How long a request is tried, unless [`Grid::with_timeout`] says otherwise. It outlasts a failover.
-    pub const TIMEOUT_DEFAULT: Duration = Duration::from_secs(10);
+    pub const TIMEOUT_DEFAULT: Duration = Router::TIMEOUT_DEFAULT;
     /// The longest time-out, which keeps deadlines within the clock's range.
-    pub const TIMEOUT_MAX: Duration = Duration::from_secs(365 * 24 * 3600);
+    pub const TIMEOUT_MAX: Duration = Router::TIMEOUT_MAX;
 
     /// Connects to the cluster through any of `addresses`, each a `host:port`. One that answers is enough.
     pub async fn connect(
@@ -57,83 +45,65 @@ impl Grid {
     }
 
     /// As [`Grid::connect`], from the caller's own endpoint.
-    #[doc(hidden)]
     pub async fn over(endpoint: &Endpoint, addresses: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
         Self::open(Pool::new(endpoint), seeds(addresses)?, None).await
     }
 
     /// As [`Grid::init`], from the caller's own endpoint.
-    #[doc(hidden)]
     pub async fn init_over(endpoint: &Endpoint, addresses: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
         Self::form(Pool::new(endpoint), seeds(addresses)?, None).await
     }
 
-    /// The client inside a node, for the calls that the node coordinates.
-    #[doc(hidden)]
-    pub fn for_node(pool: Pool, maps: watch::Receiver<Arc<ClusterMap>>) -> Self {
-        let shared = Shared { pool, maps, follower: None, ids: Arc::default(), endpoint: None };
-        Self { shared: Arc::new(shared), timeout: Self::TIMEOUT_DEFAULT }
+    /// A client that sends its requests through `router`, as a node does for the calls that it coordinates.
+    pub fn from_router(router: Router) -> Self {
+        Self { router, endpoint: None }
     }
 
     /// The same connection, with another limit on how long each request is tried. Caches opened from it inherit that.
     ///
     /// The time that a job or query may run comes on top. A stream's limit is on each silence, not on the whole.
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        Self { shared: self.shared.clone(), timeout: timeout.min(Self::TIMEOUT_MAX) }
+        self.through(self.router.with_timeout(timeout))
     }
 
     /// How long each request is tried.
     pub fn timeout(&self) -> Duration {
-        self.timeout
+        self.router.timeout()
     }
 
     /// The cluster's nodes, caches and owners as last heard. It makes no round trip.
     pub fn map(&self) -> Arc<ClusterMap> {
-        self.shared.maps.borrow().clone()
+        self.router.map()
     }
 
     /// Asks the cluster for its newest map. Requests do so by themselves when they need to.
     pub async fn refresh(&self) -> Result<Arc<ClusterMap>> {
-        if let Some(follower) = &self.shared.follower {
-            follower.refresh().await?;
-        }
-        Ok(self.map())
-    }
-
-    /// Looks something up in the map. A name that is not there may be new, so the newest map gets a look too.
-    #[doc(hidden)]
-    pub async fn resolve<T>(&self, find: impl Fn(&ClusterMap) -> Result<T>) -> Result<T> {
-        match find(&self.map()) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            found => return found,
-        }
-        find(&*self.refresh().await?)
+        self.router.refresh().await
     }
 
     /// The bytes received from all nodes so far, as QUIC counted them.
     pub fn bytes_received(&self) -> u64 {
-        self.shared.pool.bytes_received()
+        self.router.pool().bytes_received()
     }
 
-    /// The connections, for requests that need no routing.
-    #[doc(hidden)]
-    pub fn pool(&self) -> &Pool {
-        &self.shared.pool
+    /// What routes its requests, for sending others than this crate has.
+    pub fn router(&self) -> &Router {
+        &self.router
     }
 
     /// Closes the connection, for all clones. Nodes then stop its jobs at once, rather than when they miss it.
     pub async fn close(&self) {
-        if let Some(endpoint) = &self.shared.endpoint {
+        if let Some(endpoint) = &self.endpoint {
             endpoint.close().await;
         }
     }
 
+    pub(crate) fn through(&self, router: Router) -> Self {
+        Self { router, endpoint: self.endpoint.clone() }
+    }
+
     async fn open(pool: Pool, seeds: Vec<String>, endpoint: Option<Endpoint>) -> Result<Self> {
-        let ids = Arc::<WriteIds>::default();
-        let (follower, maps) = Follower::new(pool.clone(), seeds, ids.clone());
-        follower.refresh().await?;
-        let shared = Shared { pool, maps, follower: Some(follower), ids, endpoint };
-        Ok(Self { shared: Arc::new(shared), timeout: Self::TIMEOUT_DEFAULT })
+        Ok(Self { router: Router::connect(pool, seeds).await?, endpoint: endpoint.map(Arc::new) })
     }
 
     async fn form(pool: Pool, seeds: Vec<String>, endpoint: Option<Endpoint>) -> Result<Self> {
@@ -144,7 +114,7 @@ impl Grid {
 
 impl fmt::Debug for Grid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Grid").field("cluster", &self.map().cluster).field("timeout", &self.timeout).finish()
+        f.debug_struct("Grid").field("cluster", &self.map().cluster).field("timeout", &self.timeout()).finish()
     }
 }
 

@@ -31,15 +31,14 @@ mod admin;
 mod cache;
 mod compute;
 mod config;
-mod follower;
 mod grid;
 mod loader;
-#[doc(hidden)]
-pub mod routing;
 mod row;
 mod scan;
 mod settings;
 mod sql;
+#[cfg(test)]
+mod tests;
 mod untyped;
 mod verify;
 

@@ -193,7 +193,7 @@ impl UntypedLoader {
         }
         let unsent: usize = self.lanes.iter().map(|lane| lane.rows.len()).sum();
         tally.extend((unsent > 0).then(|| format!("{unsent} not sent")));
-        let causes = crate::routing::list_causes(self.failures.iter().map(|failure| &failure.error));
+        let causes = wasmgrid_routing::list_causes(self.failures.iter().map(|failure| &failure.error));
         let name = &self.cache.definition().name;
         Err(Error::new(kind, format!("{causes}\nthe load of `{name}` stopped; rows: {}", tally.join(", "))))
     }

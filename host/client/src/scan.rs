@@ -8,8 +8,8 @@ use wasmgrid_model::{CacheDef, CacheId, Error, Result};
 use wasmgrid_net::Lane;
 use wasmgrid_net::message::{Response, ScanRequest, ScanResponse, unexpected};
 use wasmgrid_record::Batch;
+use wasmgrid_routing::{Attempt, Piece, Policy};
 
-use crate::routing::{Attempt, Piece, Policy};
 use crate::{Grid, UntypedCache};
 
 /// A partition's rows are held back until it is whole, or they take this much. So long, it can be read again from
@@ -52,7 +52,7 @@ impl UntypedCache {
                 }
             })
         };
-        let counts = self.grid.fan_out(group, 0..self.partition_count(), Policy::READ, count);
+        let counts = self.grid.router.fan_out(group, 0..self.partition_count(), Policy::READ, count);
         counts.try_fold(0, |sum, rows| async move { Ok(sum + rows) }).await
     }
 
@@ -64,7 +64,6 @@ impl UntypedCache {
 
 impl Grid {
     /// Scans several caches of one group, with one snapshot of each partition across them all.
-    #[doc(hidden)]
     pub fn scan_group(
         &self,
         caches: Vec<(Arc<CacheDef>, Vec<u16>)>,
@@ -80,7 +79,7 @@ impl Grid {
             let responses = attempt.responses(ScanRequest::Rows { caches, partitions }.into(), Lane::Own);
             responses.map(move |response| held.take(response?))
         };
-        let pieces = self.fan_out(group, partitions, Policy::READ, scan);
+        let pieces = self.router.fan_out(group, partitions, Policy::READ, scan);
         pieces.map_ok(|batches| stream::iter(batches).map(Ok)).try_flatten().boxed()
     }
 }

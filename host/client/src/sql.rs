@@ -11,9 +11,9 @@ use wasmgrid_model::{ColumnDef, Error, Result, unknown_name};
 use wasmgrid_net::Lane;
 use wasmgrid_net::message::{Response, SqlQuery, SqlRequest, SqlResponse, unexpected};
 use wasmgrid_record::{AsValue, Batch, Column, Field, Record, Source, Value, ValueError, cells};
+use wasmgrid_routing::{Attempt, Policy, Route};
 
 use crate::Grid;
-use crate::routing::{Attempt, Policy, Route};
 
 /// The most that [`Query::fetch`] gathers.
 const FETCH_BYTES_MAX: usize = 1 << 30;
@@ -120,7 +120,7 @@ impl Query {
                 Ok((attempt, call, first))
             }
         };
-        let (attempt, call, (names, first)) = self.grid.retry(Route::Any, Policy::READ.running(running), start).await?;
+        let (attempt, call, (names, first)) = self.grid.router.retry(Route::Any, Policy::READ.running(running), start).await?;
         if names.len() != first.columns.len() {
             return Err(unexpected());
         }

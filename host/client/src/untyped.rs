@@ -12,9 +12,9 @@ use wasmgrid_model::{
 };
 use wasmgrid_net::message::{DataRequest, DataResponse, Response, unexpected};
 use wasmgrid_record::{Batch, Column, Key, Type, Value, ValueRef};
+use wasmgrid_routing::{Attempt, Piece, Policy, Route};
 
 use crate::Grid;
-use crate::routing::{Attempt, Piece, Policy, Route};
 
 /// A node's share of a write to many partitions is cut into messages of about this size.
 const WRITE_MESSAGE_BYTES_MAX: usize = 8 << 20;
@@ -102,7 +102,7 @@ impl UntypedCache {
                 Ok(Piece::Whole(numbers, (asked, found)))
             })
         };
-        let shares: Vec<_> = self.grid.fan_out(self.def.group, numbers, Policy::READ, ask).try_collect().await?;
+        let shares: Vec<_> = self.grid.router.fan_out(self.def.group, numbers, Policy::READ, ask).try_collect().await?;
 
         let mut places = vec![None; count];
         for (asked, share) in &shares {
@@ -138,7 +138,7 @@ impl UntypedCache {
                 .flat_map(stream::iter)
                 .map(Ok)
         };
-        let written = self.grid.fan_out(self.def.group, numbers, Policy::WRITE, send);
+        let written = self.grid.router.fan_out(self.def.group, numbers, Policy::WRITE, send);
         written.try_fold(0, |sum, rows| async move { Ok(sum + rows) }).await
     }
 
@@ -156,7 +156,7 @@ impl UntypedCache {
             let key = first.take().map_or_else(&key, Ok);
             async move { self.look_up(&attempt, columns, key?).await }
         };
-        let rows = self.grid.retry(Route::Primary(route), Policy::READ, ask).await?.rows;
+        let rows = self.grid.router.retry(Route::Primary(route), Policy::READ, ask).await?.rows;
         Ok((!rows.is_empty()).then_some(rows))
     }
 
@@ -176,7 +176,7 @@ impl UntypedCache {
             let change = first.take().map_or_else(change, Ok);
             async move { send_changes(&attempt, vec![(at.number, change?)]).await?.swap_remove(0) }
         };
-        self.grid.retry(Route::Primary(at), Policy::WRITE, send).await
+        self.grid.router.retry(Route::Primary(at), Policy::WRITE, send).await
     }
 
     pub(crate) fn keys(&self, keys: impl IntoIterator<Item = impl Key>) -> Result<Batch> {

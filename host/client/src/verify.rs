@@ -9,9 +9,9 @@ use wasmgrid_model::{CacheDef, ClusterMap, Error, PartitionId, Result, partition
 use wasmgrid_net::Lane;
 use wasmgrid_net::message::{Response, ScanRequest, ScanResponse, unexpected};
 use wasmgrid_record::{Column, Value};
+use wasmgrid_routing::{Attempt, Piece, Policy};
 
 use crate::Grid;
-use crate::routing::{Attempt, Piece, Policy};
 
 /// How long a node may check without finding anything to say.
 const SILENCE_MAX: Duration = Duration::from_secs(3600);
@@ -76,7 +76,7 @@ impl Grid {
             let (column, partitions) = (child.schema.position(column)?, map.group(child.group)?.partition_count());
             Ok((child, column, map.cache_named(parent)?.clone(), partitions))
         };
-        let (child, column, parent, partitions) = self.resolve(find).await?;
+        let (child, column, parent, partitions) = self.router.resolve(find).await?;
         let (own, theirs) = (child.schema.column(column), parent.schema.affinity_column());
         if own.ty != theirs.ty {
             return Err(Error::refused(format!(
@@ -92,7 +92,7 @@ impl Grid {
             let answers = attempt.clone().responses(request.into(), Lane::Own);
             answers.map(move |answer| piece(answer?, &attempt, &child, &parent, &partitions))
         };
-        let pieces = self.fan_out(group, partitions, Policy::READ.running(SILENCE_MAX), ask);
+        let pieces = self.router.fan_out(group, partitions, Policy::READ.running(SILENCE_MAX), ask);
         let findings = pieces.map_ok(|findings| stream::iter(findings).map(Ok)).try_flatten().boxed();
         Ok(Verification { findings, summary: VerifySummary::default(), failure: None })
     }
@@ -120,7 +120,7 @@ impl Grid {
                 Ok(Piece::Whole(numbers, rows.ok_or_else(unexpected)?))
             })
         };
-        let mut lacking: Vec<u32> = self.fan_out(cache.group, numbers, Policy::READ, ask).try_concat().await?;
+        let mut lacking: Vec<u32> = self.router.fan_out(cache.group, numbers, Policy::READ, ask).try_concat().await?;
         lacking.sort_unstable();
         Ok(lacking)
     }

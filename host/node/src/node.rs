@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tokio::runtime::{Builder, Runtime};
 use wasmgrid_client::Grid;
+use wasmgrid_routing::Router;
 use wasmgrid_cluster::{Clock, Cluster, ClusterConfig, Env, Folder};
 use wasmgrid_model::{Error, Memory, Result};
 use wasmgrid_net::{Credentials, Endpoint, Handler, Server};
@@ -77,7 +78,7 @@ impl Node {
         join.iter().try_for_each(|address| check_address("--join", address))?;
         let settings = ClusterConfig { name, address, labels, join, memory: memory.clone() };
         let cluster = Cluster::start(settings, &endpoint, env).await?;
-        let grid = Grid::for_node(cluster.pool().clone(), cluster.watch_map());
+        let grid = Grid::from_router(Router::for_node(cluster.pool().clone(), cluster.watch_map()));
         let services = Services { cluster: cluster.clone(), grid, folder, calls: Default::default() };
         let requests = scrapes.as_ref().map(|(_, requests)| requests.clone());
         let dispatcher = Arc::new(Dispatcher::new(services.clone(), config.credentials.expires(), requests)?);

@@ -11,9 +11,9 @@ use wasmgrid_model::limits::REQUEST_ID_BYTES_MAX;
 use wasmgrid_model::{ClusterMap, Error, ErrorKind, Group, PartitionId, Result, WriteId};
 use wasmgrid_net::message::{CallId, JobCall, JobInfo, JobPart, JobRequest};
 use wasmgrid_record::{Column, Value};
+use wasmgrid_routing::{Dispatch, Route};
 
-use super::{Compute, Dispatch, Job, Scope};
-use crate::routing::Route;
+use super::{Compute, Job, Scope};
 
 /// A call that has not started. Ask for its one result with [`Call::reduce`], or for each with [`Call::parts`].
 #[derive(Debug)]
@@ -58,7 +58,7 @@ impl Call {
 
     /// Whether the job writes, and whether it has a `reduce`. This does not run it.
     pub async fn describe(&self) -> Result<&JobInfo> {
-        let place = self.compute.grid.resolve(|map| self.place(map)).await?;
+        let place = self.compute.grid.router.resolve(|map| self.place(map)).await?;
         self.job.info(&self.compute.grid, place.route()).await
     }
 
@@ -129,7 +129,7 @@ impl Call {
 
     async fn prepare(&self, reduce: bool) -> Result<(Dispatch, Place)> {
         let Compute { grid, timeout, memory_bytes, request_id, on_log, .. } = &self.compute;
-        let place = grid.resolve(|map| self.place(map)).await?;
+        let place = grid.router.resolve(|map| self.place(map)).await?;
         let info = self.job.info(grid, place.route()).await?;
         let call = JobCall {
             id: CallId::random(),
@@ -150,7 +150,7 @@ impl Call {
         };
         let source = self.job.module.bytes().clone();
         Ok((
-            Dispatch { grid: grid.clone(), call, source, writes: info.writes, chosen_id, on_log: on_log.clone() },
+            Dispatch { router: grid.router.clone(), call, source, writes: info.writes, chosen_id, on_log: on_log.clone() },
             place,
         ))
     }
@@ -187,7 +187,7 @@ impl Place {
 impl<T: DeserializeOwned> Part<T> {
     fn new(part: JobPart, dispatch: &Dispatch) -> Result<Self> {
         let JobPart { result, partitions, nodes, rows_read, bytes_read } = part;
-        let map = dispatch.grid.map();
+        let map = dispatch.router.map();
         let mut nodes: Vec<String> = nodes.into_iter().map(|node| map.name_of(node).to_owned()).collect();
         nodes.sort_unstable();
         Ok(Self { result: parse(&result, dispatch.writes)?, nodes, partitions, rows_read, bytes_read })

@@ -1,7 +1,6 @@
 //! Running jobs where the data is.
 
 mod call;
-mod dispatch;
 mod module;
 mod running;
 
@@ -10,8 +9,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use call::{Call, Part};
-#[doc(hidden)]
-pub use dispatch::Dispatch;
 pub use module::{Job, Module};
 pub use running::RunningCall;
 use serde::Serialize;
@@ -19,10 +16,9 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use wasmgrid_model::Result;
 pub use wasmgrid_net::message::{CallId, CallKind, JobInfo, LogLine};
 use wasmgrid_record::{AsValue, Value};
+use wasmgrid_routing::OnLog;
 
 use crate::Grid;
-
-type OnLog = Arc<dyn Fn(LogLine) + Send + Sync>;
 
 /// Runs jobs over one group of caches. [`Grid::compute`] makes it, and it serves any number of calls.
 ///

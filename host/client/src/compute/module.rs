@@ -5,12 +5,10 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use wasmgrid_model::{Error, Result, unknown_name};
-use wasmgrid_net::Lane;
-use wasmgrid_net::message::{JobInfo, JobRequest, JobResponse, MODULE_BYTES_MAX, ModuleHash, unexpected};
+use wasmgrid_net::message::{JobInfo, MODULE_BYTES_MAX, ModuleHash};
+use wasmgrid_routing::{Route, describe_module};
 
-use super::dispatch::{Exchange, MODULE_PATIENCE};
 use crate::Grid;
-use crate::routing::{Policy, Route};
 
 /// A WebAssembly component with one or more jobs, known to the cluster by the hash of its bytes.
 ///
@@ -71,15 +69,8 @@ impl Module {
         if let Some(jobs) = self.0.jobs.get() {
             return Ok(jobs);
         }
-        let ask = |attempt| async {
-            let request = JobRequest::Describe(self.hash());
-            match Exchange::open(attempt, request, Lane::Shared, self.bytes(), &None).await?.answer().await? {
-                JobResponse::Jobs(jobs) => Ok(jobs),
-                _ => Err(unexpected()),
-            }
-        };
         // Boxed, to keep the future of every later call small.
-        let jobs = Box::pin(grid.retry(route, Policy::READ.running(MODULE_PATIENCE), ask)).await?;
+        let jobs = Box::pin(describe_module(&grid.router, route, self.hash(), self.bytes())).await?;
         Ok(self.0.jobs.get_or_init(|| jobs))
     }
 }

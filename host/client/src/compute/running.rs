@@ -7,9 +7,9 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use wasmgrid_model::{Error, Member, Result};
 use wasmgrid_net::message::{CallId, CallInfo, CallKind, JobRequest, JobResponse, Response, unexpected};
+use wasmgrid_routing::{Policy, Route};
 
 use crate::Grid;
-use crate::routing::{Policy, Route};
 
 /// A job or query, as [`Grid::running_calls`] found it.
 #[derive(Clone, Debug)]
@@ -61,7 +61,7 @@ impl Grid {
         let ask = |member: &Member| {
             let (node, name) = (member.id, member.name.clone());
             async move {
-                match self.call(Route::Node(node), Policy::READ, |_| request()).await {
+                match self.router.call(Route::Node(node), Policy::READ, |_| request()).await {
                     Ok(Response::Job(response)) => Ok(Some((name, *response))),
                     Ok(_) => Err(unexpected()),
                     Err(_) if !self.map().is_up(node) => Ok(None),

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
-use wasmgrid_client::Dispatch;
 use wasmgrid_model::{Error, Result, WriteId};
 use wasmgrid_net::message::{JobCall, JobPart};
+use wasmgrid_routing::Dispatch;
 
 use super::merge::Merge;
 use super::{Lines, Running, after_commit};
@@ -30,7 +30,7 @@ impl Running<'_> {
         }
         let (partitions, writes) = (self.services.cluster.map().group(self.group)?.partition_count(), write.is_some());
         let dispatch = Dispatch {
-            grid: self.services.grid.clone(),
+            router: self.services.grid.router().clone(),
             call,
             source: self.call.module.source().clone(),
             writes,

@@ -2,7 +2,7 @@
 
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt};
-use wasmgrid_client::routing::{Policy, Route};
+use wasmgrid_routing::{Policy, Route};
 use wasmgrid_client::{Column, Role, Type, ValueRef};
 use wasmgrid_model::{PartitionId, WriteId};
 use wasmgrid_net::message::{CallId, JobCall, JobRequest, ModuleHash, Response};
@@ -154,5 +154,5 @@ fn raw_call(bank: &Bank, job: &str) -> JobCall {
 /// Sends a request to the primary of partition 0.
 async fn send(grid: &Grid, call: &JobCall, request: impl Fn(JobCall) -> JobRequest) -> Result<Response> {
     let route = Route::Primary(PartitionId::new(call.group, 0));
-    grid.call(route, Policy::READ, |_| request(call.clone())).await
+    grid.router().call(route, Policy::READ, |_| request(call.clone())).await
 }

@@ -10,8 +10,10 @@ use tokio::time::Instant;
 use wasmgrid_model::{ClusterMap, Error, ErrorKind, GroupId, NodeId, PartitionId, Result, list_numbers};
 use wasmgrid_net::message::unexpected;
 
-use super::{Attempt, Patience, Policy, Stamp, Tries};
-use crate::Grid;
+use crate::attempt::Patience;
+use crate::tries::Tries;
+use crate::write_ids::Stamp;
+use crate::{Attempt, Policy, Router};
 
 /// The different causes that one error spells out.
 const CAUSES_SHOWN_MAX: usize = 4;
@@ -28,13 +30,12 @@ pub enum Piece<T> {
     Failed(Vec<u32>, Error),
 }
 
-impl Grid {
+impl Router {
     /// Sends each primary its share of `partitions`, all at once, and yields the values of their pieces as they come.
     ///
     /// What an attempt's stream leaves uncovered when it ends or fails is tried again, if the error allows it. An error
     /// is the last item. A read stops at its first final failure. A write first finishes its other partitions, and its
     /// error says which were applied.
-    #[doc(hidden)]
     pub fn fan_out<T, S, F>(
         &self,
         group: GroupId,
@@ -51,7 +52,7 @@ impl Grid {
         let slot = |number| (number, Slot { tries: first.clone(), leg: None, begun: false });
         let slots: BTreeMap<u32, Slot> = partitions.into_iter().map(slot).collect();
         let fan_out = FanOut {
-            grid: self.clone(),
+            router: self.clone(),
             group,
             policy,
             attempt: Box::new(move |this, partitions| attempt(this, partitions).boxed()),
@@ -77,7 +78,7 @@ type Pieces<T> = BoxStream<'static, Result<Piece<T>>>;
 type Step<T> = (Leg<T>, Result<Option<Piece<T>>>);
 
 struct FanOut<T> {
-    grid: Grid,
+    router: Router,
     group: GroupId,
     policy: Policy,
     attempt: Box<dyn FnMut(Attempt, Vec<u32>) -> Pieces<T> + Send>,
@@ -122,10 +123,10 @@ impl<T: Send + 'static> FanOut<T> {
             if idle || !self.policy.writes && !self.failures.is_empty() {
                 return self.conclude().map(|()| None);
             }
-            let (grid, resume, index) = (&self.grid, self.resume, self.map.as_ref().map_or(0, |map| map.index));
+            let (router, resume, index) = (&self.router, self.resume, self.map.as_ref().map_or(0, |map| map.index));
             let step = tokio::select! {
                 biased;
-                () = grid.pause(index, resume.unwrap_or_else(Instant::now)), if resume.is_some() => None,
+                () = router.pause(index, resume.unwrap_or_else(Instant::now)), if resume.is_some() => None,
                 Some(step) = self.legs.next() => Some(step),
             };
             match step {
@@ -142,12 +143,12 @@ impl<T: Send + 'static> FanOut<T> {
     /// Starts a leg at each primary of the partitions that are in none.
     async fn send_waiting(&mut self) {
         let waiting: Vec<u32> = self.slots.iter().filter(|(_, slot)| slot.leg.is_none()).map(|(&at, _)| at).collect();
-        let (group, mut map) = (self.group, self.grid.map());
+        let (group, mut map) = (self.group, self.router.map());
         let unserved = waiting.iter().find_map(|&number| map.primary(PartitionId::new(group, number)).err());
         if let Some(error) = unserved
-            && self.grid.was_stale(&map, &error).await
+            && self.router.was_stale(&map, &error).await
         {
-            map = self.grid.map();
+            map = self.router.map();
         }
         (self.resume, self.map) = (None, Some(map.clone()));
 
@@ -164,17 +165,17 @@ impl<T: Send + 'static> FanOut<T> {
             for number in &partitions {
                 self.slots.entry(*number).and_modify(|slot| slot.leg = Some(id));
             }
-            let patience = Patience::new(self.grid.timeout().saturating_add(self.policy.running), self.policy.running);
-            let pieces = (self.attempt)(Attempt { grid: self.grid.clone(), map: map.clone(), node, stamp }, partitions);
+            let patience = Patience::new(self.router.timeout().saturating_add(self.policy.running), self.policy.running);
+            let pieces = (self.attempt)(Attempt { router: self.router.clone(), map: map.clone(), node, stamp }, partitions);
             self.advance(Leg { id, map: map.clone(), node, patience, heard: None, pieces });
         }
     }
 
     fn advance(&mut self, mut leg: Leg<T>) {
-        let grid = self.grid.clone();
+        let router = self.router.clone();
         self.legs.push(Box::pin(async move {
             let pieces = &mut leg.pieces;
-            let piece = grid.watch(&leg.map, leg.node, leg.patience, async { pieces.next().await.transpose() }).await;
+            let piece = router.watch(&leg.map, leg.node, leg.patience, async { pieces.next().await.transpose() }).await;
             (leg, piece)
         }));
     }
@@ -250,7 +251,7 @@ impl<T: Send + 'static> FanOut<T> {
         let next = if slot.begun {
             Err(slot.tries.give_up(error.context("cut off after some rows, which a retry would repeat; start again")))
         } else {
-            self.grid.after_failure(&mut slot.tries, error)
+            self.router.after_failure(&mut slot.tries, error)
         };
         match next {
             Ok(resume) => self.resume = Some(self.resume.map_or(resume, |other| other.min(resume))),
@@ -263,10 +264,10 @@ impl<T: Send + 'static> FanOut<T> {
 
     fn conclude(&mut self) -> Result<()> {
         if let Some(tries) = self.clean.take() {
-            self.grid.finish(self.policy, &tries);
+            self.router.finish(self.policy, &tries);
         }
         let Some((_, first)) = self.failures.first() else { return Ok(()) };
-        let map = self.grid.map();
+        let map = self.router.map();
         let group = map.groups.get(&self.group).map_or("(dropped)", |group| &group.name);
         if self.policy.writes {
             return Err(write_failure(group, &self.done, &self.failures));
@@ -299,7 +300,7 @@ fn write_failure(group: &str, done: &[u32], failures: &[(u32, Error)]) -> Error 
 }
 
 /// The first few different messages, a line each.
-pub(crate) fn list_causes<'a>(errors: impl Iterator<Item = &'a Error>) -> String {
+pub fn list_causes<'a>(errors: impl Iterator<Item = &'a Error>) -> String {
     let mut seen = BTreeSet::new();
     let mut causes: Vec<&str> = errors.map(Error::message).filter(|cause| seen.insert(*cause)).collect();
     let more = format!("and {} more", causes.len().saturating_sub(CAUSES_SHOWN_MAX));

@@ -6,21 +6,22 @@ use std::time::Duration;
 use futures::stream::{self, BoxStream};
 use futures::{Stream, TryStreamExt};
 use wasmgrid_model::{Result, WriteId};
-use wasmgrid_net::message::{JobCall, JobPart, JobRequest, JobResponse, Response, unexpected};
+use wasmgrid_net::message::{JobCall, JobInfo, JobPart, JobRequest, JobResponse, LogLine, ModuleHash, Response, unexpected};
 use wasmgrid_net::{Call, Lane};
 
-use super::OnLog;
-use crate::Grid;
-use crate::routing::{Attempt, Piece, Policy, Route};
+use crate::{Attempt, Piece, Policy, Route, Router};
 
 /// How long a node may take to fetch and compile a module. It gives up sooner by itself.
-pub(super) const MODULE_PATIENCE: Duration = Duration::from_secs(90);
+const MODULE_PATIENCE: Duration = Duration::from_secs(90);
+
+/// Takes a job's log lines.
+pub type OnLog = Arc<dyn Fn(LogLine) + Send + Sync>;
 
 /// A call that is ready to be sent.
 #[derive(Clone)]
 pub struct Dispatch {
     /// The cluster.
-    pub grid: Grid,
+    pub router: Router,
     /// What to run.
     pub call: JobCall,
     /// The module, for a node that asks.
@@ -34,11 +35,27 @@ pub struct Dispatch {
 }
 
 /// One request to one node. It answers the node's asking for the module, and passes log lines on.
-pub(super) struct Exchange {
+struct Exchange {
     attempt: Attempt,
     call: Call,
     source: Arc<[u8]>,
     on_log: Option<OnLog>,
+}
+
+/// The jobs of a module, as a node finds them. The node gets `source` if it asks for it.
+pub async fn describe_module(
+    router: &Router,
+    route: Route,
+    hash: ModuleHash,
+    source: &Arc<[u8]>,
+) -> Result<Vec<JobInfo>> {
+    let ask = |attempt| async move {
+        match Exchange::open(attempt, JobRequest::Describe(hash), Lane::Shared, source, &None).await?.answer().await? {
+            JobResponse::Jobs(jobs) => Ok(jobs),
+            _ => Err(unexpected()),
+        }
+    };
+    router.retry(route, Policy::READ.running(MODULE_PATIENCE), ask).await
 }
 
 impl Dispatch {
@@ -46,8 +63,8 @@ impl Dispatch {
     pub fn cover(self, partitions: u32, each: bool, reduce: bool) -> BoxStream<'static, Result<JobPart>> {
         // Unreduced results can be many, so a slow reader must be able to hold the node back.
         let lane = if each && !reduce { Lane::Own } else { self.lane() };
-        let (grid, group, policy) = (self.grid.clone(), self.call.group, self.policy());
-        grid.fan_out(group, 0..partitions, policy, move |attempt, partitions| {
+        let (router, group, policy) = (self.router.clone(), self.call.group, self.policy());
+        router.fan_out(group, 0..partitions, policy, move |attempt, partitions| {
             let write = self.write_id(&attempt);
             let request = JobRequest::Cover { call: self.call.clone(), partitions, each, write, reduce };
             let (source, on_log) = (self.source.clone(), self.on_log.clone());
@@ -58,7 +75,7 @@ impl Dispatch {
     }
 
     /// Sends a request that has one result, made anew for each attempt.
-    pub(super) async fn send(
+    pub async fn send(
         &self,
         route: Route,
         request: impl Fn(JobCall, Option<WriteId>) -> JobRequest,
@@ -72,7 +89,7 @@ impl Dispatch {
                 }
             }
         };
-        self.grid.retry(route, self.policy(), ask).await
+        self.router.retry(route, self.policy(), ask).await
     }
 
     /// Large arguments would hold up the small requests behind them.
@@ -92,7 +109,7 @@ impl Dispatch {
 }
 
 impl Exchange {
-    pub(super) async fn open(
+    async fn open(
         attempt: Attempt,
         request: JobRequest,
         lane: Lane,
@@ -104,7 +121,7 @@ impl Exchange {
     }
 
     /// The one answer that the request has.
-    pub(super) async fn answer(mut self) -> Result<JobResponse> {
+    async fn answer(mut self) -> Result<JobResponse> {
         self.next().await?.ok_or_else(unexpected)
     }
 

@@ -5,15 +5,16 @@ use std::time::Duration;
 use tokio::time::Instant;
 use wasmgrid_model::{Error, ErrorKind, Result, Retry};
 
-use super::{POLL_EVERY, Policy, Stamp};
+use crate::retry::{POLL_EVERY, Policy};
+use crate::write_ids::Stamp;
 
 /// The pause before the first retry. It doubles up to [`POLL_EVERY`], and a new map cuts it short.
 const PAUSE_FIRST: Duration = Duration::from_millis(4);
 
 /// The attempts so far at one request, or at one partition of a fan-out.
 #[derive(Clone)]
-pub(super) struct Tries {
-    pub(super) stamp: Stamp,
+pub(crate) struct Tries {
+    pub(crate) stamp: Stamp,
     policy: Policy,
     timeout: Duration,
     started: Instant,
@@ -25,31 +26,31 @@ pub(super) struct Tries {
 }
 
 impl Tries {
-    pub(super) fn new(policy: Policy, timeout: Duration, started: Instant, stamp: Stamp) -> Self {
+    pub(crate) fn new(policy: Policy, timeout: Duration, started: Instant, stamp: Stamp) -> Self {
         Self { stamp, policy, timeout, started, deadline: None, pause: PAUSE_FIRST, unanswered: false }
     }
 
     /// How long an attempt that starts `now` may stay silent.
-    pub(super) fn patience(&self, now: Instant) -> Duration {
+    pub(crate) fn patience(&self, now: Instant) -> Duration {
         let left = self.deadline.map_or(self.timeout, |deadline| deadline.saturating_duration_since(now));
         // An attempt that is cut short hides the real cause, and leaves a write's outcome unknown.
         left.max(self.timeout / 4).saturating_add(self.policy.running)
     }
 
-    /// Counts the time-out from `now`, as the node has just shown that it is at work.
-    pub(super) fn restart(&mut self, now: Instant) {
-        self.started = now;
+    /// Counts the time-out from `now` at the earliest, as the cluster showed then that it is at work.
+    pub(crate) fn restart(&mut self, now: Instant) {
+        self.started = self.started.max(now);
     }
 
     /// Whether every attempt was answered.
-    pub(super) fn is_settled(&self) -> bool {
+    pub(crate) fn is_settled(&self) -> bool {
         !self.unanswered
     }
 
     /// Takes in a failure. Returns the pause before the next attempt, or the error to give up with.
-    pub(super) fn failed(&mut self, error: Error, now: Instant) -> Result<Duration> {
+    pub(crate) fn failed(&mut self, error: Error, now: Instant) -> Result<Duration> {
         self.unanswered |= self.policy.writes && error.kind() == ErrorKind::OutcomeUnknown;
-        let ran = (now - self.started).min(self.policy.running);
+        let ran = now.saturating_duration_since(self.started).min(self.policy.running);
         let deadline = *self.deadline.get_or_insert(self.started + ran + self.timeout);
         match error.retry() {
             Retry::No => return Err(self.give_up(error)),
@@ -66,7 +67,7 @@ impl Tries {
     }
 
     /// The error as the caller gets it: a read changes nothing, and a write that once went unanswered may have.
-    pub(super) fn give_up(&self, error: Error) -> Error {
+    pub(crate) fn give_up(&self, error: Error) -> Error {
         let error = error.with_retry(Retry::No);
         match error.kind() {
             _ if self.unanswered => {

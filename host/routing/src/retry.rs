@@ -1,14 +1,4 @@
-//! The one retry loop and the one fan-out, for the client and for a node that coordinates a call.
-//!
-//! Both take a closure that makes one [`Attempt`]. An error from it with [`Retry::Soon`] is retried by the newest map
-//! until the grid's time-out; any other is final.
-
-mod attempt;
-mod fan_out;
-#[cfg(test)]
-mod tests;
-mod tries;
-mod write_ids;
+//! The one retry loop.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,17 +7,13 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use wasmgrid_model::{ClusterMap, Error, ErrorKind, NodeId, PartitionId, Result, Retry};
 use wasmgrid_net::message::{Request, Response};
 
-pub use attempt::Attempt;
-use attempt::Patience;
-pub use fan_out::Piece;
-pub(crate) use fan_out::list_causes;
-use tries::Tries;
-pub(crate) use write_ids::{Stamp, WriteIds};
-
-use crate::Grid;
+use crate::attempt::Patience;
+use crate::tries::Tries;
+use crate::write_ids::Stamp;
+use crate::{Attempt, Router};
 
 /// How often the map is asked for while some request is slow or failing.
-const POLL_EVERY: Duration = Duration::from_millis(100);
+pub(crate) const POLL_EVERY: Duration = Duration::from_millis(100);
 /// The same, once a node has said that there is a newer map.
 const POLL_BEHIND_EVERY: Duration = Duration::from_millis(4);
 
@@ -47,7 +33,7 @@ pub enum Route {
 pub struct Policy {
     /// Whether it changes anything, so that an unanswered attempt leaves its outcome unknown.
     pub writes: bool,
-    /// How long the node may work on it, beyond the grid's time-out.
+    /// How long the node may work on it, beyond the router's time-out.
     pub running: Duration,
 }
 
@@ -63,9 +49,8 @@ impl Policy {
     }
 }
 
-impl Grid {
+impl Router {
     /// Makes attempts until one succeeds, one fails for good, or time is up.
-    #[doc(hidden)]
     pub async fn retry<T, F>(&self, route: Route, policy: Policy, mut attempt: impl FnMut(Attempt) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
@@ -80,7 +65,7 @@ impl Grid {
                         Route::Primary(at) => Patience::with_primary(at, limit, policy.running),
                         _ => Patience::new(limit, policy.running),
                     };
-                    let this = Attempt { grid: self.clone(), map: map.clone(), node, stamp: tries.stamp };
+                    let this = Attempt { router: self.clone(), map: map.clone(), node, stamp: tries.stamp };
                     match self.watch(&map, node, patience, attempt(this)).await {
                         Ok(value) => break Ok(value),
                         Err(error) => {
@@ -92,6 +77,7 @@ impl Grid {
                 Err(error) if Box::pin(self.was_stale(&map, &error)).await => continue,
                 Err(error) => error,
             };
+            self.last_progress().into_iter().for_each(|at| tries.restart(at));
             match self.after_failure(&mut tries, error) {
                 Ok(resume) => Box::pin(self.pause(map.index, resume)).await,
                 Err(error) => break Err(error),
@@ -99,11 +85,10 @@ impl Grid {
             limit = tries.patience(Instant::now());
         };
         self.finish(policy, &tries);
-        outcome
+        outcome.inspect(|_| self.note_progress())
     }
 
     /// Sends a request that has one answer, made anew for each attempt.
-    #[doc(hidden)]
     pub async fn call<R: Into<Request>>(
         &self,
         route: Route,
@@ -117,14 +102,14 @@ impl Grid {
         self.retry(route, policy, send).await
     }
 
-    fn tries(&self, policy: Policy) -> Tries {
+    pub(crate) fn tries(&self, policy: Policy) -> Tries {
         let now = Instant::now();
         let stamp = if policy.writes { self.shared.ids.take(now) } else { Stamp::default() };
         Tries::new(policy, self.timeout(), now, stamp)
     }
 
     /// When to make the next attempt, or the error to give up with.
-    fn after_failure(&self, tries: &mut Tries, error: Error) -> Result<Instant> {
+    pub(crate) fn after_failure(&self, tries: &mut Tries, error: Error) -> Result<Instant> {
         if let Retry::Restamp(micros) = error.retry() {
             self.shared.ids.set_time(micros);
         }
@@ -138,7 +123,7 @@ impl Grid {
         Err(tries.give_up(foreign))
     }
 
-    fn finish(&self, policy: Policy, tries: &Tries) {
+    pub(crate) fn finish(&self, policy: Policy, tries: &Tries) {
         if policy.writes && tries.is_settled() {
             self.shared.ids.give_back(tries.stamp);
         }
@@ -149,7 +134,7 @@ impl Grid {
     }
 
     /// Whether a final error that came from `map` alone may be mended by a newer one, which is now there.
-    async fn was_stale(&self, map: &ClusterMap, error: &Error) -> bool {
+    pub(crate) async fn was_stale(&self, map: &ClusterMap, error: &Error) -> bool {
         let lost = error.retry() == Retry::No && error.kind() == ErrorKind::Unavailable;
         lost && self.refresh().await.is_ok_and(|newest| newest.index > map.index)
     }
@@ -158,19 +143,19 @@ impl Grid {
         self.shared.pool.newest_index() > self.shared.maps.borrow().index
     }
 
-    fn poll_map(&self, gap: Duration, suspect: NodeId) {
+    pub(crate) fn poll_map(&self, gap: Duration, suspect: NodeId) {
         if let Some(follower) = &self.shared.follower {
             follower.poll(gap, suspect);
         }
     }
 
     /// Waits between attempts, until `resume` or a map newer than `index`.
-    async fn pause(&self, index: u64, resume: Instant) {
+    pub(crate) async fn pause(&self, index: u64, resume: Instant) {
         self.poll_map(if self.is_behind() { POLL_BEHIND_EVERY } else { POLL_EVERY }, NodeId::ANY);
         self.await_newer_map(index, resume).await;
     }
 
-    async fn await_newer_map(&self, index: u64, deadline: Instant) {
+    pub(crate) async fn await_newer_map(&self, index: u64, deadline: Instant) {
         let mut maps = self.shared.maps.clone();
         let newer = async { maps.wait_for(|map| map.index > index).await.is_ok() };
         // A node that is stopping sends no more maps.

@@ -9,11 +9,11 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 use wasmgrid_model::{ClusterMap, Error, ErrorKind, NodeId, Result};
-use wasmgrid_net::message::{AdminRequest, AdminResponse, unexpected};
+use wasmgrid_net::message::{AdminRequest, AdminResponse, Response, unexpected};
 use wasmgrid_net::{Pool, Target};
 
-use crate::admin::admin;
-use crate::routing::{WriteIds, list_causes};
+use crate::list_causes;
+use crate::write_ids::WriteIds;
 
 /// How long a node may take to send its map. It is above the time to connect, whose error says more.
 const ANSWER_WAIT: Duration = Duration::from_secs(3);
@@ -43,11 +43,19 @@ struct Polls {
 }
 
 /// One node's answer.
-struct View {
+struct MapAnswer {
     cluster: u64,
     map: Option<Box<ClusterMap>>,
     leased: bool,
     time: u64,
+}
+
+impl MapAnswer {
+    fn of(response: Response) -> Result<Self> {
+        let Response::Admin(response) = response else { return Err(unexpected()) };
+        let AdminResponse::Map { cluster, map, leased, time } = *response else { return Err(unexpected()) };
+        Ok(Self { cluster, map, leased, time })
+    }
 }
 
 impl Follower {
@@ -122,14 +130,11 @@ impl Follower {
         }
     }
 
-    async fn ask<'a>(&self, address: &'a str) -> (&'a str, Result<View>) {
+    async fn ask<'a>(&self, address: &'a str) -> (&'a str, Result<MapAnswer>) {
         let known = self.maps.borrow().index;
         let view = match timeout(ANSWER_WAIT, self.pool.call(Target::seed(address), AdminRequest::Map { known })).await
         {
-            Ok(answer) => answer.and_then(admin).and_then(|response| match response {
-                AdminResponse::Map { cluster, map, leased, time } => Ok(View { cluster, map, leased, time }),
-                _ => Err(unexpected()),
-            }),
+            Ok(answer) => answer.and_then(MapAnswer::of),
             Err(_) => {
                 self.pool.reset(address);
                 Err(Error::transient(format!("the node at {address} did not answer; check that it is running")))
@@ -139,7 +144,7 @@ impl Follower {
     }
 
     /// Takes in a node's answer, unless it is of another cluster. Returns whether the node has a lease.
-    fn accept(&self, address: &str, view: View) -> Result<bool> {
+    fn accept(&self, address: &str, view: MapAnswer) -> Result<bool> {
         let mut polls = self.polls.lock();
         let old = self.maps.borrow().clone();
         if old.cluster != 0 && old.cluster != view.cluster {

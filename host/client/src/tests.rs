@@ -11,8 +11,8 @@ use wasmgrid_model::*;
 use wasmgrid_net::message::{AdminRequest, AdminResponse, DataRequest, DataResponse, Request};
 use wasmgrid_net::{Credentials, Endpoint, Handler, Reply, Role, Server, issue_certificates};
 use wasmgrid_record::{Batch, Type, Value, ValueRef};
+use wasmgrid_routing::{Attempt, Piece, Policy};
 
-use super::{Attempt, Piece, Policy};
 use crate::{Grid, UntypedCache};
 
 const GROUP: GroupId = GroupId(1);
@@ -261,7 +261,7 @@ async fn a_fan_out_covers_each_partition_once_whatever_its_legs_do() {
             stream::iter(partitions.into_iter().filter_map(piece).collect::<Vec<_>>())
         };
         let mut covered: Vec<u32> =
-            stage.grid.fan_out(GROUP, 0..PARTITIONS, Policy::READ, leg).try_collect().await.unwrap();
+            stage.grid.router.fan_out(GROUP, 0..PARTITIONS, Policy::READ, leg).try_collect().await.unwrap();
         covered.sort_unstable();
         assert_eq!(covered, [0, 1, 2, 3, 4, 5]);
     }
@@ -271,7 +271,7 @@ async fn a_fan_out_covers_each_partition_once_whatever_its_legs_do() {
 async fn a_fan_out_neither_repeats_a_begun_partition_nor_takes_one_twice() {
     let stage = Stage::start().await;
     let run = |pieces: fn() -> Vec<Result<Piece<()>>>| {
-        stage.grid.fan_out(GROUP, [0, 3], Policy::READ, move |_, _| stream::iter(pieces())).collect::<Vec<_>>()
+        stage.grid.router.fan_out(GROUP, [0, 3], Policy::READ, move |_, _| stream::iter(pieces())).collect::<Vec<_>>()
     };
     let cut = run(|| vec![Ok(Piece::Whole(vec![0], ())), Ok(Piece::Part(3, ())), Err(Error::unanswered("lost"))]).await;
     assert!(

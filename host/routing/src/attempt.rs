@@ -10,28 +10,30 @@ use wasmgrid_model::{ClusterMap, Error, Member, NodeId, PartitionId, Result, Wri
 use wasmgrid_net::message::{Request, Response};
 use wasmgrid_net::{Call, Lane, Target};
 
-use super::{POLL_EVERY, Stamp};
-use crate::Grid;
+use crate::nodes::fate;
+use crate::retry::{POLL_EVERY, Policy};
+use crate::write_ids::Stamp;
+use crate::Router;
 
 /// Where one attempt goes. Keep it beside a [`Call`] to read that with [`Attempt::next`].
 #[derive(Clone)]
 pub struct Attempt {
-    pub(super) grid: Grid,
+    pub(crate) router: Router,
     /// The map by which the node was picked, and so one that has it.
-    pub(super) map: Arc<ClusterMap>,
-    pub(super) node: NodeId,
-    pub(super) stamp: Stamp,
+    pub(crate) map: Arc<ClusterMap>,
+    pub(crate) node: NodeId,
+    pub(crate) stamp: Stamp,
 }
 
 /// How long to bear with a silent node.
 #[derive(Clone, Copy)]
-pub(super) struct Patience {
+pub(crate) struct Patience {
     /// The silence after which the map is polled.
-    pub(super) slow: Duration,
+    pub(crate) slow: Duration,
     /// The silence after which the attempt fails.
-    pub(super) limit: Duration,
+    pub(crate) limit: Duration,
     /// A partition that the node must go on leading.
-    pub(super) leading: Option<PartitionId>,
+    pub(crate) leading: Option<PartitionId>,
 }
 
 impl Attempt {
@@ -57,12 +59,12 @@ impl Attempt {
 
     /// Sends a request that has one answer.
     pub async fn call(&self, request: impl Into<Request>) -> Result<Response> {
-        self.grid.pool().call(self.target(), request).await
+        self.router.pool().call(self.target(), request).await
     }
 
     /// Sends a request that has many answers.
     pub async fn open(&self, request: impl Into<Request>, lane: Lane) -> Result<Call> {
-        self.grid.pool().open(self.target(), request, lane).await
+        self.router.pool().open(self.target(), request, lane).await
     }
 
     /// As [`Attempt::open`], as a stream.
@@ -76,28 +78,28 @@ impl Attempt {
     /// The next answer of a call that outlives its retry loop. It fails, as a read does, if the node dies or says
     /// nothing for `running` beyond the time-out.
     pub async fn next(&self, call: &mut Call, running: Duration) -> Result<Option<Response>> {
-        let patience = Patience::new(self.grid.timeout().saturating_add(running), running);
-        let answer = self.grid.watch(&self.map, self.node, patience, call.next()).await;
-        answer.map_err(|error| self.grid.tries(super::Policy::READ).give_up(error))
+        let patience = Patience::new(self.router.timeout().saturating_add(running), running);
+        let answer = self.router.watch(&self.map, self.node, patience, call.next()).await;
+        answer.map_err(|error| self.router.tries(Policy::READ).give_up(error))
     }
 }
 
 impl Patience {
     /// For a node that may work for `running` on many partitions. That is often silent for a good reason, and polls
     /// would soon bring the client more bytes than its answer.
-    pub(super) fn new(limit: Duration, running: Duration) -> Self {
+    pub(crate) fn new(limit: Duration, running: Duration) -> Self {
         Self { slow: if running.is_zero() { POLL_EVERY } else { 5 * POLL_EVERY }, limit, leading: None }
     }
 
     /// For a partition's primary. A job that runs there keeps its snapshot when the partition moves.
-    pub(super) fn with_primary(at: PartitionId, limit: Duration, running: Duration) -> Self {
+    pub(crate) fn with_primary(at: PartitionId, limit: Duration, running: Duration) -> Self {
         Self { slow: POLL_EVERY, limit, leading: running.is_zero().then_some(at) }
     }
 }
 
-impl Grid {
+impl Router {
     /// Awaits a node's answer. A dead node sends no signal, so while it is slow the others are asked what became of it.
-    pub(super) async fn watch<T>(
+    pub(crate) async fn watch<T>(
         &self,
         map: &ClusterMap,
         node: NodeId,
@@ -127,15 +129,11 @@ impl Grid {
         let mut silence = patience.slow;
         loop {
             let map = self.map();
-            let fate = match map.members.get(&member.id) {
-                Some(now) if now.incarnation != member.incarnation => Some("restarted"),
-                Some(now) if member.up && !now.up => Some("went down"),
-                None => Some("was removed"),
-                _ => patience.leading.filter(|&at| !leads(&map, member.id, at)).map(|_| "stopped being the primary"),
-            };
-            if let Some(fate) = fate {
+            let deposed = patience.leading.filter(|&at| !leads(&map, member.id, at));
+            if let Some(fate) = fate(member, &map).or(deposed.map(|_| "stopped being the primary")) {
                 return Error::unanswered(format!("node {name} at {address} {fate} before it answered"));
             }
+            silence = self.last_progress().map_or(silence, |at| silence.min(at.elapsed()));
             if silence >= patience.limit {
                 self.pool().reset(address);
                 return Error::unanswered(format!(

@@ -1,0 +1,30 @@
+//! Gets a request to the nodes that serve its partitions, through failures. A client and a node that coordinates a
+//! call use the same code.
+//!
+//! | To | Use |
+//! | --- | --- |
+//! | ask one node, and another if it fails | [`Router::call`], or [`Router::retry`] for more than one message |
+//! | cover many partitions, each exactly once | [`Router::fan_out`] |
+//! | run a job in either way | [`Dispatch`] |
+//! | fix the nodes beforehand, as a query's plan does | [`primaries`], then [`until_lost`] beside the work |
+//!
+//! The retry loop and the fan-out take a closure that makes one [`Attempt`]. An error from it with
+//! [`Retry::Soon`](wasmgrid_model::Retry::Soon) is retried by the newest map until the router's time-out; any other is
+//! final.
+
+mod attempt;
+mod dispatch;
+mod fan_out;
+mod follower;
+mod nodes;
+mod retry;
+mod router;
+mod tries;
+mod write_ids;
+
+pub use attempt::Attempt;
+pub use dispatch::{Dispatch, OnLog, describe_module};
+pub use fan_out::{Piece, list_causes};
+pub use nodes::{primaries, until_lost};
+pub use retry::{Policy, Route};
+pub use router::Router;

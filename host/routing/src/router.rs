@@ -1,0 +1,107 @@
+//! A map of the cluster, and the connections to its nodes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::Instant;
+use wasmgrid_model::{ClusterMap, ErrorKind, Result};
+use wasmgrid_net::Pool;
+
+use crate::follower::Follower;
+use crate::write_ids::WriteIds;
+
+/// Sends requests by its copy of the map. Clones are cheap, and share the map and the connections.
+#[derive(Clone)]
+pub struct Router {
+    pub(crate) shared: Arc<Shared>,
+    timeout: Duration,
+    /// When a request last succeeded, of those that share their progress.
+    progress: Option<Arc<Mutex<Instant>>>,
+}
+
+pub(crate) struct Shared {
+    pub(crate) pool: Pool,
+    pub(crate) maps: watch::Receiver<Arc<ClusterMap>>,
+    /// A node has none: Raft brings it its maps.
+    pub(crate) follower: Option<Arc<Follower>>,
+    pub(crate) ids: Arc<WriteIds>,
+}
+
+impl Router {
+    /// How long a request is tried, unless [`Router::with_timeout`] says otherwise. It outlasts a failover.
+    pub const TIMEOUT_DEFAULT: Duration = Duration::from_secs(10);
+    /// The longest time-out, which keeps deadlines within the clock's range.
+    pub const TIMEOUT_MAX: Duration = Duration::from_secs(365 * 24 * 3600);
+
+    /// A client's router. It gets its first map from one of `seeds`, and asks for a newer one when it has a reason to.
+    pub async fn connect(pool: Pool, seeds: Vec<String>) -> Result<Self> {
+        let ids = Arc::<WriteIds>::default();
+        let (follower, maps) = Follower::new(pool.clone(), seeds, ids.clone());
+        follower.refresh().await?;
+        Ok(Self::new(Shared { pool, maps, follower: Some(follower), ids }))
+    }
+
+    /// A node's router, which is given every new map.
+    pub fn for_node(pool: Pool, maps: watch::Receiver<Arc<ClusterMap>>) -> Self {
+        Self::new(Shared { pool, maps, follower: None, ids: Arc::default() })
+    }
+
+    /// The same router, with another limit on how long each request is tried.
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout: timeout.min(Self::TIMEOUT_MAX), ..self.clone() }
+    }
+
+    /// The same router, for requests that may queue behind each other. Whenever one [`retry`](Self::retry) through it
+    /// or its clones succeeds, the time-outs of the others start again.
+    pub fn sharing_progress(&self) -> Self {
+        Self { progress: Some(Arc::new(Mutex::new(Instant::now()))), ..self.clone() }
+    }
+
+    /// How long each request is tried.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// The map as last heard. It makes no round trip.
+    pub fn map(&self) -> Arc<ClusterMap> {
+        self.shared.maps.borrow().clone()
+    }
+
+    /// Asks the cluster for its newest map, unless this is a node.
+    pub async fn refresh(&self) -> Result<Arc<ClusterMap>> {
+        if let Some(follower) = &self.shared.follower {
+            follower.refresh().await?;
+        }
+        Ok(self.map())
+    }
+
+    /// Looks something up in the map. What is not there, or not ready, may be so by now, so the newest gets a look too.
+    pub async fn resolve<T>(&self, find: impl Fn(&ClusterMap) -> Result<T>) -> Result<T> {
+        match find(&self.map()) {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Unavailable) => {}
+            found => return found,
+        }
+        find(&*self.refresh().await?)
+    }
+
+    /// The connections, for requests that need no routing.
+    pub fn pool(&self) -> &Pool {
+        &self.shared.pool
+    }
+
+    pub(crate) fn note_progress(&self) {
+        if let Some(progress) = &self.progress {
+            *progress.lock() = Instant::now();
+        }
+    }
+
+    pub(crate) fn last_progress(&self) -> Option<Instant> {
+        self.progress.as_ref().map(|progress| *progress.lock())
+    }
+
+    fn new(shared: Shared) -> Self {
+        Self { shared: Arc::new(shared), timeout: Self::TIMEOUT_DEFAULT, progress: None }
+    }
+}
