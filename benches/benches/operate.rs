@@ -14,8 +14,9 @@ use tokio::time::sleep;
 use wasmgrid_benches::process::Process;
 use wasmgrid_benches::{binary, bundled};
 use wasmgrid_client::{CacheConfig, CacheSpec, Credentials, Grid, Record, Result, Role};
+use wasmgrid_local::LocalCluster;
 use wasmgrid_net::Endpoint;
-use wasmgrid_workload::{self as workload, LocalCluster, Revenue};
+use wasmgrid_workload::{self as workload, Revenue};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -12,7 +12,8 @@ use tokio::time::sleep;
 use wasmgrid_benches::process::Process;
 use wasmgrid_benches::{binary, bundled};
 use wasmgrid_client::{Cache, CacheConfig, CacheSpec, Decimal, Grid, QueryRow, Record, Result};
-use wasmgrid_workload::{self as workload, LocalCluster, Revenue};
+use wasmgrid_local::LocalCluster;
+use wasmgrid_workload::{self as workload, Revenue};
 
 const CUSTOMERS: i64 = 10_000;
 const ACCOUNTS: i64 = 100;

@@ -13,7 +13,7 @@ use criterion::Criterion;
 use futures::future::try_join_all;
 use tokio::runtime::Runtime;
 use wasmgrid_client::{Grid, Module};
-use wasmgrid_workload::LocalCluster;
+use wasmgrid_local::LocalCluster;
 
 /// A cluster of processes, and a client on one thread.
 pub struct Bench {

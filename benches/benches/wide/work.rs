@@ -3,7 +3,7 @@
 use futures::TryStreamExt;
 use wasmgrid_benches::{Bench, bundled};
 use wasmgrid_client::{Batch, ChangeKind, Role};
-use wasmgrid_workload::LocalCluster;
+use wasmgrid_local::LocalCluster;
 
 use crate::Times;
 use crate::shape::{Data, NODES};

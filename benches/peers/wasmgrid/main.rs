@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use serde::Deserialize;
 use wasmgrid_benches::{Bench, bundled};
 use wasmgrid_client::{Decimal, Grid};
-use wasmgrid_workload::{self as workload, Approach, Customer, INVOICES_EACH, LocalCluster, StarLine, TopTen};
+use wasmgrid_local::LocalCluster;
+use wasmgrid_workload::{self as workload, Approach, Customer, INVOICES_EACH, StarLine, TopTen};
 
 use meter::{Meter, millis};
 

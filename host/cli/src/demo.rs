@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use serde_json::json;
 use wasmgrid_client::{Grid, Module};
-use wasmgrid_workload::{Approach, INVOICES_EACH, LocalCluster, Revenue, TopTen};
+use wasmgrid_local::LocalCluster;
+use wasmgrid_workload::{Approach, INVOICES_EACH, Revenue, TopTen};
 
 use crate::output::{Format, note};
 use crate::session::Session;

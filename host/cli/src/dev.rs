@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use wasmgrid_client::Role;
+use wasmgrid_local::{LocalCluster, LocalNode, credentials_file};
 use wasmgrid_replace::Access;
-use wasmgrid_workload::{LocalCluster, LocalNode, credentials_file};
 
 use crate::output::{count, note};
 use crate::signal::stop_requested;

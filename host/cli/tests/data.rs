@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde_json::{Value as Json, json};
 use wasmgrid_client::{CacheSpec, ChangeKind, ColumnDef, Grid, Role, Value};
-use wasmgrid_workload::{self as workload, LocalCluster};
+use wasmgrid_local::LocalCluster;
+use wasmgrid_workload as workload;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_wasmgrid");
 /// Written by release 0.1. Every later release must restore it.

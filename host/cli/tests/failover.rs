@@ -11,7 +11,7 @@ use futures::TryStreamExt;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use wasmgrid_client::{Cache, CacheConfig, Error, ErrorKind, Record, Role};
-use wasmgrid_workload::{LocalCluster, LocalNode};
+use wasmgrid_local::{LocalCluster, LocalNode};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_wasmgrid");
 /// Long enough for any failover on a very busy machine.

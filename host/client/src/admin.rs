@@ -144,7 +144,12 @@ impl Grid {
     pub async fn copies(&self, group: Option<GroupId>) -> Result<Vec<(NodeId, Vec<CopyReport>)>> {
         let map = self.refresh().await?;
         let ask = |node: NodeId| async move {
-            match self.router.call(Route::Node(node), Policy::READ, |_| AdminRequest::Copies(group)).await.and_then(admin) {
+            match self
+                .router
+                .call(Route::Node(node), Policy::READ, |_| AdminRequest::Copies(group))
+                .await
+                .and_then(admin)
+            {
                 Ok(AdminResponse::Copies(copies)) => Ok(Some((node, copies))),
                 Ok(_) => Err(unexpected()),
                 Err(_) if !self.map().is_up(node) => Ok(None),

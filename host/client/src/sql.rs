@@ -120,7 +120,8 @@ impl Query {
                 Ok((attempt, call, first))
             }
         };
-        let (attempt, call, (names, first)) = self.grid.router.retry(Route::Any, Policy::READ.running(running), start).await?;
+        let (attempt, call, (names, first)) =
+            self.grid.router.retry(Route::Any, Policy::READ.running(running), start).await?;
         if names.len() != first.columns.len() {
             return Err(unexpected());
         }

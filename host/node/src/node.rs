@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use tokio::runtime::{Builder, Runtime};
 use wasmgrid_client::Grid;
-use wasmgrid_routing::Router;
 use wasmgrid_cluster::{Clock, Cluster, ClusterConfig, Env, Folder};
 use wasmgrid_model::{Error, Memory, Result};
 use wasmgrid_net::{Credentials, Endpoint, Handler, Server};
+use wasmgrid_routing::Router;
 
 use crate::metrics::{self, Listener, Requests};
 use crate::serve::{Dispatcher, Services};

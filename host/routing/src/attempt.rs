@@ -10,10 +10,10 @@ use wasmgrid_model::{ClusterMap, Error, Member, NodeId, PartitionId, Result, Wri
 use wasmgrid_net::message::{Request, Response};
 use wasmgrid_net::{Call, Lane, Target};
 
+use crate::Router;
 use crate::nodes::fate;
 use crate::retry::{POLL_EVERY, Policy};
 use crate::write_ids::Stamp;
-use crate::Router;
 
 /// Where one attempt goes. Keep it beside a [`Call`] to read that with [`Attempt::next`].
 #[derive(Clone)]

@@ -6,7 +6,9 @@ use std::time::Duration;
 use futures::stream::{self, BoxStream};
 use futures::{Stream, TryStreamExt};
 use wasmgrid_model::{Result, WriteId};
-use wasmgrid_net::message::{JobCall, JobInfo, JobPart, JobRequest, JobResponse, LogLine, ModuleHash, Response, unexpected};
+use wasmgrid_net::message::{
+    JobCall, JobInfo, JobPart, JobRequest, JobResponse, LogLine, ModuleHash, Response, unexpected,
+};
 use wasmgrid_net::{Call, Lane};
 
 use crate::{Attempt, Piece, Policy, Route, Router};

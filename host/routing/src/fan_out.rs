@@ -165,8 +165,10 @@ impl<T: Send + 'static> FanOut<T> {
             for number in &partitions {
                 self.slots.entry(*number).and_modify(|slot| slot.leg = Some(id));
             }
-            let patience = Patience::new(self.router.timeout().saturating_add(self.policy.running), self.policy.running);
-            let pieces = (self.attempt)(Attempt { router: self.router.clone(), map: map.clone(), node, stamp }, partitions);
+            let patience =
+                Patience::new(self.router.timeout().saturating_add(self.policy.running), self.policy.running);
+            let pieces =
+                (self.attempt)(Attempt { router: self.router.clone(), map: map.clone(), node, stamp }, partitions);
             self.advance(Leg { id, map: map.clone(), node, patience, heard: None, pieces });
         }
     }

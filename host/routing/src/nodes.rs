@@ -63,7 +63,8 @@ mod tests {
         let member = |id| (id, Member { id, name: format!("n{}", id.0), up: true, ..Member::default() });
         let owners = |node| Assignment { in_sync: vec![NodeId(node)], ..Assignment::default() };
         let (name, partitions) = ("ids".into(), [1, 2, 1].map(owners).into());
-        let group = Group { id: GROUP, name, replicated: false, backups: 0, memory_only: false, label: None, partitions };
+        let group =
+            Group { id: GROUP, name, replicated: false, backups: 0, memory_only: false, label: None, partitions };
         let members = [NodeId(1), NodeId(2)].map(member).into();
         ClusterMap { members, groups: [(GROUP, Arc::new(group))].into(), ..ClusterMap::default() }
     }
@@ -80,7 +81,8 @@ mod tests {
     fn only_the_loss_of_a_listed_node_ends_the_wait() {
         let (then, maps) = (map(), watch::Sender::new(Arc::new(map())));
         let mut lost = Box::pin(until_lost(maps.subscribe(), &then, [NodeId(1)]));
-        let restart = |node| maps.send_modify(|map| Arc::make_mut(map).members.get_mut(&node).unwrap().incarnation += 1);
+        let restart =
+            |node| maps.send_modify(|map| Arc::make_mut(map).members.get_mut(&node).unwrap().incarnation += 1);
         restart(NodeId(2));
         assert_eq!((&mut lost).now_or_never(), None);
         restart(NodeId(1));

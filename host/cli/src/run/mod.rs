@@ -105,7 +105,8 @@ impl ScopeArgs {
     async fn resolve(&self, grid: &Grid, cache: &str) -> Result<Scope, Error> {
         Ok(match self {
             Self { affinity_key: Some(text), .. } => {
-                let column = grid.router().resolve(|map| Ok(map.cache_named(cache)?.schema.affinity_column().clone())).await?;
+                let column =
+                    grid.router().resolve(|map| Ok(map.cache_named(cache)?.schema.affinity_column().clone())).await?;
                 let named = |error| Error::from(error).context(format_args!("the affinity key `{}`", column.name));
                 Scope::AffinityKey(Value::parse(column.ty, text).map_err(named)?)
             }

@@ -14,7 +14,7 @@ use std::process::{Command, Stdio};
 use serde_json::Value;
 use tokio::runtime::Runtime;
 use wasmgrid_client::Role;
-use wasmgrid_workload::LocalCluster;
+use wasmgrid_local::LocalCluster;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_wasmgrid");
 

@@ -150,7 +150,14 @@ impl Call {
         };
         let source = self.job.module.bytes().clone();
         Ok((
-            Dispatch { router: grid.router.clone(), call, source, writes: info.writes, chosen_id, on_log: on_log.clone() },
+            Dispatch {
+                router: grid.router.clone(),
+                call,
+                source,
+                writes: info.writes,
+                chosen_id,
+                on_log: on_log.clone(),
+            },
             place,
         ))
     }

@@ -2,10 +2,10 @@
 
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt};
-use wasmgrid_routing::{Policy, Route};
 use wasmgrid_client::{Column, Role, Type, ValueRef};
 use wasmgrid_model::{PartitionId, WriteId};
 use wasmgrid_net::message::{CallId, JobCall, JobRequest, ModuleHash, Response};
+use wasmgrid_routing::{Policy, Route};
 
 use super::*;
 

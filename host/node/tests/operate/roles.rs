@@ -92,7 +92,8 @@ async fn each_role_may_send_its_requests_and_no_others() {
         let member = map.member_named("n1").unwrap();
         for (needed, request) in requests() {
             let what = format!("{request:?} as {role}");
-            let mut call = grid.router().pool().open(Target::member(member, map.index), request, Lane::Shared).await.unwrap();
+            let mut call =
+                grid.router().pool().open(Target::member(member, map.index), request, Lane::Shared).await.unwrap();
             let answer = tokio::time::timeout(PATIENCE, call.next()).await.expect(&what);
             let refusals = [Role::Writer, Role::Admin, Role::Node].map(|higher| role.require(higher).err());
             let for_its_role = answer.err().filter(|error| refusals.contains(&Some(error.clone())));

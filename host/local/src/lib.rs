@@ -1,4 +1,4 @@
-//! A cluster of real `wasmgrid node` processes on loopback.
+//! A cluster of real `wasmgrid node` processes on loopback, for `wasmgrid dev`, the demo, tests and benchmarks.
 
 mod janitor;
 mod processes;
