@@ -51,7 +51,7 @@ pub async fn run(args: Args) -> Result<()> {
     note(format_args!("Starting {} in {}", count(nodes.len(), "node"), folder.display()));
     let mut stop = pin!(stop);
     tokio::select! {
-        cluster = LocalCluster::open(std::env::current_exe()?, &folder, nodes) => serve(cluster?, stop).await?,
+        cluster = start(&folder, nodes) => serve(cluster?, stop).await?,
         () = &mut stop => {}
     }
     note(format_args!("Stopped. The data stays in {}.", folder.display()));
@@ -69,6 +69,30 @@ pub fn find() -> Option<(Vec<String>, PathBuf)> {
 /// The flag that keeps each of so many nodes to its share of the machine, where each would otherwise count on all of it.
 pub fn memory_share(nodes: usize) -> String {
     format!("--max-memory={}", wasmgrid_node::default_max_memory() / nodes as u64)
+}
+
+/// Starts the nodes, and waits until all that can be served is.
+async fn start(folder: &Path, nodes: Vec<LocalNode>) -> Result<LocalCluster> {
+    let mut cluster = LocalCluster::open(std::env::current_exe()?, folder, nodes).await?;
+    let map = cluster.grid().refresh().await?;
+    let mut is_whole = true;
+    for group in map.groups.values().filter(|group| group.partitions.iter().any(|owners| owners.in_sync.is_empty())) {
+        if group.memory_only {
+            let name = &group.name;
+            cluster.grid().recover_cache(name).await.with_context(|| format!("cannot start `{name}` again"))?;
+            for cache in map.caches_of(group.id) {
+                note(format_args!("`{}` is memory-only, so it starts empty.", cache.name));
+            }
+        } else {
+            note(format_args!("Some partitions of `{}` are lost; `wasmgrid status` says what to do.", group.name));
+            is_whole = false;
+        }
+    }
+    // The copies of a lost partition stay pending until the user decides, which takes a cluster that is ready.
+    if is_whole {
+        cluster.settle().await?;
+    }
+    Ok(cluster)
 }
 
 async fn serve(mut cluster: LocalCluster, mut stop: Pin<&mut impl Future<Output = ()>>) -> Result<()> {

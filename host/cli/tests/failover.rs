@@ -156,7 +156,8 @@ async fn the_folders_of_earlier_formats_open() {
     for archive in kept.map(|entry| entry.unwrap().path()) {
         let folder = tempfile::tempdir().unwrap();
         assert!(Command::new("tar").arg("-xzf").arg(&archive).current_dir(&folder).status().unwrap().success());
-        let cluster = LocalCluster::open(BINARY, folder.path(), vec![on_free_port("n2")]).await.unwrap();
+        let mut cluster = LocalCluster::open(BINARY, folder.path(), vec![on_free_port("n2")]).await.unwrap();
+        cluster.settle().await.unwrap();
         let scan = cluster.command(Role::Reader).args(["scan", "things", "--format", "json"]).output().unwrap();
         let expected = std::fs::read_to_string(folder.path().join("things.json")).unwrap();
         let rows: BTreeSet<_> = str::from_utf8(&scan.stdout).unwrap().lines().collect();

@@ -109,6 +109,23 @@ fn a_demo_that_is_interrupted_or_killed_leaves_nothing() {
 }
 
 #[test]
+fn dev_starts_a_memory_only_cache_empty_and_says_so() {
+    let home = Home::new();
+    std::fs::write(home.0.path().join("ids.csv"), "id\n47\n").unwrap();
+    let dev = home.start("dev", "Ready");
+    for line in ["kept", "logins --memory-only", "codes --memory-only --replicated"] {
+        home.rows(&format!("load {line} ids.csv --key id"));
+    }
+    assert_eq!(dev.stop(Signal::TERM), Some(0));
+
+    let mut dev = home.start("dev", "`logins` is memory-only, so it starts empty");
+    assert!(dev.1.any(|message| message.unwrap().starts_with("Ready")));
+    assert_eq!(["kept", "logins", "codes"].map(|cache| home.rows(&format!("scan {cache}")).len()), [1, 0, 0]);
+    home.rows("load logins ids.csv");
+    assert_eq!(home.rows("scan logins"), [json!({"id": 47})]);
+}
+
+#[test]
 fn dev_is_found_with_no_flags_and_keeps_its_data_and_ports() {
     let home = Home::new();
     let addresses = || home.rows("status").iter().map(|node| node["address"].clone()).collect::<Vec<_>>();

@@ -52,10 +52,14 @@ impl LocalCluster {
         for flags in flags {
             processes.nodes.push(next_node(&processes.nodes, flags)?);
         }
-        Self::launch(processes).await
+        let mut cluster = Self::launch(processes).await?;
+        cluster.settle().await?;
+        Ok(cluster)
     }
 
     /// Starts these nodes in `folder`, which is kept, on the data that they left there.
+    ///
+    /// All are up on return, but partitions may be lost, as those of a memory-only group are, and copies pending.
     pub async fn open(binary: impl AsRef<Path>, folder: &Path, nodes: Vec<LocalNode>) -> Result<Self> {
         let mut processes = Processes::new(binary.as_ref(), folder, false)?;
         processes.nodes = nodes;
@@ -172,9 +176,24 @@ impl LocalCluster {
             }
         };
         let grid = unless_one_ends(&mut processes, formed).await?;
-        let mut cluster = Self { grid, processes };
-        cluster.settle().await?;
-        Ok(cluster)
+        let nodes = processes.count();
+        unless_one_ends(&mut processes, all_up(&grid, nodes)).await?;
+        Ok(Self { grid, processes })
+    }
+}
+
+/// Waits until so many nodes hold a lease, by when the map knows what each has lost.
+async fn all_up(grid: &Grid, nodes: usize) -> Result<()> {
+    let start = Instant::now();
+    loop {
+        let up = grid.status().await.map_or(0, |all| all.iter().filter(|node| node.state() != "down").count());
+        if up >= nodes {
+            return Ok(());
+        }
+        if start.elapsed() > SETTLE_TIME_MAX {
+            return Err(Error::unavailable(format!("only {up} of {nodes} nodes came up; see their logs")));
+        }
+        sleep(LOOK_EVERY).await;
     }
 }
 
