@@ -6,6 +6,7 @@ mod failover;
 mod loading;
 mod opening;
 mod reference;
+mod slow_link;
 
 use wasmgrid_client::{Cache, CacheConfig, Decimal, Error, ErrorKind, Grid, Module, Record, Result};
 

@@ -1,11 +1,15 @@
 //! Bulk writes, in batches per partition.
 
+mod window;
+
 use std::ops::Range;
 
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 use wasmgrid_model::{Change, ChangeKind, Error, ErrorKind, Result, list_numbers};
 use wasmgrid_record::{Batch, Values};
 
+use self::window::{Flight, Window};
 use crate::UntypedCache;
 
 /// A partition's rows are sent once they take this much.
@@ -18,7 +22,8 @@ const HELD_BYTES_MAX: usize = 32 << 20;
 const IN_FLIGHT_MAX: usize = 64;
 
 /// Writes many rows fast. It keeps one batch in flight per partition, so rows of one key are applied in order, and it
-/// makes its caller wait when the cluster falls behind.
+/// makes its caller wait when the cluster falls behind. It has only so much in flight as gets through in a fraction of
+/// the time-out, and a batch times out only once no other has been applied for that long either.
 ///
 /// Rows wait until their partition has a batch's worth, so end with [`finish`](Self::finish): dropping the loader
 /// drops the rows that it holds. A batch is applied whole or not at all. After one fails the loader sends no more, and
@@ -29,8 +34,9 @@ pub struct UntypedLoader {
     cache: UntypedCache,
     kind: ChangeKind,
     columns: Vec<u16>,
-    lanes: Vec<Lane>,
-    in_flight: JoinSet<(u32, Batch, Result<u64>)>,
+    queues: Vec<Queue>,
+    in_flight: JoinSet<Landed>,
+    window: Window,
     held_bytes: usize,
     /// The rows of the batches that were applied, and how many of those changed something.
     applied: u64,
@@ -52,22 +58,34 @@ pub struct LoadFailure {
 
 /// One partition's rows that are yet to be sent.
 #[derive(Debug, Default)]
-struct Lane {
+struct Queue {
     rows: Batch,
     bytes: usize,
-    /// The size of its batch in flight.
-    sent_bytes: Option<usize>,
+    has_batch_in_flight: bool,
+}
+
+/// A batch that is no longer in flight.
+#[derive(Debug)]
+struct Landed {
+    partition: u32,
+    rows: Batch,
+    flight: Flight,
+    outcome: Result<u64>,
+    at: Instant,
 }
 
 impl UntypedCache {
     /// A loader that puts, inserts or deletes rows that hold these `columns`.
     pub fn loader(&self, kind: ChangeKind, columns: &[u16]) -> UntypedLoader {
+        let mut cache = self.clone();
+        cache.grid.router = self.grid.router.sharing_progress();
         UntypedLoader {
-            cache: self.clone(),
+            cache,
             kind,
             columns: columns.to_vec(),
-            lanes: (0..self.partition_count()).map(|_| Lane::default()).collect(),
+            queues: (0..self.partition_count()).map(|_| Queue::default()).collect(),
             in_flight: JoinSet::new(),
+            window: Window::new(self.grid.timeout()),
             held_bytes: 0,
             applied: 0,
             written: 0,
@@ -86,7 +104,7 @@ impl UntypedLoader {
         let affinity = self.cache.affinity_cells(&change)?;
         let mut start = 0;
         while start < affinity.len() {
-            let slice = next_slice(&change.rows, start);
+            let slice = next_slice(&change.rows, start, BATCH_BYTES_MAX);
             start = slice.end;
             for (number, rows) in self.cache.place(affinity, slice) {
                 self.add(number, &change.rows, &rows);
@@ -118,14 +136,14 @@ impl UntypedLoader {
     }
 
     fn add(&mut self, number: u32, source: &Batch, rows: &[u32]) {
-        let lane = &mut self.lanes[number as usize];
-        if lane.rows.columns.is_empty() {
-            lane.rows = source.empty_like();
+        let queue = &mut self.queues[number as usize];
+        if queue.rows.columns.is_empty() {
+            queue.rows = source.empty_like();
         }
-        lane.rows.gather_from(source, rows);
-        let bytes = lane.rows.bytes();
-        self.held_bytes += bytes - lane.bytes;
-        lane.bytes = bytes;
+        queue.rows.gather_from(source, rows);
+        let bytes = queue.rows.bytes();
+        self.held_bytes += bytes - queue.bytes;
+        queue.bytes = bytes;
     }
 
     /// Sends the batches that are due, and waits until there is room for more rows or, with `all`, until none is left.
@@ -137,7 +155,7 @@ impl UntypedLoader {
             let pressed = all || self.held_bytes > HELD_BYTES_MAX;
             if self.failures.is_empty() {
                 self.send_due(if pressed { 1 } else { BATCH_BYTES_MIN });
-                if !pressed && self.lanes.iter().all(|lane| lane.bytes < BATCH_BYTES_MAX) {
+                if !pressed && self.queues.iter().all(|queue| queue.bytes < BATCH_BYTES_MAX) {
                     // On a single thread, the batches go nowhere unless the caller gives way.
                     tokio::task::yield_now().await;
                     return Ok(());
@@ -150,28 +168,43 @@ impl UntypedLoader {
         }
     }
 
-    /// Sends the fullest batches of at least `bytes_min` whose partitions have none in flight.
+    /// Sends the fullest batches of at least `bytes_min` whose partitions have none in flight, as far as there is room.
     fn send_due(&mut self, bytes_min: usize) {
-        let is_due = |(_, lane): &(u32, &mut Lane)| lane.sent_bytes.is_none() && lane.bytes >= bytes_min;
-        let mut due: Vec<_> = (0..).zip(&mut self.lanes).filter(is_due).collect();
-        due.sort_by_key(|(_, lane)| std::cmp::Reverse(lane.bytes));
-        for (number, lane) in due.into_iter().take(IN_FLIGHT_MAX - self.in_flight.len()) {
-            let Lane { rows, bytes, .. } = std::mem::take(lane);
-            lane.sent_bytes = Some(bytes);
-            let (cache, kind, columns) = (self.cache.clone(), self.kind, self.columns.clone());
+        let is_due = |(_, queue): &(u32, &mut Queue)| !queue.has_batch_in_flight && queue.bytes >= bytes_min;
+        let mut due: Vec<_> = (0..).zip(&mut self.queues).filter(is_due).collect();
+        due.sort_by_key(|(_, queue)| std::cmp::Reverse(queue.bytes));
+        for (partition, queue) in due.into_iter().take(IN_FLIGHT_MAX - self.in_flight.len()) {
+            if !self.window.is_open() {
+                break;
+            }
+            let before = queue.bytes;
+            let rows = queue.take(self.window.batch_bytes());
+            let flight = self.window.start(rows.bytes(), Instant::now());
+            // Two parts of a batch take a little more than the whole.
+            self.held_bytes = self.held_bytes - before + queue.bytes + flight.bytes;
+            let cache = self.cache.with_timeout(self.cache.grid.timeout() + self.window.allowance(flight.bytes));
+            let (kind, columns) = (self.kind, self.columns.clone());
             self.in_flight.spawn(async move {
                 let outcome = cache.write_with(kind, &columns, || Ok(rows.clone())).await;
-                (number, rows, outcome)
+                Landed { partition, rows, flight, outcome, at: Instant::now() }
             });
         }
     }
 
-    fn land(&mut self, landed: Result<(u32, Batch, Result<u64>), tokio::task::JoinError>) {
-        let (partition, rows, outcome) = landed.expect("a batch's task neither panics nor is aborted");
-        self.held_bytes -= self.lanes[partition as usize].sent_bytes.take().unwrap_or(0);
+    fn land(&mut self, landed: Result<Landed, tokio::task::JoinError>) {
+        let Landed { partition, rows, flight, outcome, at } =
+            landed.expect("a batch's task neither panics nor is aborted");
+        self.queues[partition as usize].has_batch_in_flight = false;
+        self.held_bytes -= flight.bytes;
         match outcome {
-            Ok(written) => (self.applied, self.written) = (self.applied + rows.len() as u64, self.written + written),
-            Err(error) => self.failures.push(LoadFailure { partition, rows, error }),
+            Ok(written) => {
+                self.window.applied(&flight, at);
+                (self.applied, self.written) = (self.applied + rows.len() as u64, self.written + written);
+            }
+            Err(error) => {
+                self.window.failed(&flight);
+                self.failures.push(LoadFailure { partition, rows, error });
+            }
         }
     }
 
@@ -191,7 +224,7 @@ impl UntypedLoader {
             let partitions = list_numbers(failures().map(|failure| failure.partition));
             tally.extend((rows > 0).then(|| format!("{rows} {what} (partitions {partitions})")));
         }
-        let unsent: usize = self.lanes.iter().map(|lane| lane.rows.len()).sum();
+        let unsent: usize = self.queues.iter().map(|queue| queue.rows.len()).sum();
         tally.extend((unsent > 0).then(|| format!("{unsent} not sent")));
         let causes = wasmgrid_routing::list_causes(self.failures.iter().map(|failure| &failure.error));
         let name = &self.cache.definition().name;
@@ -199,10 +232,25 @@ impl UntypedLoader {
     }
 }
 
-/// The rows from `start` that take at most a batch's bytes, or one row.
-fn next_slice(rows: &Batch, start: usize) -> Range<usize> {
+impl Queue {
+    /// Its first rows as a batch of at most about `bytes_max`, or of one row.
+    fn take(&mut self, bytes_max: usize) -> Batch {
+        let (count, mut rows) = (next_slice(&self.rows, 0, bytes_max).end, std::mem::take(&mut self.rows));
+        (self.bytes, self.has_batch_in_flight) = (0, true);
+        if count < rows.len() {
+            self.rows = rows.empty_like();
+            self.rows.extend_from(&rows, count..rows.len());
+            self.bytes = self.rows.bytes();
+            rows.truncate(count);
+        }
+        rows
+    }
+}
+
+/// The rows from `start` that take at most `bytes_max`, or one row.
+fn next_slice(rows: &Batch, start: usize, bytes_max: usize) -> Range<usize> {
     let mut count = rows.len() - start;
-    while count > 1 && slice_bytes(rows, start..start + count) > BATCH_BYTES_MAX {
+    while count > 1 && slice_bytes(rows, start..start + count) > bytes_max {
         count /= 2;
     }
     start..start + count
