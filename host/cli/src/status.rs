@@ -26,6 +26,7 @@ pub async fn run(session: &Session) -> Result<()> {
     let mut problems: Vec<String> = nodes.iter().flat_map(|node| node_problems(node, now)).collect();
     let serving: Vec<_> = nodes.iter().filter(|node| node.state() != "down").map(|node| node.member.id).collect();
     problems.extend(map.groups.values().filter_map(|group| group_problem(group, &map, &serving)));
+    problems.extend(map.caches.values().filter_map(|cache| Some(format!("{}.", map.check_whole(cache).err()?))));
     let pending: usize = nodes.iter().filter(|node| node.state() != "down").map(|node| node.pending_copies).sum();
     if pending > 0 {
         problems

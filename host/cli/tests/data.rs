@@ -173,6 +173,53 @@ async fn a_restore_that_runs_out_of_memory_drops_what_it_made() {
 }
 
 #[tokio::test]
+async fn what_an_unfinished_restore_left_cannot_be_read_and_is_replaced_by_the_next() {
+    let cluster = LocalCluster::start(BINARY, 1).await.unwrap();
+    let mut killed = cluster.grid().restore();
+    let things = killed.create(&spec("things", "id int", &["id"])).await.unwrap();
+    killed.create(&spec("others", "id int", &["id"])).await.unwrap();
+    let mut row = things.schema().batch(&[0]).unwrap();
+    row.columns[0].push(Value::Int(9).as_ref()).unwrap();
+    things.write(ChangeKind::Put, &[0], row).await.unwrap();
+
+    let job = ["run", "top-customers", "--cache", "things", "--broadcast"];
+    let query = cfg!(feature = "sql").then_some(&["sql", "select count(*) from things"][..]);
+    let reads = [&["scan", "things"][..], &["get", "things", "9"], &["put", "things", "{\"id\": 1}"], &job];
+    for command in reads.into_iter().chain(query) {
+        let message = refusal(&cluster, command).await;
+        assert!(message.contains("restore has not finished"), "{command:?}: {message}");
+    }
+    assert_eq!(ok(&cluster, &["cache", "list"]).await.len(), 0);
+    assert!(run(&cluster, Role::Reader, &["status"]).await.2.contains("`things` is not whole"));
+    let dir = cluster.folder().join("backup");
+    assert!(run(&cluster, Role::Reader, &["backup", dir.to_str().unwrap()]).await.2.contains("0 rows of 0 caches"));
+
+    ok(&cluster, &["restore", FIXTURE]).await;
+    assert_eq!((ok(&cluster, &["scan", "things"]).await.len(), specs(cluster.grid()).await.len()), (2, 3));
+    killed.finish().await.unwrap_err();
+}
+
+#[tokio::test]
+async fn single_caches_are_restored_beside_those_that_exist() {
+    let cluster = LocalCluster::start(BINARY, 1).await.unwrap();
+    assert!(refusal(&cluster, &["restore", FIXTURE, "--cache", "thing"]).await.contains("`things`"));
+    assert!(refusal(&cluster, &["restore", FIXTURE, "--cache", "parts"]).await.contains("add --cache things"));
+    ok(&cluster, &["restore", FIXTURE, "--cache", "THINGS"]).await;
+    assert_eq!(specs(cluster.grid()).await.len(), 1);
+    ok(&cluster, &["restore", FIXTURE, "--cache", "parts"]).await;
+    assert_eq!(ok(&cluster, &["scan", "parts"]).await, [json!({"n": 7, "thing": 1})]);
+
+    ok(&cluster, &["cache", "drop", "parts", "--yes"]).await;
+    ok(&cluster, &["delete", "things", "1"]).await;
+    assert!(
+        refusal(&cluster, &["restore", FIXTURE, "--cache", "parts", "--cache", "codes"])
+            .await
+            .contains("dropped again")
+    );
+    assert_eq!(specs(cluster.grid()).await.len(), 1);
+}
+
+#[tokio::test]
 async fn the_first_releases_backup_restores() {
     let cluster = LocalCluster::start(BINARY, 1).await.unwrap();
     ok(&cluster, &["restore", FIXTURE]).await;

@@ -65,7 +65,7 @@ impl Grid {
 
     /// Drops a cache and all its rows. It is refused while other caches are colocated with it.
     pub async fn drop_cache(&self, name: &str) -> Result<()> {
-        let cache = self.definition(name).await?;
+        let cache = self.any_definition(name).await?;
         self.change(AdminRequest::DropCache(cache.id)).await.map(drop)
     }
 
@@ -79,7 +79,7 @@ impl Grid {
     ///
     /// Returns each such partition, with the name of the node whose copy it goes on from, or none if it starts empty.
     pub async fn recover_cache(&self, name: &str) -> Result<Vec<(u32, Option<String>)>> {
-        let cache = self.definition(name).await?;
+        let cache = self.any_definition(name).await?;
         let AdminResponse::Recovered(partitions) = admin(self.change(AdminRequest::Recover(cache.group)).await?)?
         else {
             return Err(unexpected());
@@ -165,7 +165,13 @@ impl Grid {
         self.refresh().await?.cache_named(name).cloned()
     }
 
-    async fn change(&self, request: AdminRequest) -> Result<Response> {
+    /// As [`Grid::definition`], also for a cache that is being restored.
+    async fn any_definition(&self, name: &str) -> Result<Arc<CacheDef>> {
+        let map = self.refresh().await?;
+        map.find_cache(name).map_or_else(|| map.cache_named(name), Ok).cloned()
+    }
+
+    pub(crate) async fn change(&self, request: AdminRequest) -> Result<Response> {
         let response = self.router.call(Route::Any, Policy::WRITE, |_| request.clone()).await?;
         // The change is made whether or not this client hears of it now.
         self.refresh().await.ok();

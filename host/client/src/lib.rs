@@ -33,6 +33,7 @@ mod compute;
 mod config;
 mod grid;
 mod loader;
+mod restore;
 mod row;
 mod scan;
 mod settings;
@@ -48,6 +49,7 @@ pub use compute::*;
 pub use config::CacheConfig;
 pub use grid::Grid;
 pub use loader::{LoadFailure, UntypedLoader};
+pub use restore::Restore;
 pub use row::{CacheRow, Keyed};
 pub use sql::*;
 pub use untyped::{Found, Owners, UntypedCache};
@@ -63,6 +65,12 @@ pub use wasmgrid_record as record;
 pub use wasmgrid_record::{
     AffinityKey, AsValue, Batch, Column, Date, Decimal, Field, FieldType, Key, Record, Timestamp, Type, Value, ValueRef,
 };
+
+/// Bytes for an id. They are the system's, as two programs may seed a generator of their own alike.
+fn random_bytes<const N: usize>() -> [u8; N] {
+    let random = ring::rand::generate(&ring::rand::SystemRandom::new());
+    random.expect("TLS has used the system's random source").expose()
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/client.md")]

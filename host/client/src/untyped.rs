@@ -50,7 +50,10 @@ pub struct Owners {
 impl Grid {
     /// Opens a cache without a type for its rows.
     pub async fn untyped(&self, name: &str) -> Result<UntypedCache> {
-        let def = self.definition(name).await?;
+        self.open_untyped(self.definition(name).await?)
+    }
+
+    pub(crate) fn open_untyped(&self, def: Arc<CacheDef>) -> Result<UntypedCache> {
         let partitions = self.map().group(def.group)?.partition_count();
         Ok(UntypedCache { grid: self.clone(), def, partitions })
     }

@@ -36,6 +36,9 @@ pub struct ClusterMap {
     pub caches: Caches,
     /// The highest cache id given out. A group has its first cache's number.
     pub last_id: u32,
+    /// The caches that are not whole yet, each with the random id of the restore that is filling it.
+    #[serde(default)]
+    pub restoring: BTreeMap<CacheId, u64>,
 }
 
 /// A node of the cluster.
@@ -116,14 +119,16 @@ pub struct Assignment {
 }
 
 impl ClusterMap {
-    /// The cache with this name, if any.
+    /// The cache with this name, if any, whole or not.
     pub fn find_cache(&self, name: &str) -> Option<&Arc<CacheDef>> {
         self.caches.find(name)
     }
 
-    /// The cache with this name, or an error with the nearest names.
+    /// The cache with this name, or an error with the nearest names. One that is being restored is refused.
     pub fn cache_named(&self, name: &str) -> Result<&Arc<CacheDef>> {
-        self.find_cache(name).ok_or_else(|| unknown_name("cache", name, self.caches.values().map(|cache| &*cache.name)))
+        let unknown = || unknown_name("cache", name, self.whole_caches().map(|cache| &*cache.name));
+        let cache = self.find_cache(name).ok_or_else(unknown)?;
+        self.check_whole(cache).map(|()| cache)
     }
 
     /// The cache with this id, unless it was dropped.

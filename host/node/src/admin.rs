@@ -19,6 +19,7 @@ pub(crate) async fn answer(services: &Services, request: AdminRequest) -> Result
         AdminRequest::Init => cluster.membership().init().await?,
         AdminRequest::CreateCache(spec) => cluster.membership().create_cache(spec).await?,
         AdminRequest::DropCache(cache) => cluster.membership().drop_cache(cache).await?,
+        AdminRequest::Restore(id, step) => cluster.membership().restore(id, step).await?,
         AdminRequest::RemoveNode(node) => cluster.membership().remove_node(node).await?,
         AdminRequest::AlterCache(cache, alteration) => {
             if let Alteration::AddIndex(column) = &alteration {

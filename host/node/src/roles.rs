@@ -18,6 +18,7 @@ pub(crate) fn needed(request: &Request) -> Role {
             | AdminRequest::CreateCache(_)
             | AdminRequest::DropCache(_)
             | AdminRequest::AlterCache(..)
+            | AdminRequest::Restore(..)
             | AdminRequest::Recover(_)
             | AdminRequest::RemoveNode(_) => Role::Admin,
         },

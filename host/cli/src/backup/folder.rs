@@ -186,9 +186,9 @@ impl Backup {
         Ok(CacheReader { input, path, cache, rows_left: *rows })
     }
 
-    /// Reads every row, and refuses a backup that is not whole and sound.
-    pub fn check(&self) -> Result<()> {
-        for number in 0..self.entries().len() {
+    /// Reads every row of the caches at these places in the manifest, and refuses any that is not whole and sound.
+    pub fn check(&self, numbers: &[usize]) -> Result<()> {
+        for &number in numbers {
             let mut reader = self.read_cache(number)?;
             while reader.next()?.is_some() {}
         }
@@ -286,7 +286,7 @@ mod tests {
 
     fn read(dir: &Path) -> Result<(Vec<Entry>, Vec<Batch>)> {
         let backup = Backup::open(dir)?;
-        backup.check()?;
+        backup.check(&[0])?;
         let mut reader = backup.read_cache(0)?;
         Ok((backup.entries().to_vec(), std::iter::from_fn(|| reader.next().unwrap()).collect()))
     }

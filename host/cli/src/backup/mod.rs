@@ -41,7 +41,10 @@ pub async fn backup(args: BackupArgs, session: &Session) -> Result<()> {
         entries = copy_groups(&grid, &map, &mut backup) => entries?,
         () = stop => bail!("interrupted; no backup was made"),
     };
-    let summary = summarize(&entries);
+    let summary = summarize(entries.iter());
+    for unfinished in map.caches.values().filter_map(|cache| map.check_whole(cache).err()) {
+        note(format_args!("Left out: {unfinished}."));
+    }
     backup.finish(entries)?;
     note(format_args!("Backed up {summary} to {}.", args.dir.display()));
     Ok(())
@@ -50,7 +53,11 @@ pub async fn backup(args: BackupArgs, session: &Session) -> Result<()> {
 async fn copy_groups(grid: &Grid, map: &ClusterMap, backup: &mut NewBackup) -> Result<Vec<Entry>> {
     let (bar, mut entries) = (progress(None, "Backing up"), Vec::new());
     for group in map.groups.values() {
-        let caches: Vec<Arc<CacheDef>> = map.caches_of(group.id).cloned().collect();
+        let caches: Vec<Arc<CacheDef>> =
+            map.caches_of(group.id).filter(|cache| map.check_whole(cache).is_ok()).cloned().collect();
+        if caches.is_empty() {
+            continue;
+        }
         let mut attempts = 1..GROUP_ATTEMPTS_MAX;
         let writers = loop {
             let open = |at| backup.start_cache(entries.len() + at);
@@ -94,7 +101,7 @@ fn was_cut_off(error: &anyhow::Error, writers: &[CacheWriter]) -> bool {
     kind == Some(ErrorKind::Unavailable) && writers.iter().any(|writer| writer.rows() > 0)
 }
 
-fn summarize(entries: &[Entry]) -> String {
-    let rows: u64 = entries.iter().map(|entry| entry.rows).sum();
-    format!("{} of {}", count(rows, "row"), count(entries.len(), "cache"))
+fn summarize<'a>(entries: impl ExactSizeIterator<Item = &'a Entry>) -> String {
+    let (caches, rows) = (entries.len(), entries.map(|entry| entry.rows).sum::<u64>());
+    format!("{} of {}", count(rows, "row"), count(caches, "cache"))
 }

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use wasmgrid_client::{ChangeKind, ClusterMap, Error, ErrorKind, Grid, UntypedCache};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use wasmgrid_client::{CacheSpec, ChangeKind, ClusterMap, Error, ErrorKind, Restore, Role};
+use wasmgrid_model::unknown_name;
 
 use super::folder::{Backup, Entry};
 use super::summarize;
@@ -12,62 +13,90 @@ use crate::output::{note, progress};
 use crate::session::Session;
 use crate::signal::stop_requested;
 
-/// Create a backup's caches and load their rows, in a cluster of any size that has none of them
+/// Create a backup's caches and load their rows, in a cluster of any size; they open once all the rows are there
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  wasmgrid restore backups/monday")]
+#[command(after_help = "Examples:
+  wasmgrid restore backups/monday
+  wasmgrid restore backups/monday --cache customers --cache invoices")]
 pub struct RestoreArgs {
     /// A folder that `wasmgrid backup` wrote
     dir: PathBuf,
+    /// Restore only this cache; may be repeated
+    #[arg(long = "cache", value_name = "CACHE")]
+    caches: Vec<String>,
 }
 
-/// Restores all of a backup, or drops what it had made.
+/// Restores all that was asked for, or nothing.
 pub async fn restore(args: RestoreArgs, session: &Session) -> Result<()> {
     let backup = Arc::new(Backup::open(&args.dir)?);
+    let numbers = choose(backup.entries(), &args.caches)?;
+    let specs: Vec<&CacheSpec> = numbers.iter().map(|&number| &backup.entries()[number].cache).collect();
     let grid = session.connect().await?;
-    check_fits(backup.entries(), &*grid.refresh().await?)?;
-    let unchecked = backup.clone();
-    tokio::task::spawn_blocking(move || unchecked.check()).await??;
+    session.cluster()?.1.role().require(Role::Admin)?;
+    check_names(&specs, &*grid.refresh().await?)?;
+    let (unchecked, chosen) = (backup.clone(), numbers.clone());
+    tokio::task::spawn_blocking(move || unchecked.check(&chosen)).await??;
 
-    let mut made = Vec::new();
-    if let Err(error) = make_caches(&grid, &backup, &mut made).await {
-        return Err(undo(&grid, &made, &error).await);
+    for CacheSpec { name, .. } in specs.iter().filter(|spec| grid.map().find_cache(&spec.name).is_some()) {
+        if grid.abandon_restore_of(name).await? {
+            note(format_args!("Dropped what an unfinished restore of `{name}` had left."));
+        }
     }
-    note(format_args!("Restored {} from {}.", summarize(backup.entries()), args.dir.display()));
+    let (mut restore, stop) = (grid.restore(), stop_requested()?);
+    let filled = tokio::select! {
+        filled = fill(&mut restore, &backup, &numbers) => filled,
+        () = stop => Err(anyhow!("interrupted")),
+    };
+    if let Err(error) = filled {
+        return Err(undo(&restore, &error).await);
+    }
+    match restore.finish().await {
+        Err(error) if error.kind() != ErrorKind::OutcomeUnknown => return Err(undo(&restore, &error.into()).await),
+        finished => finished.context("all the rows are there; `wasmgrid cache list` says whether the caches opened")?,
+    }
+    let summary = summarize(numbers.iter().map(|&number| &backup.entries()[number]));
+    note(format_args!("Restored {summary} from {}.", args.dir.display()));
     Ok(())
 }
 
-fn check_fits(entries: &[Entry], map: &ClusterMap) -> Result<()> {
-    let taken = entries.iter().filter_map(|entry| map.find_cache(&entry.cache.name));
-    let taken: Vec<String> = taken.map(|cache| format!("`{}`", cache.name)).collect();
+/// The places in the manifest of the caches with these names, or of all, in the manifest's order.
+fn choose(entries: &[Entry], names: &[String]) -> Result<Vec<usize>> {
+    let known = || entries.iter().map(|entry| entry.cache.name.as_str());
+    if let Some(name) = names.iter().find(|name| !known().any(|other| other.eq_ignore_ascii_case(name))) {
+        bail!("the backup has {}", unknown_name("cache", name, known()));
+    }
+    let is_chosen = |cache: &str| names.is_empty() || names.iter().any(|name| name.eq_ignore_ascii_case(cache));
+    Ok(known().enumerate().filter_map(|(number, cache)| is_chosen(cache).then_some(number)).collect())
+}
+
+/// Refuses names that are taken, and a child without its parent.
+fn check_names(specs: &[&CacheSpec], map: &ClusterMap) -> Result<()> {
+    let whole = |name: &str| map.find_cache(name).filter(|cache| map.check_whole(cache).is_ok());
+    let taken: Vec<String> =
+        specs.iter().filter_map(|spec| whole(&spec.name)).map(|cache| format!("`{}`", cache.name)).collect();
     ensure!(
         taken.is_empty(),
-        "the cluster already has {}, and a restore never overwrites a cache; drop what is in the way, or restore into \
-         another cluster",
+        "the cluster already has {}, and a restore never overwrites a cache; drop what is in the way, name the others \
+         with --cache, or restore into another cluster",
         taken.join(", ")
     );
-    for Entry { cache, .. } in entries.iter().filter(|entry| entry.cache.colocate_with.is_none()) {
-        cache.check(map).with_context(|| format!("cannot restore `{}`", cache.name))?;
+    for (child, parent) in specs.iter().filter_map(|spec| Some((&spec.name, spec.colocate_with.as_ref()?))) {
+        ensure!(
+            whole(parent).is_some() || specs.iter().any(|other| other.name == *parent),
+            "`{child}` is colocated with `{parent}`, which the cluster does not have; add --cache {parent}"
+        );
     }
     Ok(())
 }
 
-/// Notes in `made` each cache that it creates.
-async fn make_caches(grid: &Grid, backup: &Backup, made: &mut Vec<UntypedCache>) -> Result<()> {
-    let stop = stop_requested()?;
-    // Not interrupted, so that no cache is made without being noted.
-    for Entry { cache, .. } in backup.entries() {
-        made.push(grid.create_untyped(cache).await.with_context(|| format!("cannot create `{}`", cache.name))?);
+/// Creates all the caches before it loads any, so that a refusal comes early. Each parent is loaded before its children.
+async fn fill(restore: &mut Restore, backup: &Backup, numbers: &[usize]) -> Result<()> {
+    let mut caches = Vec::new();
+    for Entry { cache, .. } in numbers.iter().map(|&number| &backup.entries()[number]) {
+        caches.push(restore.create(cache).await.with_context(|| format!("cannot restore `{}`", cache.name))?);
     }
-    tokio::select! {
-        loaded = load(backup, made) => loaded,
-        () = stop => Err(anyhow!("interrupted")),
-    }
-}
-
-/// Each parent is loaded whole before its children start.
-async fn load(backup: &Backup, caches: &[UntypedCache]) -> Result<()> {
     let bar = progress(None, "Restoring");
-    for (number, cache) in caches.iter().enumerate() {
+    for (&number, cache) in numbers.iter().zip(caches) {
         let mut reader = backup.read_cache(number)?;
         let mut loader = cache.loader(ChangeKind::Put, &cache.schema().all());
         let context = || format!("cannot load `{}`", cache.definition().name);
@@ -81,25 +110,14 @@ async fn load(backup: &Backup, caches: &[UntypedCache]) -> Result<()> {
 }
 
 /// Drops the caches that a failed restore made, and returns the error to report.
-async fn undo(grid: &Grid, made: &[UntypedCache], cause: &anyhow::Error) -> anyhow::Error {
-    for (at, cache) in made.iter().enumerate().rev() {
-        let definition = cache.definition();
-        // By now the name may be another cache's.
-        let dropped = match grid.refresh().await {
-            Ok(map) if map.cache(definition.id).is_err() => Ok(()),
-            Ok(_) => grid.drop_cache(&definition.name).await,
-            Err(error) => Err(error),
-        };
-        if let Err(error) = dropped {
-            let left: Vec<String> = made[..=at].iter().map(|cache| format!("`{}`", cache.definition().name)).collect();
-            let message = format!(
-                "{cause:#}\nThe restore is partial, and could not be undone: {error}\nDrop {} before running it again.",
-                left.join(", ")
-            );
-            return Error::new(ErrorKind::Partial, message).into();
+async fn undo(restore: &Restore, cause: &anyhow::Error) -> anyhow::Error {
+    match restore.abandon().await {
+        // A new error, as a partial load that was undone changed nothing.
+        Ok(()) => anyhow!("{cause:#}\nNothing was restored: any caches that it had created were dropped again."),
+        Err(error) => {
+            let advice = "They cannot be opened, and running the restore again replaces them.";
+            let message = format!("{cause:#}\nThe caches that it had created could not be dropped: {error}\n{advice}");
+            Error::new(ErrorKind::Partial, message).into()
         }
     }
-    // A new error, as a partial load that was undone changed nothing.
-    let undone = if made.is_empty() { "" } else { "\nThe caches that the restore had created were dropped again." };
-    anyhow!("{cause:#}{undone}")
 }

@@ -45,7 +45,10 @@ pub async fn list(grid: &Grid, session: &Session) -> Result<()> {
     let map = grid.refresh().await?;
     let mut output = session.output(SETTINGS);
     for cache in map.groups.keys().flat_map(|&group| map.caches_of(group)) {
-        output.row(&settings(cache, &map, session.format)?)?;
+        match map.check_whole(cache) {
+            Ok(()) => output.row(&settings(cache, &map, session.format)?)?,
+            Err(unfinished) => note(format_args!("Not listed: {unfinished}.")),
+        }
     }
     Ok(output.finish()?)
 }

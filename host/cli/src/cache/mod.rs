@@ -191,7 +191,8 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
 }
 
 async fn confirm_drop(grid: &Grid, name: &str) -> Result<()> {
-    grid.untyped(name).await?;
+    let map = grid.refresh().await?;
+    map.find_cache(name).map_or_else(|| map.cache_named(name), Ok)?;
     if !io::stdin().is_terminal() {
         return Err(Usage(format!("dropping `{name}` deletes all its rows for good; pass --yes to do so")).into());
     }

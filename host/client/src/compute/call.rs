@@ -227,6 +227,5 @@ fn hash(text: &str) -> u64 {
 }
 
 fn random_id() -> String {
-    let random = ring::rand::generate(&ring::rand::SystemRandom::new());
-    format!("{:032x}", u128::from_le_bytes(random.expect("TLS has used the system's random source").expose()))
+    format!("{:032x}", u128::from_le_bytes(crate::random_bytes()))
 }

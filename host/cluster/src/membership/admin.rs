@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
-use wasmgrid_model::{CacheId, CacheSpec, Error, GroupId, NodeId, PartitionId, Result, candidates};
+use wasmgrid_model::{CacheId, CacheSpec, Error, GroupId, NodeId, PartitionId, RestoreStep, Result, candidates};
 use wasmgrid_net::Target;
 use wasmgrid_net::message::{Alteration, CopyReport, PeerRequest};
 
@@ -38,6 +38,13 @@ impl Membership {
             Alteration::AddIndex(column) => Command::SetIndex { cache, column, indexed: true },
             Alteration::DropIndex(column) => Command::SetIndex { cache, column, indexed: false },
         };
+        command.clone().apply(&mut (*self.map()).clone(), 0)?;
+        self.change(command).await
+    }
+
+    /// Takes a step of the restore with this id.
+    pub async fn restore(&self, id: u64, step: RestoreStep) -> Result<()> {
+        let command = Command::Restore(id, step);
         command.clone().apply(&mut (*self.map()).clone(), 0)?;
         self.change(command).await
     }

@@ -1,6 +1,6 @@
 //! The map, the catalog and the cluster.
 
-use wasmgrid_model::{CacheId, CacheSpec, ClusterMap, ColumnDef, GroupId, NodeId, PartitionId};
+use wasmgrid_model::{CacheId, CacheSpec, ClusterMap, ColumnDef, GroupId, NodeId, PartitionId, RestoreStep};
 
 /// A request that any node can serve. Changes are answered by `Done`, once every node that is up has applied them.
 #[derive(Clone, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
@@ -22,6 +22,8 @@ pub enum AdminRequest {
     DropCache(CacheId),
     /// Changes a cache. Harmless to repeat.
     AlterCache(CacheId, Alteration),
+    /// Takes a step of the restore with this id. Harmless to repeat.
+    Restore(u64, RestoreStep),
     /// Restarts a group's unavailable partitions from the best copies left. Answered by [`AdminResponse::Recovered`].
     Recover(GroupId),
     /// Starts moving a node's copies away. It leaves the map when none is left. Harmless to repeat.

@@ -54,6 +54,7 @@ fn requests() -> Vec<(Role, Request)> {
         AdminRequest::CreateCache(CacheSpec::default()),
         AdminRequest::DropCache(cache),
         AdminRequest::AlterCache(cache, Alteration::AddIndex(none())),
+        AdminRequest::Restore(1, wasmgrid_model::RestoreStep::Abandon),
         AdminRequest::Recover(group),
         AdminRequest::RemoveNode(node),
     ];

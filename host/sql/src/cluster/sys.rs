@@ -126,7 +126,7 @@ impl Rows {
     }
 
     fn caches(&mut self, map: &ClusterMap) -> Result<()> {
-        map.caches.values().try_for_each(|cache| {
+        map.whole_caches().try_for_each(|cache| {
             let (spec, group) = (cache.spec(map)?, &map.group(cache.group)?.name);
             let columns = spec.columns.iter().map(ColumnDef::to_string).collect::<Vec<_>>().join(", ");
             let key = spec.key.join(",");
@@ -144,7 +144,7 @@ impl Rows {
     }
 
     fn indexes(&mut self, map: &ClusterMap) -> Result<()> {
-        map.caches.values().try_for_each(|cache| {
+        map.whole_caches().try_for_each(|cache| {
             cache.schema.indexes.iter().try_for_each(|&at| self.push(&[&cache.name, &cache.schema.column(at).name]))
         })
     }

@@ -1,5 +1,7 @@
 //! The changes that Raft orders, and what each does to the map. Each is harmless to repeat.
 
+mod restore;
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -7,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use wasmgrid_model::limits::NODES_MAX;
 use wasmgrid_model::{
     Assignment, CacheDef, CacheId, CacheSpec, ClusterMap, ColumnDef, Error, ErrorKind, Group, GroupId, Member, NodeId,
-    PartitionId, Result, candidates, place,
+    PartitionId, RestoreStep, Result, candidates, place,
 };
 
 const SALT_BITS: u32 = u32::BITS;
@@ -61,6 +63,8 @@ pub(crate) enum Command {
         column: String,
         indexed: bool,
     },
+    /// A step of the restore with this id.
+    Restore(u64, RestoreStep),
 }
 
 /// A new in-sync set, which holds only if the epoch is still this one.
@@ -102,6 +106,7 @@ impl Command {
             Self::Unreachable { at, node } => replace_unreachable(map, at, node)?,
             Self::Recover(all) => all.into_iter().for_each(|owners| recover(map, owners)),
             Self::CreateCache { spec, last_id } => create_cache(map, &spec, last_id)?,
+            Self::Restore(id, step) => restore::apply(map, id, step)?,
             Self::DropCache(cache) => drop_cache(map, cache)?,
             Self::AddColumn(cache, column) => change_cache(map, cache, |cache| add_column(cache, column))?,
             Self::SetIndex { cache, column, indexed } => change_cache(map, cache, |cache| {
@@ -336,6 +341,7 @@ fn drop_cache(map: &mut ClusterMap, id: CacheId) -> Result<()> {
         )));
     }
     map.caches.remove(id);
+    map.restoring.remove(&id);
     if cache.parent.is_none() {
         map.groups.remove(&cache.group);
     }
