@@ -1,16 +1,14 @@
 //! Where `scan` and `sql` send their rows: standard output, or a CSV, JSON Lines or Parquet file.
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use wasmgrid_files::FileFormat;
 use wasmgrid_model::ColumnDef;
 use wasmgrid_record::Batch;
-use wasmgrid_replace::{Access, Replacement};
 
 use crate::exit::Usage;
-use crate::output::{Format, Output, count, note};
-use crate::parquet;
+use crate::output::{Output, count, note};
 use crate::session::Session;
 use crate::signal::stop_requested;
 
@@ -24,15 +22,9 @@ pub struct Destination {
 }
 
 /// Rows on their way out. A file appears only at [`Export::finish`].
-pub struct Export {
-    writer: Writer,
-    file: Option<Replacement>,
-    rows: u64,
-}
-
-enum Writer {
-    Text(Output),
-    Parquet(Box<parquet::Writer>),
+pub enum Export {
+    Printed(Output),
+    File(wasmgrid_files::Export),
 }
 
 impl Destination {
@@ -47,13 +39,12 @@ impl Destination {
 
     /// Starts writing rows with these columns.
     pub fn open(&self, session: &Session, columns: &[ColumnDef]) -> Result<Export> {
-        match &self.output {
-            Some(path) => Export::to_file(path, columns).with_context(|| cannot_write(path)),
-            None => {
-                let writer = Writer::Text(session.output(columns.iter().map(|column| &column.name)));
-                Ok(Export { writer, file: None, rows: 0 })
-            }
-        }
+        let Some(path) = &self.output else {
+            return Ok(Export::Printed(session.output(columns.iter().map(|column| &column.name))));
+        };
+        let advice = "end its name in .csv, .jsonl or .parquet, to pick the format";
+        let format = FileFormat::of(path).ok_or_else(|| Usage(format!("cannot write {}: {advice}", path.display())))?;
+        Ok(Export::File(wasmgrid_files::Export::create(path, format, columns)?))
     }
 }
 
@@ -63,63 +54,23 @@ impl Export {
         tokio::task::spawn_blocking(move || self.batch(&rows).map(|()| self)).await?
     }
 
-    /// Starts a file, in the format that its name's ending gives.
-    pub fn to_file(path: &Path, columns: &[ColumnDef]) -> Result<Self> {
-        let format = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
-            Some("csv") => Some(Format::Csv),
-            Some("jsonl" | "ndjson") => Some(Format::Json),
-            Some("parquet") => None,
-            _ => return Err(Usage("end its name in .csv, .jsonl or .parquet, to pick the format".into()).into()),
-        };
-        let replacement = Replacement::start(path, Access::Usual)?;
-        let mut file = replacement.file().try_clone()?;
-        if format == Some(Format::Csv) {
-            // Without a byte-order mark, Excel does not read the file as UTF-8.
-            file.write_all("\u{feff}".as_bytes())?;
-        }
-        let writer = match format {
-            Some(format) => {
-                Writer::Text(Output::new(Box::new(file), format, columns.iter().map(|column| &column.name)))
-            }
-            None => Writer::Parquet(Box::new(parquet::Writer::new(file, columns)?)),
-        };
-        Ok(Self { writer, file: Some(replacement), rows: 0 })
-    }
-
     /// Adds rows.
     pub fn batch(&mut self, rows: &Batch) -> Result<()> {
-        self.rows += rows.len() as u64;
-        let written = match &mut self.writer {
-            Writer::Text(output) => output.batch(rows).map_err(Into::into),
-            Writer::Parquet(writer) => writer.batch(rows),
-        };
-        match &self.file {
-            Some(file) => written.with_context(|| cannot_write(file.path())),
-            None => written,
+        match self {
+            Self::Printed(output) => Ok(output.batch(rows)?),
+            Self::File(file) => Ok(file.write(rows)?),
         }
     }
 
     /// Writes whatever is left, and puts the file in its place.
     pub fn finish(self) -> Result<()> {
-        let done =
-            self.file.as_ref().map(|file| format!("Wrote {} to {}.", count(self.rows, "row"), file.path().display()));
-        self.close()?;
-        done.into_iter().for_each(note);
+        match self {
+            Self::Printed(output) => output.finish()?,
+            Self::File(file) => {
+                let path = file.path().to_owned();
+                note(format_args!("Wrote {} to {}.", count(file.finish()?, "row"), path.display()));
+            }
+        }
         Ok(())
     }
-
-    /// As [`Export::finish`], without a word.
-    pub fn close(self) -> Result<()> {
-        let written = match self.writer {
-            Writer::Text(output) => output.finish().map_err(Into::into),
-            Writer::Parquet(writer) => writer.finish(),
-        };
-        let Some(file) = self.file else { return written };
-        let failed = cannot_write(file.path());
-        written.and_then(|()| Ok(file.finish()?)).context(failed)
-    }
-}
-
-fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}", path.display())
 }

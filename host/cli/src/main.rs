@@ -11,8 +11,6 @@ mod job;
 mod load;
 mod node;
 mod output;
-#[cfg_attr(not(feature = "parquet"), path = "parquet/absent.rs")]
-mod parquet;
 #[cfg(test)]
 mod reference;
 mod rows;

@@ -4,12 +4,12 @@ use anyhow::{Context, Result};
 use futures::TryStreamExt;
 use serde_json::json;
 use wasmgrid_client::UntypedCache;
+use wasmgrid_files::{JsonRow, parse_value};
 use wasmgrid_model::{ChangeKind, ColumnDef};
 use wasmgrid_record::{Batch, Value};
 
 use crate::exit::{Negative, Usage};
 use crate::export::Destination;
-use crate::load::read::json::{Members, Str, cell_text};
 use crate::output::note;
 use crate::session::Session;
 
@@ -54,20 +54,9 @@ pub struct ScanArgs {
 }
 
 pub async fn put(args: PutArgs, session: &Session) -> Result<()> {
-    let Members(members) = serde_json::from_str(&args.row)
-        .map_err(|error| Usage(format!("the row is not a JSON object such as '{{\"id\": 1}}': {error}")))?;
+    let row = JsonRow::new(&args.row).map_err(|error| Usage(error.to_string()))?;
     let cache = session.connect().await?.untyped(&args.cache).await?;
-    let schema = cache.schema();
-    let columns = members.iter().map(|(Str(name), _)| schema.position(name)).collect::<Result<Vec<_>, _>>()?;
-    let mut row = schema.batch(&columns)?;
-    for ((Str(name), value), cells) in members.iter().zip(&mut row.columns) {
-        let mut push = || {
-            let text = cell_text(value).map_err(anyhow::Error::msg)?;
-            let value = text.map_or(Ok(Value::Null), |text| Value::parse(cells.ty(), &text))?;
-            anyhow::Ok(cells.push(value.as_ref())?)
-        };
-        push().with_context(|| format!("column `{name}`"))?;
-    }
+    let (columns, row) = row.read(cache.schema())?;
     cache.write(ChangeKind::Put, &columns, row).await?;
     Ok(())
 }
@@ -128,7 +117,7 @@ impl KeyArgs {
             return Err(Usage(message).into());
         }
         let parse = |(column, text): (&&ColumnDef, &String)| {
-            Value::parse(column.ty, text).with_context(|| format!("key column `{}`", column.name))
+            parse_value(column.ty, text).with_context(|| format!("key column `{}`", column.name))
         };
         let key = columns.iter().zip(&self.key).map(parse).collect::<Result<_>>()?;
         Ok((cache, key))

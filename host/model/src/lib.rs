@@ -25,7 +25,7 @@ pub use error::{Error, ErrorKind, Result, Retry};
 pub use ids::{CacheId, GroupId, NodeId, PartitionId};
 pub use map::{Assignment, ClusterMap, Group, Member};
 pub use memory::{Memory, Reservation};
-pub use names::{list_numbers, unknown_name};
+pub use names::{count, list_numbers, unknown_name};
 pub use placement::{candidates, place};
 pub use restore::RestoreStep;
 pub use schema::{ColumnDef, Schema};

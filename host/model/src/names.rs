@@ -20,6 +20,12 @@ pub fn unknown_name<'a>(what: &str, name: &str, known: impl IntoIterator<Item = 
     Error::not_found(format!("no {what} `{}`; {hint}", name.escape_debug()))
 }
 
+/// `1 row`, `3 rows`.
+pub fn count(number: impl std::fmt::Display, noun: &str) -> String {
+    let number = number.to_string();
+    format!("{number} {noun}{}", if number == "1" { "" } else { "s" })
+}
+
 /// Numbers in order, with runs folded: `0-3, 7`.
 pub fn list_numbers(numbers: impl IntoIterator<Item = u32>) -> String {
     let mut numbers: Vec<u32> = numbers.into_iter().collect();

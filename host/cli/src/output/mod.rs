@@ -1,7 +1,5 @@
 //! Prints rows as a table, JSON Lines or CSV, and messages on standard error.
 
-pub mod csv;
-mod json;
 mod table;
 
 use std::borrow::Cow;
@@ -9,9 +7,10 @@ use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use wasmgrid_files::{Cell, RowEncoder};
+pub use wasmgrid_model::count;
 use wasmgrid_record::{Batch, ValueRef};
 
-pub use self::json::json;
 use self::table::Table;
 
 /// Output is written in pieces of about this size.
@@ -37,18 +36,7 @@ pub struct Output {
 
 enum Layout {
     Table(Table),
-    /// What goes before each column's value.
-    Json(Vec<Vec<u8>>),
-    Csv,
-}
-
-#[derive(Clone, Copy)]
-enum Cell<'a> {
-    Value(ValueRef<'a>),
-    /// A number, as JSON has it.
-    Number(&'a str),
-    /// An array or an object.
-    Json(&'a str),
+    Lines(RowEncoder),
 }
 
 impl Output {
@@ -60,16 +48,13 @@ impl Output {
     }
 
     /// Rows with these columns, for `sink`.
-    pub fn new(sink: Box<dyn Write + Send>, format: Format, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+    fn new(sink: Box<dyn Write + Send>, format: Format, names: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
         let names: Vec<String> = names.into_iter().map(|name| name.as_ref().to_owned()).collect();
         let mut buffer = Vec::new();
         let layout = match format {
             Format::Table => Layout::Table(Table::new(&names)),
-            Format::Json => Layout::Json(json::prefixes(&names)),
-            Format::Csv => {
-                csv::write_row(&mut buffer, names.iter().map(|name| Cell::Value(ValueRef::Text(name))));
-                Layout::Csv
-            }
+            Format::Json => Layout::Lines(RowEncoder::json_lines(&names)),
+            Format::Csv => Layout::Lines(RowEncoder::csv(&names, &mut buffer)),
         };
         Self { sink, buffer, layout, escaped: false }
     }
@@ -114,8 +99,7 @@ impl Output {
     fn push<'a>(&mut self, cells: impl Iterator<Item = Cell<'a>>) -> io::Result<()> {
         match &mut self.layout {
             Layout::Table(table) => table.push(&mut self.buffer, cells),
-            Layout::Json(prefixes) => json::write_row(&mut self.buffer, prefixes, cells)?,
-            Layout::Csv => csv::write_row(&mut self.buffer, cells),
+            Layout::Lines(encoder) => encoder.push(&mut self.buffer, cells),
         }
         if self.buffer.len() < BUFFER_BYTES { Ok(()) } else { self.write_buffer() }
     }
@@ -137,10 +121,9 @@ pub fn note(message: impl Display) {
     let _ = writeln!(io::stderr(), "{}", escape(&message.to_string(), "\n\t"));
 }
 
-/// `1 row`, `3 rows`.
-pub fn count(number: impl Display, noun: &str) -> String {
-    let number = number.to_string();
-    format!("{number} {noun}{}", if number == "1" { "" } else { "s" })
+/// A cell as JSON. Decimals, bytes, dates, times and floats that are not finite are strings.
+pub fn json(value: ValueRef<'_>) -> serde_json::Value {
+    serde_json::to_value(value).expect("every cell has a JSON form")
 }
 
 /// A bar on standard error, if that is a terminal, that counts bytes up to `total`. It clears itself when dropped.

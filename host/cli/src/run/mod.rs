@@ -11,7 +11,8 @@ use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use serde_json::json;
 use serde_json::value::RawValue;
-use wasmgrid_client::{Call, Compute, Error, ErrorKind, Grid, Job, Module, Part, Scope, Value};
+use wasmgrid_client::{Call, Compute, Error, ErrorKind, Grid, Job, Module, Part, Scope};
+use wasmgrid_files::parse_value;
 use wasmgrid_model::list_numbers;
 
 use crate::output::{Format, Output, count, note};
@@ -107,8 +108,8 @@ impl ScopeArgs {
             Self { affinity_key: Some(text), .. } => {
                 let column =
                     grid.router().resolve(|map| Ok(map.cache_named(cache)?.schema.affinity_column().clone())).await?;
-                let named = |error| Error::from(error).context(format_args!("the affinity key `{}`", column.name));
-                Scope::AffinityKey(Value::parse(column.ty, text).map_err(named)?)
+                let named = |error: Error| error.context(format_args!("the affinity key `{}`", column.name));
+                Scope::AffinityKey(parse_value(column.ty, text).map_err(named)?)
             }
             Self { partition: Some(number), .. } => Scope::Partition(*number),
             Self { broadcast: true, .. } => Scope::Broadcast,

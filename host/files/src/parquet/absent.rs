@@ -4,11 +4,11 @@ use std::fs::File;
 use std::iter::Empty;
 
 use anyhow::{Result, bail};
-use indicatif::ProgressBar;
 use wasmgrid_model::ColumnDef;
 use wasmgrid_record::Batch;
 
-use crate::load::chunk::Chunk;
+use crate::chunk::Chunk;
+use crate::progress::Meter;
 
 const ABSENT: &str = "this wasmgrid was built without Parquet; use CSV or JSON Lines, or build it with its default \
                       features: `cargo install --locked --path host/cli`";
@@ -30,6 +30,6 @@ impl Writer {
     }
 }
 
-pub fn read(_: File, _: ProgressBar) -> Result<Empty<Result<Chunk>>> {
+pub fn read(_: File, _: Meter) -> Result<Empty<Result<Chunk>>> {
     bail!(ABSENT)
 }

@@ -82,8 +82,12 @@ fn a_row_past_the_limit_is_refused() {
 fn a_repeat_is_found_among_keys_and_rows_that_spilled_to_disk() {
     use wasmgrid_record::{Column, Type, Values};
 
+    use crate::chunk::{Lines, Rows};
+    use crate::faults::Faults;
+    use crate::spool::Spool;
+
     const ROWS: i64 = 100_000;
-    let (mut keys, mut spool, mut faults) = (check::keys::Keys::new(), Spool::default(), Faults::default());
+    let (mut keys, mut spool, mut faults) = (crate::check::keys::Keys::new(), Spool::default(), Faults::default());
     for part in 0..45 {
         let mut ids: Vec<i64> = (part * ROWS..(part + 1) * ROWS).collect();
         ids[7] = if part == 44 { 12 } else { ids[7] };

@@ -108,7 +108,7 @@ fn flags_settle_what_the_file_does_not() {
     for (content, columns, flags, row) in [
         (&b"id,d\n1,03/04/2024"[..], "id int, d date", "--date-order mdy", "1|2024-03-04"),
         (b"id;n\n1;1,234", "id int, n float", "--decimal-separator comma", "1|1.234"),
-        (b"id;n\n1;1,234", "id int, n float", "--decimal-separator .", "1|1234.0"),
+        (b"id;n\n1;1,234", "id int, n float", "--decimal-separator point", "1|1234.0"),
         (b"id,t\n1,Zo\xeb", "id int, t text", "--encoding windows-1252", "1|\"Zoë\""),
         (b"id:t\n1:a,b", "id int, t text", "--delimiter :", "1|\"a,b\""),
         (b"id,n,t\n1,NA,\"NA\"", "id int, n int, t text", "--null NA", "1|null|\"NA\""),

@@ -4,9 +4,8 @@ use fastrand::Rng;
 use wasmgrid_record::{Date, Decimal, Timestamp, Type, Value};
 
 use super::*;
-use crate::export::Export;
 
-const TYPES: &str =
+pub const TYPES: &str =
     "b bool, i int, f float, n decimal(12,3), w decimal(38,10), t text, u text, y bytes, d date, s timestamp";
 const PIECES: [&str; 22] = [
     "\"", ",", ";", "\t", "|", "\n", "\r", " ", "'", "=", "-", "+", "@", "\\", "\0", "\u{feff}", "é", "褐", "id", "1",
@@ -25,7 +24,7 @@ pub fn seeded() -> Rng {
     Rng::with_seed(seed)
 }
 
-fn value(ty: Type, random: &mut Rng) -> Value {
+pub fn value(ty: Type, random: &mut Rng) -> Value {
     match ty {
         _ if random.u8(..6) == 0 => Value::Null,
         Type::Bool => Value::Bool(random.bool()),
@@ -56,10 +55,10 @@ fn exported(ending: &str, len: usize, random: &mut Rng) -> (String, Batch, Vec<u
     }
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join(format!("t.{ending}"));
-    let mut export = Export::to_file(&path, &columns).unwrap();
-    export.batch(&rows).unwrap();
+    let mut export = Export::create(&path, FileFormat::of(&path).unwrap(), &columns).unwrap();
+    export.write(&rows).unwrap();
     assert!(!path.exists(), "a file appears only when it is whole");
-    export.close().unwrap();
+    assert_eq!(export.finish(), Ok(len as u64));
     (list, rows, std::fs::read(path).unwrap())
 }
 

@@ -4,12 +4,12 @@ use anyhow::Result;
 use wasmgrid_model::ColumnDef;
 use wasmgrid_record::{Decimal, Type, ValueRef};
 
-use super::Options;
-use super::chunk::{Field, Kind, find_name};
-use super::read::Input;
-use super::spelling::Side;
-use super::spelling::moment::Moment;
-use super::spelling::number::{self, Number};
+use crate::chunk::{Field, Kind, find_name};
+use crate::read::Input;
+use crate::spelling::Side;
+use crate::spelling::moment::Moment;
+use crate::spelling::number::{self, Number};
+use crate::{Options, Stage};
 
 /// A column with this many cells that can only be text is not looked at further.
 const TEXT_CELLS_MAX: u64 = 16;
@@ -79,7 +79,7 @@ struct Numbers {
 /// The input's named columns. Its faults are left for the check to report.
 pub fn columns(input: &Input, key: &[String], options: &Options) -> Result<Vec<Inferred>> {
     let (mut fields, mut surveys) = (Vec::new(), Vec::new());
-    input.read(key, options, "Choosing types", |chunk| {
+    input.read(key, options, Stage::ChoosingTypes, |chunk| {
         surveys.resize_with(chunk.fields.len(), || Survey::new(options));
         for ((survey, field), cells) in surveys.iter_mut().zip(&chunk.fields).zip(&chunk.rows.batch.columns) {
             let is_json = matches!(field.kind, Kind::Json { strings: false, .. });

@@ -2,7 +2,7 @@
 
 use std::fmt::{Display, Write};
 
-use crate::output::count;
+use wasmgrid_model::count;
 
 const SHOWN_MAX: usize = 10;
 

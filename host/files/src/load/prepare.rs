@@ -3,11 +3,11 @@
 use anyhow::Result;
 use wasmgrid_model::{CacheSpec, ClusterMap, ColumnDef, unknown_name};
 
-use super::check::{self, Checked};
-use super::chunk::find_name;
-use super::infer::Inferred;
-use super::read::Input;
-use super::{Options, infer};
+use crate::check::{self, Checked};
+use crate::chunk::find_name;
+use crate::infer::Inferred;
+use crate::read::Input;
+use crate::{Options, infer};
 
 /// An input that is ready to be written.
 pub struct Prepared {

@@ -1,6 +1,5 @@
 //! Reads a whole input against a cache's columns, and keeps its rows for writing.
 
-mod cells;
 pub mod keys;
 
 use anyhow::Result;
@@ -8,14 +7,14 @@ use wasmgrid_model::limits::ROW_BYTES_MAX;
 use wasmgrid_model::{Schema, unknown_name};
 use wasmgrid_record::{Batch, ValueRef};
 
-use self::cells::Cells;
 use self::keys::Keys;
-use super::Options;
-use super::chunk::{Chunk, Field, Kind, Rows, find_name};
-use super::faults::Faults;
-use super::read::Input;
-use super::spelling::Side;
-use super::spool::Spool;
+use crate::chunk::{Chunk, Field, Kind, Rows, find_name};
+use crate::faults::Faults;
+use crate::read::Input;
+use crate::spelling::Side;
+use crate::spool::Spool;
+use crate::value::ColumnReader;
+use crate::{Options, Stage};
 
 /// An input in which no fault was found.
 pub struct Checked {
@@ -31,13 +30,13 @@ struct Pass<'a> {
     schema: &'a Schema,
     options: &'a Options,
     /// The columns of the pass before, which knows their sides.
-    earlier: Vec<Cells>,
+    earlier: Vec<ColumnReader>,
     fields: Vec<Field>,
     /// For each field, whether it is loaded.
     loaded: Vec<bool>,
     /// For each field that is loaded, its position in the schema.
     columns: Vec<u16>,
-    cells: Vec<Cells>,
+    readers: Vec<ColumnReader>,
     /// Which of `columns` make the key. Empty until the first chunk is read.
     key: Vec<usize>,
     expects_points: bool,
@@ -51,12 +50,12 @@ pub fn check(input: &Input, schema: &Schema, options: &Options) -> Result<Checke
     let key: Vec<String> = schema.key.iter().map(|&at| schema.column(at).name.clone()).collect();
     let run = |earlier| {
         let mut pass = Pass::new(schema, options, earlier);
-        input.read(&key, options, "Checking", |chunk| pass.take(chunk)).map(|()| pass)
+        input.read(&key, options, Stage::Checking, |chunk| pass.take(chunk)).map(|()| pass)
     };
     let mut pass = run(Vec::new())?;
     // A cell that came before the one that settled its column was taken for the first side.
-    if pass.cells.iter().any(|cells| cells.evidence.doubt.is_some() && cells.evidence.side == Some(Side::Second)) {
-        let earlier = std::mem::take(&mut pass.cells);
+    if pass.readers.iter().any(|reader| reader.evidence.doubt.is_some() && reader.evidence.side == Some(Side::Second)) {
+        let earlier = std::mem::take(&mut pass.readers);
         drop(pass);
         pass = run(earlier)?;
     }
@@ -68,7 +67,7 @@ pub fn check(input: &Input, schema: &Schema, options: &Options) -> Result<Checke
 }
 
 impl<'a> Pass<'a> {
-    fn new(schema: &'a Schema, options: &'a Options, earlier: Vec<Cells>) -> Self {
+    fn new(schema: &'a Schema, options: &'a Options, earlier: Vec<ColumnReader>) -> Self {
         Self {
             schema,
             options,
@@ -76,7 +75,7 @@ impl<'a> Pass<'a> {
             fields: Vec::new(),
             loaded: Vec::new(),
             columns: Vec::new(),
-            cells: Vec::new(),
+            readers: Vec::new(),
             key: Vec::new(),
             expects_points: false,
             keys: Keys::new(),
@@ -98,8 +97,8 @@ impl<'a> Pass<'a> {
         let mut rows = Rows { batch: Batch::default(), lines };
         for (at, column) in batch.columns.into_iter().enumerate() {
             if self.loaded[at] {
-                let cells = &mut self.cells[rows.batch.columns.len()];
-                rows.batch.columns.push(cells.convert(column, &rows.lines, &mut self.faults));
+                let reader = &mut self.readers[rows.batch.columns.len()];
+                rows.batch.columns.push(reader.convert(column, &rows.lines, &mut self.faults));
             } else if self.fields[at].name.is_empty() && !self.options.skip_unknown {
                 for row in
                     (0..column.len()).filter(|&row| !matches!(column.get(row), ValueRef::Null | ValueRef::Text("")))
@@ -133,7 +132,7 @@ impl<'a> Pass<'a> {
                 "the rows above have no value, and the column cannot be null",
             );
         }
-        self.cells.push(Cells::new(column.clone(), field, self.earlier.get(self.cells.len()), self.options));
+        self.readers.push(ColumnReader::new(column.clone(), field, self.earlier.get(self.readers.len()), self.options));
         self.columns.push(position);
     }
 
@@ -187,28 +186,28 @@ impl<'a> Pass<'a> {
                 _ => 0,
             });
             let bytes: usize = sizes.clone().sum();
-            if let Some((_, cells)) =
-                sizes.zip(&self.cells).max_by_key(|(size, _)| *size).filter(|_| bytes > ROW_BYTES_MAX)
+            if let Some((_, reader)) =
+                sizes.zip(&self.readers).max_by_key(|(size, _)| *size).filter(|_| bytes > ROW_BYTES_MAX)
             {
                 let fault = format_args!("the row has {bytes} bytes, and the limit is {} MiB", ROW_BYTES_MAX >> 20);
-                self.faults.add_cell(lines.get(row), &cells.column.name, fault);
+                self.faults.add_cell(lines.get(row), &reader.column.name, fault);
             }
         }
     }
 
     /// Adds a fault for each column that can still be read two ways.
     fn report_doubts(&mut self) {
-        let uses = |side| self.cells.iter().any(|cells| cells.is_numeric() && cells.evidence.side == Some(side));
+        let uses = |side| self.readers.iter().any(|reader| reader.is_numeric() && reader.evidence.side == Some(side));
         let trusts_points = !uses(Side::Second) && (self.expects_points || uses(Side::First));
         let fields = self.fields.iter().zip(&self.loaded).filter(|(_, loaded)| **loaded);
-        for (cells, (field, _)) in self.cells.iter().zip(fields) {
-            let has_json_numbers = cells.is_numeric() && matches!(field.kind, Kind::Json { numbers: true, .. });
-            let (line, fault) = match (cells.evidence.side, &cells.evidence.doubt) {
+        for (reader, (field, _)) in self.readers.iter().zip(fields) {
+            let has_json_numbers = reader.is_numeric() && matches!(field.kind, Kind::Json { numbers: true, .. });
+            let (line, fault) = match (reader.evidence.side, &reader.evidence.doubt) {
                 (Some(Side::Second), _) if has_json_numbers => {
-                    let line = cells.evidence.witness.as_ref().map_or(field.line, |(line, _)| *line);
+                    let line = reader.evidence.witness.as_ref().map_or(field.line, |(line, _)| *line);
                     (line, "a decimal comma cannot be mixed with JSON numbers, which have a point".to_owned())
                 }
-                (None, Some((line, text))) if !cells.is_numeric() => (
+                (None, Some((line, text))) if !reader.is_numeric() => (
                     *line,
                     format!(
                         "{text:?} could have the day or the month first; pass --date-order dmy or --date-order mdy"
@@ -222,7 +221,7 @@ impl<'a> Pass<'a> {
                 ),
                 _ => continue,
             };
-            self.faults.add_cell(line, &cells.column.name, fault);
+            self.faults.add_cell(line, &reader.column.name, fault);
         }
     }
 }

@@ -11,8 +11,8 @@ use foldhash::{HashMap, HashSet};
 use wasmgrid_record::{Batch, Values};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::load::faults::Faults;
-use crate::load::spool::{Scratch, Spool};
+use crate::faults::Faults;
+use crate::spool::{Scratch, Spool};
 
 const BUCKETS: usize = 256;
 /// A bucket spills when it has this many hashes, so all of them hold 16 MiB.

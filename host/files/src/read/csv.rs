@@ -1,21 +1,21 @@
 //! Reads CSV, TSV and their kin.
 
+use wasmgrid_model::count;
 use wasmgrid_model::limits::COLUMNS_MAX;
 use wasmgrid_record::ValueRef;
 
-use super::Options;
-use super::record::{Cell, Record, Records};
+use super::split::{SplitCell, SplitRow, Splitter};
 use super::text::Text;
-use crate::load::chunk::{CHUNK_BYTES, CHUNK_CELLS, Chunk, Field, Kind, loose};
-use crate::output::count;
-use crate::output::csv::{is_formula, needs_quotes};
+use crate::Options;
+use crate::chunk::{CHUNK_BYTES, CHUNK_CELLS, Chunk, Field, Kind, loose};
+use crate::write::csv::{is_formula, needs_quotes};
 
 /// How many lines may stand above the header.
 const TITLE_LINES_MAX: usize = 100;
 
 /// The rows below the header.
 pub struct Csv {
-    records: Records,
+    splitter: Splitter,
     fields: Vec<Field>,
     delimiter: u8,
     null: Option<String>,
@@ -30,14 +30,14 @@ impl Csv {
         let (offset, header) = find_header(text.rest(), key);
         let padded = has_padding(header);
         let delimiter = match options.delimiter {
-            Some(delimiter) => delimiter,
+            Some(delimiter) => delimiter.0,
             None if header.contains(DELIMITERS) => sniff(header).map_err(|cause| (text.line, cause))?,
             None => b',',
         };
         text.consume(offset);
-        let mut records = Records::new(text, delimiter);
-        records.padded = padded;
-        let header = records.next()?.ok_or((1, "the file is empty; it needs a header line at least".to_owned()))?;
+        let mut splitter = Splitter::new(text, delimiter);
+        splitter.padded = padded;
+        let header = splitter.next()?.ok_or((1, "the file is empty; it needs a header line at least".to_owned()))?;
         if header.badly_quoted.is_some() {
             return Err((header.line, "a name in the header goes on after its closing quote".into()));
         }
@@ -45,40 +45,38 @@ impl Csv {
             return Err((header.line, format!("the header has more than {COLUMNS_MAX} columns")));
         }
         let field =
-            |cell: Cell<'_>| Field { name: unguard(cell.text).trim().into(), line: header.line, kind: Kind::Csv };
+            |cell: SplitCell<'_>| Field { name: unguard(cell.text).trim().into(), line: header.line, kind: Kind::Csv };
         let fields = header.cells().map(field).collect();
         let eager_quotes = header.cells().any(|cell| cell.quoted && !needs_quotes(cell.text));
-        Ok(Self { records, fields, delimiter, null: options.null.clone(), eager_quotes, done: false })
+        Ok(Self { splitter, fields, delimiter, null: options.null.clone(), eager_quotes, done: false })
     }
 
     fn fill(&mut self, chunk: &mut Chunk) -> Result<(), (u64, String)> {
         let mut bytes = 0;
         for _ in 0..CHUNK_CELLS / self.fields.len() {
-            let Some(record) = self.records.next()? else {
+            let Some(row) = self.splitter.next()? else {
                 self.done = true;
                 break;
             };
             // Where every cell has quotes, they cannot set empty text apart from null.
-            let quotes_count = !(self.eager_quotes && record.cells().all(|cell| cell.quoted));
-            let is_bare = |cell: Cell<'_>| !(cell.quoted && quotes_count);
-            if record.cells().all(|cell| is_bare(cell) && cell.text.trim_start().is_empty()) {
+            let quotes_count = !(self.eager_quotes && row.cells().all(|cell| cell.quoted));
+            let is_bare = |cell: SplitCell<'_>| !(cell.quoted && quotes_count);
+            if row.cells().all(|cell| is_bare(cell) && cell.text.trim_start().is_empty()) {
                 continue;
             }
-            if record.len() != self.fields.len() || record.badly_quoted.is_some() {
-                chunk.faults.add(record.line, malformed(&record, &self.fields, self.delimiter));
+            if row.len() != self.fields.len() || row.badly_quoted.is_some() {
+                chunk.faults.add(row.line, malformed(&row, &self.fields, self.delimiter));
                 continue;
             }
-            for (cell, column) in record.cells().zip(&mut chunk.rows.batch.columns) {
+            for (cell, column) in row.cells().zip(&mut chunk.rows.batch.columns) {
                 if (cell.text.is_empty() || self.null.as_deref() == Some(cell.text)) && is_bare(cell) {
                     column.push_null();
                 } else {
-                    column
-                        .push(ValueRef::Text(unguard(cell.text)))
-                        .map_err(|error| (record.line, error.to_string()))?;
+                    column.push(ValueRef::Text(unguard(cell.text))).map_err(|error| (row.line, error.to_string()))?;
                 }
             }
-            chunk.rows.lines.push(record.line);
-            bytes += record.bytes();
+            chunk.rows.lines.push(row.line);
+            bytes += row.bytes();
             if bytes >= CHUNK_BYTES {
                 break;
             }
@@ -141,16 +139,16 @@ fn unguard(text: &str) -> &str {
 }
 
 #[cold]
-fn malformed(record: &Record<'_>, fields: &[Field], delimiter: u8) -> String {
-    let shown = |at: usize| record.cells().nth(at).map(|cell| ValueRef::Text(cell.text).quoted()).unwrap_or_default();
+fn malformed(row: &SplitRow<'_>, fields: &[Field], delimiter: u8) -> String {
+    let shown = |at: usize| row.cells().nth(at).map(|cell| ValueRef::Text(cell.text).quoted()).unwrap_or_default();
     let name = |at: usize| fields.get(at).map_or_else(|| (at + 1).to_string(), |field| format!("`{}`", field.name));
-    if let Some(at) = record.badly_quoted {
+    if let Some(at) = row.badly_quoted {
         return format!("a quote in column {} is not closed, or not doubled; the cell reads {}", name(at), shown(at));
     }
-    let (cells, wanted, delimiter) = (count(record.len(), "cell"), fields.len(), char::from(delimiter));
-    if record.len() < wanted {
-        let last = shown(record.len() - 1);
-        return format!("{cells} where the header has {wanted}: the row ends at {last}, before {}", name(record.len()));
+    let (cells, wanted, delimiter) = (count(row.len(), "cell"), fields.len(), char::from(delimiter));
+    if row.len() < wanted {
+        let last = shown(row.len() - 1);
+        return format!("{cells} where the header has {wanted}: the row ends at {last}, before {}", name(row.len()));
     }
     format!(
         "{cells} where the header has {wanted}: {} is extra; put quotes around a cell with {delimiter:?}",

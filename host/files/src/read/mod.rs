@@ -2,7 +2,7 @@
 
 mod csv;
 pub mod json;
-mod record;
+mod split;
 mod text;
 
 use std::fs::File;
@@ -12,26 +12,27 @@ use std::path::Path;
 use std::sync::mpsc;
 
 use anyhow::{Context, Result, bail};
-use encoding_rs::Encoding;
 use flate2::bufread::MultiGzDecoder;
-use indicatif::ProgressBar;
-use wasmgrid_model::ColumnDef;
+use futures::{Stream, TryStreamExt};
+use wasmgrid_model::{ColumnDef, Error};
+use wasmgrid_record::Batch;
 
 use self::csv::Csv;
 use self::json::Json;
 use self::text::Text;
-use super::Options;
-use super::chunk::{Chunk, Field, Kind};
-use super::spool::{Spool, no_room};
-use crate::output::progress;
-use crate::parquet;
+use crate::chunk::{Chunk, Field, Kind, Lines, Rows};
+use crate::progress::{Meter, Metered};
+use crate::spool::{Spool, no_room};
+use crate::{Options, Progress, Stage, parquet, plain};
 
 const READ_BYTES: usize = 128 << 10;
 
-/// Rows to load.
+/// Rows to load: CSV, TSV, JSON Lines or a JSON array, with or without gzip; Parquet; or batches.
 pub struct Input {
     /// What messages call it.
-    pub name: String,
+    pub(crate) name: String,
+    /// Hears of each reading.
+    pub(crate) progress: Progress,
     source: Source,
 }
 
@@ -44,19 +45,43 @@ enum Source {
 type Chunks<'a> = Box<dyn Iterator<Item = Result<Chunk>> + Send + 'a>;
 
 impl Input {
-    /// Opens a file, or standard input for `-`. What cannot be read twice is copied to a temporary file.
-    pub fn open(path: &Path) -> Result<Self> {
-        let (name, file) = if path == Path::new("-") {
-            ("standard input".to_owned(), copy(io::stdin().lock())?)
-        } else {
-            let name = path.display().to_string();
-            let file = File::open(path).with_context(|| format!("cannot open {name}"))?;
-            match file.metadata()?.file_type() {
-                kind if kind.is_dir() => bail!("{name} is a folder; name one file in it"),
-                kind if kind.is_file() => (name, file),
-                _ => (name, copy(file)?),
+    /// Opens a file, whose format is known by its first bytes and its name. A pipe is copied to a temporary file.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let name = path.display().to_string();
+        let opened = File::open(path).and_then(|file| Ok((file.metadata()?.file_type(), file)));
+        match opened.map_err(|error| Error::refused(format!("cannot open {name}: {error}")))? {
+            (kind, _) if kind.is_dir() => Err(Error::refused(format!("{name} is a folder; name one file in it"))),
+            (kind, file) if kind.is_file() => Self::of_file(name, file).map_err(plain),
+            (_, pipe) => Self::from_reader(&name, pipe),
+        }
+    }
+
+    /// Copies all of `reader` to a temporary file, and takes it for a file with this name.
+    pub fn from_reader(name: &str, reader: impl Read) -> Result<Self, Error> {
+        copy(reader).and_then(|file| Self::of_file(name.to_owned(), file)).map_err(plain)
+    }
+
+    /// Takes all of `batches`, which have these columns. Messages call them `name`.
+    pub async fn from_batches(
+        name: &str,
+        columns: Vec<ColumnDef>,
+        batches: impl Stream<Item = Result<Batch, Error>>,
+        progress: Progress,
+    ) -> Result<Self, Error> {
+        let (mut batches, mut spool) = (std::pin::pin!(batches), Spool::default());
+        let mut meter = progress.start(Stage::Receiving, None);
+        while let Some(batch) = batches.try_next().await? {
+            batch.check()?;
+            if !batch.columns.iter().map(|cells| cells.ty()).eq(columns.iter().map(|column| column.ty)) {
+                return Err(Error::refused(format!("a batch of {name} has other types than its columns")));
             }
-        };
+            meter.add(batch.bytes());
+            spool.push(Rows { lines: Lines::run(spool.rows + 1, batch.len()), batch }).map_err(plain)?;
+        }
+        Ok(Self { name: name.to_owned(), progress: Progress::default(), source: Source::Rows(columns, spool) })
+    }
+
+    fn of_file(name: String, file: File) -> Result<Self> {
         let mut magic = [0; 4];
         file.read_at(&mut magic, 0).with_context(|| format!("cannot read {name}"))?;
         let lower = name.to_ascii_lowercase();
@@ -72,32 +97,27 @@ impl Input {
             b"PAR1" if json.is_none() => Source::Parquet(file),
             _ => Source::Text { file, gzip: magic.starts_with(b"\x1f\x8b"), json },
         };
-        Ok(Self { name, source })
-    }
-
-    /// The rows that a query gave.
-    pub fn of_query(columns: Vec<ColumnDef>, rows: Spool) -> Self {
-        Self { name: "the query's result".into(), source: Source::Rows(columns, rows) }
+        Ok(Self { name, progress: Progress::default(), source })
     }
 
     /// What its rows are counted in.
-    pub fn unit(&self) -> &'static str {
+    pub(crate) fn unit(&self) -> &'static str {
         if matches!(self.source, Source::Text { .. }) { "line" } else { "row" }
     }
 
     /// Hands each chunk to `visit`, until that returns false. Another thread reads ahead.
-    pub fn read(
+    pub(crate) fn read(
         &self,
         key: &[String],
         options: &Options,
-        label: &'static str,
+        stage: Stage,
         mut visit: impl FnMut(Chunk) -> Result<bool>,
     ) -> Result<()> {
         let (sender, receiver) = mpsc::sync_channel(2);
         std::thread::scope(|scope| {
             let reader = scope.spawn(move || {
-                let bar = progress(Some(self.bytes()?), label);
-                for chunk in self.chunks(key, options, &bar)? {
+                let meter = self.progress.start(stage, Some(self.bytes()?));
+                for chunk in self.chunks(key, options, meter)? {
                     if sender.send(chunk?).is_err() {
                         break;
                     }
@@ -122,32 +142,31 @@ impl Input {
         }
     }
 
-    fn chunks(&self, key: &[String], options: &Options, bar: &ProgressBar) -> Result<Chunks<'_>> {
-        let bar = bar.clone();
+    fn chunks(&self, key: &[String], options: &Options, mut meter: Meter) -> Result<Chunks<'_>> {
         match &self.source {
             Source::Text { file, gzip, json } => {
                 let mut file = file.try_clone()?;
                 file.rewind()?;
                 let mut bytes: Box<dyn BufRead + Send> =
-                    Box::new(BufReader::with_capacity(READ_BYTES, bar.wrap_read(file)));
+                    Box::new(BufReader::with_capacity(READ_BYTES, Metered(file, meter)));
                 if *gzip {
                     bytes = Box::new(BufReader::with_capacity(READ_BYTES, MultiGzDecoder::new(bytes)));
                 }
-                let text = Text::new(bytes, options.encoding.unwrap_or(encoding_rs::UTF_8));
+                let text = Text::new(bytes, options.encoding.map_or(encoding_rs::UTF_8, |encoding| encoding.0));
                 Ok(text_chunks(text, *json, key, options).unwrap_or_else(|(line, cause)| {
                     let mut chunk = Chunk::default();
                     chunk.faults.add(line, cause);
                     Box::new([Ok(chunk)].into_iter())
                 }))
             }
-            Source::Parquet(file) => Ok(Box::new(parquet::read(file.try_clone()?, bar)?)),
+            Source::Parquet(file) => Ok(Box::new(parquet::read(file.try_clone()?, meter)?)),
             Source::Rows(columns, spool) => {
                 let field =
                     |column: &ColumnDef| Field { name: column.name.clone(), line: 1, kind: Kind::Typed(column.ty) };
                 let empty = move || Chunk::new(columns.iter().map(field).collect(), true);
                 let chunks = spool.iter().map(move |rows| {
                     let rows = rows?.into_owned();
-                    bar.inc(rows.batch.bytes() as u64);
+                    meter.add(rows.batch.bytes());
                     Ok(Chunk { rows, ..empty() })
                 });
                 Ok(Box::new([Ok(empty())].into_iter().chain(chunks)))
@@ -180,19 +199,4 @@ fn copy(mut from: impl Read) -> Result<File> {
     let mut file = tempfile::tempfile().with_context(no_room)?;
     io::copy(&mut from, &mut file).with_context(no_room)?;
     Ok(file)
-}
-
-/// Reads the value of `--encoding`.
-pub fn parse_encoding(label: &str) -> Result<&'static Encoding, String> {
-    Encoding::for_label_no_replacement(label.as_bytes())
-        .ok_or_else(|| "use a name such as utf-8, utf-16le, windows-1252, iso-8859-2, shift_jis or gbk".into())
-}
-
-/// Reads the value of `--delimiter`.
-pub fn parse_delimiter(text: &str) -> Result<u8, String> {
-    match text.as_bytes() {
-        b"tab" | b"\\t" => Ok(b'\t'),
-        &[byte] if !b"\"\r\n".contains(&byte) => Ok(byte),
-        _ => Err("use `tab`, or one ASCII character that is not a quote or a line break".into()),
-    }
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use rkyv::rancor;
 use rkyv::util::AlignedVec;
 
-use super::chunk::Rows;
+use crate::chunk::Rows;
 
 /// Rows past this many bytes go to a temporary file.
 const MEMORY_BYTES_MAX: usize = 8 << 20;

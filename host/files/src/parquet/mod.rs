@@ -9,7 +9,6 @@ use arrow_array::types::{Int64Type, TimestampMicrosecondType, TimestampNanosecon
 use arrow_array::{Array, ArrayRef};
 use arrow_cast::{CastOptions, cast_with_options};
 use arrow_schema::{DataType, Schema, SchemaRef, TimeUnit};
-use indicatif::ProgressBar;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::arrow::{ArrowWriter, ProjectionMask};
 use parquet::basic::{Compression, Type as Physical};
@@ -20,8 +19,9 @@ use wasmgrid_model::limits::COLUMNS_MAX;
 use wasmgrid_record::{Batch, Column, Type};
 use wasmgrid_store::arrow;
 
-use crate::load::chunk::{CHUNK_BYTES, CHUNK_CELLS, Chunk, Field, Kind, Lines, nulls};
-use crate::load::faults::Faults;
+use crate::chunk::{CHUNK_BYTES, CHUNK_CELLS, Chunk, Field, Kind, Lines, nulls};
+use crate::faults::Faults;
+use crate::progress::Meter;
 
 /// The writer holds a row group in memory until it has this size.
 const ROW_GROUP_BYTES_MAX: usize = 64 << 20;
@@ -53,8 +53,8 @@ impl Writer {
     }
 }
 
-/// The rows of a file. `bar` moves up to its length.
-pub fn read(file: File, bar: ProgressBar) -> Result<impl Iterator<Item = Result<Chunk>> + Send> {
+/// The rows of a file.
+pub fn read(file: File, mut meter: Meter) -> Result<impl Iterator<Item = Result<Chunk>> + Send> {
     // The file's own types, and not those that its writer had in memory, of which there are many more.
     let stored = ArrowReaderMetadata::load(&file, ArrowReaderOptions::new().with_skip_arrow_metadata(true));
     let stored = stored.context("it is truncated, or not a sound Parquet file")?;
@@ -96,7 +96,7 @@ pub fn read(file: File, bar: ProgressBar) -> Result<impl Iterator<Item = Result<
             }
         }
         next_row += batch.num_rows() as u64;
-        bar.set_position((bar.length().unwrap_or(0) as f64 * next_row as f64 / total_rows as f64) as u64);
+        meter.add_share(batch.num_rows() as f64 / total_rows as f64);
         Ok(chunk)
     });
     Ok([Ok(first)].into_iter().chain(chunks))

@@ -6,18 +6,14 @@ mod parquet;
 mod random;
 mod refusals;
 mod spellings;
+mod values;
 
-use clap::Parser;
-use wasmgrid_model::ClusterMap;
+use wasmgrid_model::{CacheSpec, ClusterMap, ColumnDef};
 use wasmgrid_record::Batch;
 
-use super::*;
-
-#[derive(Parser)]
-struct Line {
-    #[command(flatten)]
-    args: Args,
-}
+use crate::chunk::nulls;
+use crate::load::prepare::{Prepared, prepare};
+use crate::*;
 
 /// The columns and rows of a file that was accepted.
 #[derive(Debug)]
@@ -39,15 +35,14 @@ fn load(name: &str, content: impl AsRef<[u8]>, columns: &str, flags: &str) -> Re
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join(name);
     std::fs::write(&path, content).unwrap();
-    let Line { args } = Line::parse_from(["load", "cache", "file"].into_iter().chain(flags.split_whitespace()));
-    let mut spec = args.settings.spec("cache").unwrap();
+    let (mut spec, options) = settings(flags);
     spec.columns.extend(ColumnDef::parse_list(columns).unwrap());
     if spec.key.is_empty() {
         spec.key = vec![spec.columns.first().map_or("id", |column| &column.name).to_owned()];
     }
     let new_in = columns.is_empty().then(ClusterMap::default);
-    let prepared = Input::open(&path).and_then(|input| prepare(&input, spec, new_in.as_ref(), &args.options));
-    let Prepared { spec, checked, .. } = prepared.map_err(|error| format!("{error:#}"))?;
+    let prepared = Input::open(&path).and_then(|input| prepare(&input, spec, new_in.as_ref(), &options).map_err(plain));
+    let Prepared { spec, checked, .. } = prepared.map_err(|error| error.to_string())?;
 
     let mut rows = Batch::new(spec.columns.iter().map(|column| column.ty));
     for part in checked.rows.iter() {
@@ -59,6 +54,27 @@ fn load(name: &str, content: impl AsRef<[u8]>, columns: &str, flags: &str) -> Re
         }
     }
     Ok(Loaded { columns: spec.columns, rows })
+}
+
+/// What these flags of `wasmgrid load` ask for.
+fn settings(flags: &str) -> (CacheSpec, Options) {
+    let (mut spec, mut options) = (CacheSpec { name: "cache".into(), ..CacheSpec::default() }, Options::default());
+    for flag in flags.split("--").skip(1) {
+        match flag.trim().split_once(' ').unwrap_or((flag, "")) {
+            ("key", names) => spec.key = names.split(',').map(String::from).collect(),
+            ("affinity", name) => spec.affinity = Some(name.into()),
+            ("index", name) => spec.indexes.push(name.into()),
+            ("encoding", name) => options.encoding = Some(name.parse().unwrap()),
+            ("delimiter", mark) => options.delimiter = Some(mark.parse().unwrap()),
+            ("decimal-separator", "point") => options.decimal_separator = Some(DecimalSeparator::Point),
+            ("decimal-separator", "comma") => options.decimal_separator = Some(DecimalSeparator::Comma),
+            ("date-order", "mdy") => options.date_order = Some(DateOrder::MonthFirst),
+            ("null", text) => options.null = Some(text.into()),
+            ("skip-unknown", "") => options.skip_unknown = true,
+            _ => panic!("no test has needed --{flag} before"),
+        }
+    }
+    (spec, options)
 }
 
 #[track_caller]

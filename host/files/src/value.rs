@@ -1,24 +1,65 @@
-//! Turns one column of an input into the type of the cache's column.
+//! The one parser of values: for a file's columns, and for a single value that was typed.
 
 use std::fmt::Write;
 
-use wasmgrid_model::ColumnDef;
-use wasmgrid_record::{Column, Date, Decimal, Type, Value, ValueRef};
+use wasmgrid_model::{ColumnDef, Error, Schema};
+use wasmgrid_record::{Batch, Column, Date, Decimal, Type, Value, ValueRef};
 
-use crate::load::Options;
-use crate::load::chunk::{Field, Kind, Lines};
-use crate::load::faults::Faults;
-use crate::load::spelling::moment::{Moment, iso_date};
-use crate::load::spelling::number::{self, Number};
-use crate::load::spelling::{Evidence, Misread, Side, boolean};
+use crate::Options;
+use crate::chunk::{Field, Kind, Lines};
+use crate::faults::Faults;
+use crate::read::json::{Members, Str, cell_text};
+use crate::spelling::moment::{Moment, iso_date};
+use crate::spelling::number::{self, Number};
+use crate::spelling::{Evidence, Misread, Side, boolean};
 
-/// Reads the cells of one column.
-pub struct Cells {
-    pub column: ColumnDef,
-    pub evidence: Evidence,
+/// Reads a value as a load reads a column that has only this cell. So one that reads two ways, as `03/04/2024` and
+/// `1,234` do, is refused, and blank text is null unless the type is `text`.
+pub fn parse_value(ty: Type, text: &str) -> Result<Value, Error> {
+    let mut reader = ColumnReader { column: ColumnDef::new("", ty), evidence: Evidence::default(), is_csv: false };
+    let mut out = Column::new(ty);
+    reader.push_text(&mut out, text, || 0).map_err(Error::refused)?;
+    let advice = match reader.evidence.doubt {
+        Some(_) if !reader.is_numeric() => "could have the day or the month first; write it as in 2024-03-25",
+        Some(_) if text.contains(',') => "could be a fraction or thousands; write it as in 1234.5",
+        _ => return Ok(out.get(0).to_value()),
+    };
+    Err(Error::refused(format!("{} {advice}", ValueRef::Text(text).quoted())))
 }
 
-impl Cells {
+/// One row, as a JSON object whose values are still to be read.
+pub struct JsonRow<'a>(Members<'a>);
+
+impl<'a> JsonRow<'a> {
+    /// Refuses text that is not one object.
+    pub fn new(text: &'a str) -> Result<Self, Error> {
+        let refuse = |error| Error::refused(format!("the row is not a JSON object such as '{{\"id\": 1}}': {error}"));
+        serde_json::from_str(text).map(Self).map_err(refuse)
+    }
+
+    /// The positions in `schema` of the columns that it names, and a batch with its values, each read by [`parse_value`].
+    pub fn read(&self, schema: &Schema) -> Result<(Vec<u16>, Batch), Error> {
+        let Members(members) = &self.0;
+        let columns = members.iter().map(|(Str(name), _)| schema.position(name)).collect::<Result<Vec<_>, _>>()?;
+        let mut row = schema.batch(&columns)?;
+        for ((Str(name), value), cells) in members.iter().zip(&mut row.columns) {
+            let text = cell_text(value).map_err(Error::refused);
+            let value = text.and_then(|text| text.map_or(Ok(Value::Null), |text| parse_value(cells.ty(), &text)));
+            let pushed = value.and_then(|value| Ok(cells.push(value.as_ref())?));
+            pushed.map_err(|error| error.context(format_args!("column `{name}`")))?;
+        }
+        Ok((columns, row))
+    }
+}
+
+/// Reads the cells of one column.
+pub(crate) struct ColumnReader {
+    pub column: ColumnDef,
+    pub evidence: Evidence,
+    is_csv: bool,
+}
+
+impl ColumnReader {
     /// Reads `field` as `column`, on the side that an earlier pass found, or that the flags give.
     pub fn new(column: ColumnDef, field: &Field, earlier: Option<&Self>, options: &Options) -> Self {
         let side = match (&field.kind, column.ty) {
@@ -26,8 +67,8 @@ impl Cells {
             (_, Type::Date | Type::Timestamp) => options.date_side(),
             _ => options.number_side(),
         };
-        let evidence = earlier.map_or(Evidence { side, ..Evidence::default() }, |cells| cells.evidence.clone());
-        Self { column, evidence: Evidence { doubt: None, ..evidence } }
+        let evidence = earlier.map_or(Evidence { side, ..Evidence::default() }, |earlier| earlier.evidence.clone());
+        Self { column, evidence: Evidence { doubt: None, ..evidence }, is_csv: field.kind == Kind::Csv }
     }
 
     /// The cells in the column's type. One that has a fault becomes null.
@@ -68,13 +109,20 @@ impl Cells {
         let value = match self.read_plain(text) {
             Some(value) => value,
             None if text.trim().is_empty() => return self.push_null(out),
-            None if self.column.ty == Type::Bytes => {
-                let bytes = Value::parse(Type::Bytes, text.trim());
-                return bytes.and_then(|bytes| out.push(bytes.as_ref())).map_err(|error| error.to_string());
-            }
-            None => self.read_spelled(text.trim(), line).map_err(|misread| self.explain(text, misread))?,
+            None => match self.read_spelled(text.trim(), line) {
+                Ok(value) => value,
+                Err(misread) => return self.push_rare(out, text, misread),
+            },
         };
         out.push(value).map_err(|error| error.to_string())
+    }
+
+    /// Bytes, and whatever else only [`Value::parse`] reads, such as a decimal with fifty zeros at its end.
+    fn push_rare(&self, out: &mut Column, text: &str, misread: Misread) -> Result<(), String> {
+        match Value::parse(self.column.ty, text.trim()) {
+            Ok(value) if misread == Misread::Unreadable => out.push(value.as_ref()).map_err(|error| error.to_string()),
+            _ => Err(self.explain(text, misread)),
+        }
     }
 
     fn push_null(&self, out: &mut Column) -> Result<(), String> {
@@ -117,7 +165,8 @@ impl Cells {
             }
             Type::Date => evidence.read(text, line, Moment::read)?.date().map(ValueRef::Date),
             Type::Timestamp => Some(ValueRef::Timestamp(evidence.read(text, line, Moment::read)?.timestamp)),
-            _ => boolean(text).map(ValueRef::Bool),
+            Type::Bool => boolean(text).map(ValueRef::Bool),
+            Type::Text | Type::Bytes => None,
         };
         value.ok_or(Misread::Unreadable)
     }
@@ -141,12 +190,13 @@ impl Cells {
             Type::Timestamp => {
                 "a time with a four-digit year, to the microsecond at most, such as 2024-03-25T09:30:00Z"
             }
+            Type::Bytes => "bytes in hexadecimal, such as 0x00ff",
             _ => "true or false",
         };
         let means_null =
             ["null", "na", "n/a", "#n/a", "nan", "none", "\\n", "-"].contains(&&*text.to_ascii_lowercase());
         let hint =
-            if means_null { format!("; if it means null in a CSV file, pass --null '{text}'") } else { String::new() };
+            if means_null && self.is_csv { format!("; if it means null, pass --null '{text}'") } else { String::new() };
         format!("{shown} is not {wanted}{hint}")
     }
 }

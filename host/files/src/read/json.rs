@@ -11,7 +11,7 @@ use wasmgrid_model::limits::COLUMNS_MAX;
 use wasmgrid_record::{Column, Type, ValueRef};
 
 use super::text::Text;
-use crate::load::chunk::{CHUNK_BYTES, CHUNK_CELLS, Chunk, Field, Kind, nulls};
+use crate::chunk::{CHUNK_BYTES, CHUNK_CELLS, Chunk, Field, Kind, nulls};
 
 /// How much of the text before a syntax error its message shows.
 const NEAR_BYTES: usize = 20;

@@ -2,7 +2,7 @@
 
 use wasmgrid_record::{Batch, Column, Type};
 
-use super::faults::Faults;
+use crate::faults::Faults;
 
 /// A chunk ends at this many cells, or once it holds [`CHUNK_BYTES`] of text.
 pub const CHUNK_CELLS: usize = 48 << 10;

@@ -1,11 +1,11 @@
-//! Splits delimited text into records, and notes what csv-core lets pass: which cells were quoted, and how well.
+//! Splits delimited text into rows, and notes what csv-core lets pass: which cells were quoted, and how well.
 
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 
 use super::text::{Text, line_breaks};
 
-/// Reads one record at a time.
-pub struct Records {
+/// Reads one row at a time.
+pub struct Splitter {
     pub text: Text,
     reader: Reader,
     /// Whether spaces after a delimiter are layout, and no part of the cell.
@@ -18,8 +18,8 @@ pub struct Records {
     badly_quoted: Option<usize>,
 }
 
-/// The record that was read last.
-pub struct Record<'a> {
+/// The row that was read last.
+pub struct SplitRow<'a> {
     data: &'a str,
     ends: &'a [(usize, bool)],
     /// The line on which it starts.
@@ -28,31 +28,31 @@ pub struct Record<'a> {
     pub badly_quoted: Option<usize>,
 }
 
-/// One cell of a record.
+/// One cell of a row.
 #[derive(Clone, Copy)]
-pub struct Cell<'a> {
+pub struct SplitCell<'a> {
     pub text: &'a str,
     pub quoted: bool,
 }
 
-/// No cache has this many columns, so a longer record is only ever counted as ragged.
+/// No cache has this many columns, so a longer row is only ever counted as ragged.
 const CELLS_MAX: usize = 1 << 16;
 
-impl Records {
+impl Splitter {
     pub fn new(text: Text, delimiter: u8) -> Self {
         let reader = ReaderBuilder::new().delimiter(delimiter).build();
-        let mut records =
+        let mut splitter =
             Self { text, reader, padded: false, data: Vec::new(), ends: Vec::new(), line: 0, badly_quoted: None };
-        records.restart();
-        records
+        splitter.restart();
+        splitter
     }
 
-    /// The next record, or a line and a cause if the rest of the text cannot be read.
+    /// The next row, or a line and a cause if the rest of the text cannot be read.
     #[inline]
-    pub fn next(&mut self) -> Result<Option<Record<'_>>, (u64, String)> {
+    pub fn next(&mut self) -> Result<Option<SplitRow<'_>>, (u64, String)> {
         while !self.split() {
             self.restart();
-            // The text still starts with the break that ended the last record.
+            // The text still starts with the break that ended the last row.
             if self.text.fill().map_err(|(line, cause)| (line.max(self.line), cause))? {
                 continue;
             }
@@ -67,7 +67,7 @@ impl Records {
         }
         let data = &self.data[..self.ends.last().map_or(0, |&(end, _)| end)];
         let data = str::from_utf8(data).expect("text stays text when ASCII bytes are taken out");
-        Ok(Some(Record { data, ends: &self.ends, line: self.line, badly_quoted: self.badly_quoted }))
+        Ok(Some(SplitRow { data, ends: &self.ends, line: self.line, badly_quoted: self.badly_quoted }))
     }
 
     fn restart(&mut self) {
@@ -76,13 +76,13 @@ impl Records {
         self.reader.read_field(b"\n", &mut [0]);
     }
 
-    /// Splits off a record, unless the window ends first.
+    /// Splits off a row, unless the window ends first.
     #[inline]
     fn split(&mut self) -> bool {
         let text = self.text.rest();
         let bytes = text.as_bytes();
         let mut at = bytes.iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count();
-        // The break that ended the last record is still here, so a CRLF is never counted in halves.
+        // The break that ended the last row is still here, so a CRLF is never counted in halves.
         let mut breaks = if at == 1 { 1 } else { line_breaks(text, at) };
         (self.line, self.badly_quoted) = (self.text.line + breaks, None);
         self.ends.clear();
@@ -96,7 +96,7 @@ impl Records {
             }
             let Some(&first) = bytes.get(at) else { return false };
             let (result, read, written) = self.reader.read_field(&bytes[at..], &mut self.data[end..]);
-            let ReadFieldResult::Field { record_end } = result else { return false };
+            let ReadFieldResult::Field { record_end: row_end } = result else { return false };
             let (start, quoted) = (end, first == b'"');
             end += written;
             if quoted {
@@ -110,7 +110,7 @@ impl Records {
                 self.ends.push((end, quoted));
             }
             at += read;
-            if record_end {
+            if row_end {
                 self.text.advance(at - 1, breaks);
                 return true;
             }
@@ -118,7 +118,7 @@ impl Records {
     }
 }
 
-impl<'a> Record<'a> {
+impl<'a> SplitRow<'a> {
     pub fn len(&self) -> usize {
         self.ends.len()
     }
@@ -128,11 +128,11 @@ impl<'a> Record<'a> {
     }
 
     #[inline]
-    pub fn cells(&self) -> impl Iterator<Item = Cell<'a>> + use<'a> {
+    pub fn cells(&self) -> impl Iterator<Item = SplitCell<'a>> + use<'a> {
         let (data, mut start) = (self.data, 0);
         self.ends
             .iter()
-            .map(move |&(end, quoted)| Cell { text: &data[std::mem::replace(&mut start, end)..end], quoted })
+            .map(move |&(end, quoted)| SplitCell { text: &data[std::mem::replace(&mut start, end)..end], quoted })
     }
 }
 
