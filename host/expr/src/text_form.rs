@@ -1,0 +1,175 @@
+//! Values of every type to and from the text that PostgreSQL reads and writes.
+
+use wasmgrid_model::{Error, Result};
+
+use crate::numeric::{self, Digits};
+use crate::time::{self, Interval};
+use crate::{Constant, Conversion, SqlType, brief, fail};
+
+/// A value as PostgreSQL prints it. Null gives `NULL`, as in an array.
+pub(crate) fn show(value: &Constant, ty: SqlType) -> String {
+    match value {
+        Constant::Null => "NULL".into(),
+        Constant::Bool(value) => if *value { "t" } else { "f" }.into(),
+        Constant::Int(value) => value.to_string(),
+        Constant::Numeric(digits) => numeric::show(*digits, ty.numeric().scale),
+        Constant::Float(bits) => show_float(f64::from_bits(*bits)),
+        Constant::Text(text) => text.to_string(),
+        Constant::Bytes(bytes) => format!("\\x{}", hex::encode(bytes)),
+        Constant::Date(days) => time::show_date(*days),
+        Constant::Micros(micros) if ty == SqlType::Time => time::show_time(micros.unsigned_abs()),
+        Constant::Micros(micros) => time::show_timestamp(*micros, ty == SqlType::TimestampTz),
+        Constant::Interval(months, days, micros) => time::show_interval(Interval::new(*months, *days, *micros)),
+        Constant::Array(items) => {
+            let items: Vec<String> = items.iter().map(|item| show_element(item, ty.element().unwrap_or(ty))).collect();
+            format!("{{{}}}", items.join(","))
+        }
+    }
+}
+
+fn show_element(item: &Constant, ty: SqlType) -> String {
+    let text = show(item, ty);
+    let is_special = |letter| is_space(letter) || "{},\"\\".contains(letter);
+    if !item.is_null() && (text.is_empty() || text.eq_ignore_ascii_case("null") || text.contains(is_special)) {
+        format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
+    } else {
+        text
+    }
+}
+
+fn show_float(value: f64) -> String {
+    if !value.is_finite() {
+        return if value.is_nan() { "NaN".into() } else { value.to_string().replace("inf", "Infinity") };
+    }
+    if value == 0.0 || (1e-4..1e15).contains(&value.abs()) {
+        return value.to_string();
+    }
+    // PostgreSQL passes over digits that lie exactly between two floats, though they would read back rightly.
+    let longer = (0..17).map(|places| format!("{value:.places$e}"));
+    let mut spellings = [format!("{value:e}")].into_iter().chain(longer);
+    let text = spellings.find(|text| text.parse() == Ok(value) && !is_midpoint(text)).unwrap_or_default();
+    let (digits, exponent) = text.split_once('e').unwrap_or_default();
+    format!("{digits}e{:+03}", exponent.parse::<i32>().unwrap_or_default())
+}
+
+/// Whether a number needs exactly one bit more than a float has.
+fn is_midpoint(text: &str) -> bool {
+    let odd_part = |number: Digits| {
+        let digits = number.at_scale(number.scale, false)?.unsigned_abs();
+        (digits >> digits.trailing_zeros()).checked_mul(5u128.checked_pow((-number.scale).try_into().ok()?)?)
+    };
+    Digits::parse(text).ok().and_then(odd_part).is_some_and(|odd| odd.ilog2() == f64::MANTISSA_DIGITS)
+}
+
+/// Reads text as a value of `ty`.
+pub(crate) fn read(text: &str, ty: SqlType, conversion: Conversion) -> Result<Constant> {
+    Ok(match ty {
+        SqlType::Unknown | SqlType::Text => Constant::Text(text.into()),
+        SqlType::Bool => Constant::Bool(read_bool(text).ok_or_else(|| invalid("boolean", text))?),
+        SqlType::Int => Constant::Int(trim(text).parse().map_err(|_| invalid("int of 64 bits", text))?),
+        SqlType::Numeric(ty) => Constant::Numeric(Digits::parse(text)?.to(ty, conversion)?),
+        SqlType::Float => Constant::float(read_float(text)?),
+        SqlType::Bytes => Constant::Bytes(read_bytes(text)?.into()),
+        SqlType::Date => Constant::Date(time::read_date(text)?),
+        SqlType::Time => Constant::Micros(time::read_time(text)?),
+        SqlType::Timestamp => Constant::Micros(time::read_timestamp(text, false)?),
+        SqlType::TimestampTz => Constant::Micros(time::read_timestamp(text, true)?),
+        SqlType::Interval => Constant::interval(time::read_interval(text, None)?),
+        SqlType::Array(element) => {
+            let items = split_array(text).ok_or_else(|| invalid("array of one dimension, such as '{1,2}'", text))?;
+            let item = |item: Option<String>| item.map_or(Ok(Constant::Null), |it| read(&it, element.ty(), conversion));
+            Constant::Array(items.into_iter().map(item).collect::<Result<_>>()?)
+        }
+    })
+}
+
+fn read_bool(text: &str) -> Option<bool> {
+    let text = trim(text).to_ascii_lowercase();
+    let names = [("true", true), ("yes", true), ("on", true), ("1", true)];
+    let names = names.into_iter().chain([("false", false), ("no", false), ("off", false), ("0", false)]);
+    let mut fitting = names.filter(|(name, _)| name.starts_with(&text));
+    fitting.next().filter(|_| fitting.next().is_none()).map(|(_, value)| value)
+}
+
+pub(crate) fn read_float(text: &str) -> Result<f64> {
+    let value: f64 = trim(text).parse().map_err(|_| invalid("float", text))?;
+    let has_digits =
+        text.split(['e', 'E']).next().is_some_and(|digits| digits.contains(|it| ('1'..='9').contains(&it)));
+    if has_digits && (value.is_infinite() || value == 0.0) {
+        return Err(fail(format!("'{}' is out of range for a float", brief(text))));
+    }
+    Ok(value)
+}
+
+fn read_bytes(text: &str) -> Result<Vec<u8>> {
+    text.strip_prefix("\\x").map_or_else(|| read_escaped(text), read_hex)
+}
+
+pub(crate) fn read_hex(text: &str) -> Result<Vec<u8>> {
+    let runs = text.split([' ', '\t', '\n', '\r']).map(hex::decode);
+    Ok(runs.collect::<Result<Vec<_>, _>>().map_err(|_| invalid("run of hexadecimal pairs", text))?.concat())
+}
+
+/// Bytes in which `\\` is a backslash, and `\ooo` is a byte in octal.
+pub(crate) fn read_escaped(text: &str) -> Result<Vec<u8>> {
+    let (mut bytes, mut rest) = (Vec::new(), text.as_bytes());
+    loop {
+        let (byte, after) = match rest {
+            [] => return Ok(bytes),
+            [b'\\', b'\\', after @ ..] => (b'\\', after),
+            [b'\\', high @ b'0'..=b'3', middle @ b'0'..=b'7', low @ b'0'..=b'7', after @ ..] => {
+                ((high - b'0') << 6 | (middle - b'0') << 3 | (low - b'0'), after)
+            }
+            [b'\\', ..] => return Err(invalid("bytea", text)),
+            [byte, after @ ..] => (*byte, after),
+        };
+        bytes.push(byte);
+        rest = after;
+    }
+}
+
+/// The elements of `{a,"b c",NULL}`.
+fn split_array(text: &str) -> Option<Vec<Option<String>>> {
+    let mut rest = trim(trim(text).strip_prefix('{')?.strip_suffix('}')?);
+    let mut items = Vec::new();
+    while !rest.is_empty() {
+        if !items.is_empty() {
+            rest = trim(rest.strip_prefix(',')?);
+        }
+        let (item, after) = match rest.strip_prefix('"') {
+            Some(quoted) => unquote(quoted).map(|(item, after)| (Some(item), after))?,
+            None => {
+                let (word, after) = rest.split_at(rest.find(',').unwrap_or(rest.len()));
+                let word = Some(trim(word)).filter(|word| !word.is_empty() && !word.contains(['{', '}', '"', '\\']))?;
+                ((!word.eq_ignore_ascii_case("null")).then(|| word.to_owned()), after)
+            }
+        };
+        items.push(item);
+        rest = trim(after);
+    }
+    Some(items)
+}
+
+/// The text up to a closing quote, and what follows that.
+fn unquote(text: &str) -> Option<(String, &str)> {
+    let (mut item, mut letters) = (String::new(), text.chars());
+    loop {
+        match letters.next()? {
+            '"' => return Some((item, letters.as_str())),
+            '\\' => item.push(letters.next()?),
+            letter => item.push(letter),
+        }
+    }
+}
+
+pub(crate) fn is_space(letter: char) -> bool {
+    letter.is_ascii_whitespace() || letter == '\x0b'
+}
+
+pub(crate) fn trim(text: &str) -> &str {
+    text.trim_matches(is_space)
+}
+
+pub(crate) fn invalid(what: &str, text: &str) -> Error {
+    fail(format!("'{}' is not a valid {what}", brief(text)))
+}

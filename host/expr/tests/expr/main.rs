@@ -1,0 +1,1 @@
+//! Scalar expressions, from their text to their values.
