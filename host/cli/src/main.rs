@@ -1,5 +1,6 @@
 //! The `wasmgrid` command.
 
+mod allocator;
 mod backup;
 mod cache;
 mod cluster;
@@ -29,9 +30,6 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::session::Session;
-
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// How long work on other threads has to tidy up at the end.
 const SHUTDOWN_TIME_MAX: Duration = Duration::from_millis(500);
@@ -102,7 +100,7 @@ fn main() -> ExitCode {
 fn run(command: Command, session: &Session) -> Result<()> {
     let runtime = match &command {
         Command::Node(args) => {
-            args.tune_allocator();
+            allocator::tune(args.max_memory());
             wasmgrid_node::runtime()?
         }
         // One thread starts sooner, and spares each request two hand-offs.

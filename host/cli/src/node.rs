@@ -2,13 +2,13 @@
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
 use tracing_subscriber::EnvFilter;
 use wasmgrid_node::{Node, NodeConfig};
 
+use crate::allocator::{self, ALLOCATOR};
 use crate::exit::Usage;
 use crate::session::Session;
 use crate::signal::stop_requested;
@@ -62,14 +62,8 @@ enum LogFormat {
 }
 
 impl Args {
-    /// The allocator keeps freed memory for a second, to use it again. Under overload that took a node with 256 MiB
-    /// to 1.45 times its budget; giving it back at once keeps it to 1.03. Call this before any thread starts.
-    pub fn tune_allocator(&self) {
-        const SMALL_BUDGET: ByteSize = ByteSize::gib(2);
-        if self.max_memory.unwrap_or_else(|| ByteSize(wasmgrid_node::default_max_memory())) <= SMALL_BUDGET {
-            // SAFETY: it writes a global setting, and no other thread exists yet to read it.
-            unsafe { libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_purge_delay, 0) };
-        }
+    pub fn max_memory(&self) -> u64 {
+        self.max_memory.map_or_else(wasmgrid_node::default_max_memory, |size| size.as_u64())
     }
 }
 
@@ -91,7 +85,8 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
         node = Node::start(config) => node?,
         () = &mut stop => return Ok(()),
     };
-    tokio::spawn(return_freed_memory());
+    node.watch_memory(ALLOCATOR)?;
+    tokio::spawn(allocator::keep_releasing());
     tokio::select! {
         error = node.failed() => {
             tracing::error!(%error, "the node has failed");
@@ -105,18 +100,6 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
         () = stop_requested()? => tracing::warn!("stopped without handing over"),
     }
     Ok(())
-}
-
-/// The allocator hands freed memory back only in the course of later work, so a node that fell quiet after a load would
-/// keep nearly twice what its rows take.
-async fn return_freed_memory() {
-    loop {
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        // SAFETY: it takes no pointer, and touches only memory that is free.
-        unsafe { libmimalloc_sys::mi_collect(false) };
-        // SAFETY: as above, and any thread may call it.
-        wasmgrid_cluster::background(|| unsafe { libmimalloc_sys::mi_arenas_purge() }).await;
-    }
 }
 
 fn start_log(filter: &str, format: LogFormat) -> Result<()> {

@@ -17,7 +17,9 @@ use crate::authority::NODE_NAME;
 use crate::{Credentials, Role};
 
 /// Names the layout of the messages, which rkyv cannot evolve.
-const PROTOCOL: &str = "wasmgrid/1";
+const PROTOCOL: &str = "wasmgrid/2";
+/// The system's resolver turns to its second name server after 5 s.
+const LOOKUP_TIME_MAX: Duration = Duration::from_secs(12);
 const CONNECT_TIME_MAX: Duration = Duration::from_secs(2);
 const IDLE_TIME_MAX_MS: u32 = 10_000;
 const KEEP_ALIVE: Duration = Duration::from_secs(3);
@@ -112,10 +114,20 @@ impl Endpoint {
         open.push(connection.clone());
     }
 
-    /// Tries all of a name's addresses at once, since nothing says when a UDP port is closed.
     pub(crate) async fn connect(&self, address: &str) -> Result<Connection> {
+        self.connect_after(address, tokio::net::lookup_host(address)).await
+    }
+
+    /// Tries all of a name's addresses at once, since nothing says when a UDP port is closed.
+    pub(crate) async fn connect_after(
+        &self,
+        address: &str,
+        lookup: impl Future<Output = io::Result<impl Iterator<Item = SocketAddr>>>,
+    ) -> Result<Connection> {
+        let silent = || io::Error::other(format!("no name server answered within {LOOKUP_TIME_MAX:?}"));
+        let resolved = tokio::time::timeout(LOOKUP_TIME_MAX, lookup).await.unwrap_or_else(|_| Err(silent()));
+        let resolved = resolved.map_err(|error| bad_address(address, &error))?;
         let attempt = async {
-            let resolved = tokio::net::lookup_host(address).await.map_err(|error| bad_address(address, &error))?;
             let mut attempts: tokio::task::JoinSet<_> =
                 resolved.filter_map(|to| self.quic.connect(to, NODE_NAME).ok()).collect();
             let mut failure = Error::transient(format!("cannot reach {address} from {}", self.local_address()));
@@ -165,7 +177,7 @@ fn bad_address(address: &str, error: &io::Error) -> Error {
     if error.kind() == io::ErrorKind::InvalidInput {
         return Error::refused(format!("{address:?} is not an address; write HOST:PORT, or [IPV6]:PORT"));
     }
-    Error::transient(format!("cannot resolve {address}: {error}"))
+    Error::transient(format!("cannot resolve {address}: {error}; check the name, and this machine's DNS"))
 }
 
 fn udp(address: SocketAddr) -> io::Result<Arc<dyn AsyncUdpSocket>> {

@@ -1,5 +1,6 @@
 //! The calling side of one connection.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
@@ -155,8 +156,9 @@ impl Inbox {
                 _ => waiters.remove(&call).into_iter().zip([answer]).for_each(|(waiter, answer)| waiter.tell(answer)),
             }
         };
-        let waiters = self.waiters.lock().take();
-        for waiter in waiters.into_iter().flat_map(HashMap::into_values) {
+        // In the order of the requests, so that a simulation repeats.
+        let waiters: BTreeMap<_, _> = self.waiters.lock().take().into_iter().flatten().collect();
+        for waiter in waiters.into_values() {
             waiter.tell(Answer::last(Err(error.clone())));
         }
     }

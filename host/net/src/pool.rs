@@ -72,6 +72,11 @@ impl Pool {
         self.0.local.get_or_init(|| (node, Arc::downgrade(handler)));
     }
 
+    /// Connects ahead of a request, so that a time limit on the answer does not cut a slow name lookup short.
+    pub async fn connect(&self, target: Target<'_>) -> Result<()> {
+        self.link(target).await.map(drop)
+    }
+
     /// Sends a request that has one answer.
     pub async fn call(&self, target: Target<'_>, request: impl Into<Request>) -> Result<Response> {
         self.send(target, request.into(), None).await?.next().await?.ok_or_else(unexpected)
@@ -108,12 +113,15 @@ impl Pool {
             handler.handle(request, reply);
             return Ok(call);
         }
+        self.link(target).await?.send(target, &request, lane).await
+    }
+
+    async fn link(&self, target: Target<'_>) -> Result<Arc<Link>> {
         let slot = self.slot(target);
-        let link = match slot.get() {
+        match slot.get() {
             Some(link) => link.clone(),
             None => slot.wait().await.clone(),
-        };
-        link?.send(target, &request, lane).await
+        }
     }
 
     fn slot(&self, target: Target<'_>) -> Arc<SetOnce<Result<Arc<Link>>>> {

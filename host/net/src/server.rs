@@ -1,5 +1,6 @@
 //! The answering side: accepts connections, reads requests and hands them on.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -156,7 +157,8 @@ impl Server {
         match outcome {
             Ok((request, memory)) => {
                 let reply = Reply::remote(role, lane, header.call, &request, memory);
-                self.handler.handle(request, reply);
+                // A panic drops the reply, which fails this request. The others on the stream go on.
+                let _ = catch_unwind(AssertUnwindSafe(|| self.handler.handle(request, reply)));
             }
             Err(error) => drop(lane.push(Kind::Failed, header.call, &error)),
         }

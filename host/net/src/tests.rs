@@ -22,6 +22,7 @@ impl Handler for Echo {
             Request::Data(DataRequest::Get { keys, .. }) => {
                 reply.finish(Ok(DataResponse::Found { found: vec![], rows: keys }))
             }
+            Request::Admin(request) if matches!(*request, AdminRequest::Init) => panic!("on purpose"),
             _ => drop(self.0.send(reply)),
         }
     }
@@ -229,4 +230,29 @@ async fn bad_addresses_are_named() {
     assert!(fixture.pool().call(Target::seed(&address), get(1)).await.unwrap_err().message().contains(&address));
     let by_name = fixture.address.replace("127.0.0.1", "localhost");
     fixture.pool().call(Target::seed(&by_name), get(1)).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_panic_fails_its_own_request_only() {
+    let fixture = Fixture::start();
+    let pool = fixture.pool();
+    let (failed, served) =
+        tokio::join!(pool.call(fixture.target(), AdminRequest::Init), pool.call(fixture.target(), get(1)));
+    assert_eq!(failed.unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+    served.unwrap();
+}
+
+#[tokio::test]
+async fn a_name_lookup_has_a_time_limit_and_an_error_of_its_own() {
+    let fixture = Fixture::start();
+    let (endpoint, node) = (fixture.endpoint(Role::Reader), fixture.address.parse().unwrap());
+    let taking = async |seconds| {
+        tokio::time::pause();
+        tokio::time::sleep(Duration::from_secs(seconds)).await;
+        tokio::time::resume();
+        Ok(std::iter::once(node))
+    };
+    endpoint.connect_after("grid:7401", taking(6)).await.unwrap();
+    let error = endpoint.connect_after("grid:7401", taking(60)).await.unwrap_err();
+    assert!(error.message().starts_with("cannot resolve grid:7401: no name server answered"), "{error}");
 }

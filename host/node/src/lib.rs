@@ -1,16 +1,21 @@
 //! A wasmgrid node: puts the parts together and serves requests.
 
 mod admin;
+mod backstop;
+mod cgroup;
 mod data;
 mod jobs;
 mod linger;
 mod metrics;
 mod node;
+mod platform;
 mod roles;
 mod scan;
 mod serve;
 mod sql;
+#[cfg(feature = "testing")]
 pub mod testing;
 
+pub use backstop::Allocator;
 pub use node::{Node, NodeConfig, default_max_memory, runtime};
 pub(crate) use serve::Services;

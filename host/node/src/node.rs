@@ -13,7 +13,11 @@ use wasmgrid_model::{Error, Memory, Result};
 use wasmgrid_net::{Credentials, Endpoint, Handler, Server};
 use wasmgrid_routing::Router;
 
+use crate::backstop::{self, Allocator};
+use crate::cgroup;
+use crate::jobs::Jobs;
 use crate::metrics::{self, Listener, Requests};
+use crate::platform::Platform;
 use crate::serve::{Dispatcher, Services};
 
 /// How long a planned stop waits for the scans, jobs and queries under way.
@@ -47,6 +51,7 @@ pub struct NodeConfig {
 pub struct Node {
     cluster: Cluster,
     endpoint: Endpoint,
+    jobs: Jobs,
 }
 
 impl Node {
@@ -55,16 +60,16 @@ impl Node {
         // First, so that a second process on one folder is told so even if it also has the same port.
         let volume = Arc::new(Folder::open(&config.data)?);
         let endpoint = Endpoint::bind(&config.listen, &config.credentials)?;
-        let folder = Some(config.data.clone());
-        Self::assemble(config, endpoint, Env { volume, clock: Clock::system() }, folder).await
+        let platform = Platform::machine(&config.data);
+        Self::assemble(config, endpoint, Env { volume, clock: Clock::system() }, platform).await
     }
 
     /// Starts a node on a simulated network, disk and clock.
     pub async fn start_on(config: NodeConfig, endpoint: Endpoint, env: Env) -> Result<Self> {
-        Self::assemble(config, endpoint, env, None).await
+        Self::assemble(config, endpoint, env, Platform::simulation()).await
     }
 
-    async fn assemble(config: NodeConfig, endpoint: Endpoint, env: Env, folder: Option<PathBuf>) -> Result<Self> {
+    async fn assemble(config: NodeConfig, endpoint: Endpoint, env: Env, platform: Platform) -> Result<Self> {
         let address = advertised(&config, endpoint.local_address())?;
         let memory = Memory::new(config.max_memory.unwrap_or_else(default_max_memory));
         if memory.max() < MEMORY_BYTES_MIN {
@@ -79,16 +84,22 @@ impl Node {
         let settings = ClusterConfig { name, address, labels, join, memory: memory.clone() };
         let cluster = Cluster::start(settings, &endpoint, env).await?;
         let grid = Grid::from_router(Router::for_node(cluster.pool().clone(), cluster.watch_map()));
-        let services = Services { cluster: cluster.clone(), grid, folder, calls: Default::default() };
+        let services = Services { cluster: cluster.clone(), grid, calls: Default::default() };
         let requests = scrapes.as_ref().map(|(_, requests)| requests.clone());
-        let dispatcher = Arc::new(Dispatcher::new(services.clone(), config.credentials.expires(), requests)?);
-        let handler: Arc<dyn Handler> = dispatcher.clone();
+        let dispatcher = Arc::new(Dispatcher::new(services.clone(), platform, config.credentials.expires(), requests));
+        let (handler, jobs): (Arc<dyn Handler>, _) = (dispatcher.clone(), dispatcher.jobs.clone());
         if let Some((listener, requests)) = scrapes {
             tokio::spawn(listener.serve(move || metrics::page(&services, &dispatcher.report(), &requests)));
         }
         cluster.pool().set_local(cluster.id(), &handler);
         tokio::spawn(Server { node: cluster.id(), maps: cluster.watch_map(), memory, handler }.run(endpoint.clone()));
-        Ok(Self { cluster, endpoint })
+        Ok(Self { cluster, endpoint, jobs })
+    }
+
+    /// From now on, stops the largest job or query whenever the process holds a fifth more than the node's budget.
+    /// This suits a node that has its process to itself.
+    pub fn watch_memory(&self, allocator: Allocator) -> Result<()> {
+        backstop::start(self.cluster.name(), self.cluster.memory(), allocator, self.jobs.guest_bytes())
     }
 
     /// The address that it listens on.
@@ -119,12 +130,11 @@ pub fn runtime() -> io::Result<Runtime> {
     }
 }
 
-/// Three quarters of the memory of the machine or, if it has less, the container.
+/// Three quarters of the memory of the machine or, if it has less, the container or systemd unit.
 pub fn default_max_memory() -> u64 {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
-    let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-    system.total_memory().min(container) / 4 * 3
+    system.total_memory().min(cgroup::memory_limit().unwrap_or(u64::MAX)) / 4 * 3
 }
 
 fn advertised(config: &NodeConfig, bound: SocketAddr) -> Result<String> {

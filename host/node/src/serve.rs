@@ -1,17 +1,16 @@
 //! Checks each request's role, and hands it to the part that serves it.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use wasmgrid_client::Grid;
 use wasmgrid_cluster::Cluster;
-use wasmgrid_model::Result;
 use wasmgrid_net::message::{AdminRequest, AdminResponse, NodeReport, Request};
 use wasmgrid_net::{Handler, Reply};
 
 use crate::jobs::{Calls, Jobs};
 use crate::linger::Linger;
 use crate::metrics::Requests;
+use crate::platform::Platform;
 use crate::sql::Sql;
 use crate::{admin, data, roles, scan};
 
@@ -21,14 +20,12 @@ pub(crate) struct Services {
     pub cluster: Cluster,
     /// For the calls that this node coordinates.
     pub grid: Grid,
-    /// The data folder. A simulated node has none.
-    pub folder: Option<PathBuf>,
     pub calls: Calls,
 }
 
 pub(crate) struct Dispatcher {
     services: Services,
-    jobs: Jobs,
+    pub jobs: Jobs,
     sql: Sql,
     linger: Arc<Linger>,
     certificate_expires: i64,
@@ -37,14 +34,13 @@ pub(crate) struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(services: Services, certificate_expires: i64, requests: Option<Requests>) -> Result<Self> {
-        let (jobs, sql) = (Jobs::new(services.clone())?, Sql::new(services.clone()));
+    pub fn new(services: Services, platform: Platform, certificate_expires: i64, requests: Option<Requests>) -> Self {
+        let (jobs, sql) = (Jobs::new(services.clone(), &platform), Sql::new(services.clone()));
         let linger = Arc::new(Linger::default());
-        // Polling would stop a simulated node's clock.
-        if services.folder.is_some() {
+        if platform.lingers {
             tokio::spawn(linger.clone().run());
         }
-        Ok(Self { jobs, sql, linger, services, certificate_expires, requests })
+        Self { jobs, sql, linger, services, certificate_expires, requests }
     }
 
     pub fn report(&self) -> NodeReport {

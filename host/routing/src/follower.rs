@@ -15,8 +15,10 @@ use wasmgrid_net::{Pool, Target};
 use crate::list_causes;
 use crate::write_ids::WriteIds;
 
-/// How long a node may take to send its map. It is above the time to connect, whose error says more.
+/// How long a node may take to send its map, once it is connected.
 const ANSWER_WAIT: Duration = Duration::from_secs(3);
+/// Above the limits on a name lookup, connecting and an answer together, whose errors say more.
+const ASKING_TIME_MAX: Duration = Duration::from_secs(20);
 /// How long a node's map that may be old is held back, in the hope of one from a node with a lease.
 const LEASED_WAIT: Duration = Duration::from_millis(300);
 /// Members asked by a poll. One of two may be dead.
@@ -113,7 +115,7 @@ impl Follower {
 
     async fn ask_all(&self, addresses: &[String]) -> Result<()> {
         let mut answers: FuturesUnordered<_> = addresses.iter().map(|address| self.ask(address)).collect();
-        let mut deadline = Instant::now() + 2 * ANSWER_WAIT;
+        let mut deadline = Instant::now() + ASKING_TIME_MAX;
         let (mut answered, mut foreign, mut errors) = (false, None, Vec::new());
         while let Ok(Some((address, answer))) = timeout_at(deadline, answers.next()).await {
             match answer.map(|view| self.accept(address, view)) {
@@ -131,6 +133,9 @@ impl Follower {
     }
 
     async fn ask<'a>(&self, address: &'a str) -> (&'a str, Result<MapAnswer>) {
+        if let Err(error) = self.pool.connect(Target::seed(address)).await {
+            return (address, Err(error));
+        }
         let known = self.maps.borrow().index;
         let view = match timeout(ANSWER_WAIT, self.pool.call(Target::seed(address), AdminRequest::Map { known })).await
         {

@@ -7,9 +7,13 @@ use wasmtime::{Enabled, PoolingAllocationConfig};
 use crate::Config;
 use crate::host::bindings::{self, ModulePre};
 use crate::instance::State;
-use crate::limits::{GUEST_STACK_BYTES, GUESTS_MEMORY_DIVISOR, long_calls_max};
+use crate::limits::{GUEST_STACK_BYTES, long_calls_max};
 use crate::ticker::Ticker;
 
+/// The address space for an instance's memory. In the first, no address that a guest can form needs checking; but a
+/// hundred of those do not fit the 39 bits that some ARM kernels give a process.
+const SLOT_SIZES: [u64; 4] = [4 << 30, 1 << 30, 256 << 20, 64 << 20];
+const SMALL_GUARD_BYTES: u64 = 1 << 20;
 /// A component's core instances: the guest's own, and the shims that toolchains add.
 const CORE_INSTANCES_MAX: u32 = 16;
 const TABLES_MAX: u32 = 4;
@@ -30,30 +34,50 @@ pub(crate) struct Engine {
     pub node_memory: Memory,
     /// The part of the node's memory that guests may take.
     pub guests_memory: Memory,
+    /// The most memory that one instance can have.
+    pub slot_bytes: u64,
     linker: Linker<State>,
 }
 
 impl Engine {
-    pub fn new(config: &Config) -> Result<Self> {
-        Self::start(config).map_err(|error| {
-            Error::unavailable(format!(
-                "node {} cannot start its sandbox, which reserves 400 GiB or more of address space (see `ulimit -v`): {error:#}",
-                config.name
-            ))
-        })
+    /// Starts with the largest slots for which the system has the address space.
+    pub fn new(config: &Config, guests_memory: &Memory) -> Result<Self> {
+        let mut failure = None;
+        for slot_bytes in SLOT_SIZES {
+            match Self::start(config, guests_memory, slot_bytes) {
+                Ok(engine) => {
+                    if failure.is_some() {
+                        let mebibytes = slot_bytes >> 20;
+                        tracing::warn!(
+                            "address space is short, so jobs run slower, and in at most {mebibytes} MiB each"
+                        );
+                    }
+                    return Ok(engine);
+                }
+                Err(error) => failure = Some(error),
+            }
+        }
+        Err(Error::unavailable(format!(
+            "node {} cannot start its sandbox, which reserves 7 GiB or more of address space (see `ulimit -v`): {:#}",
+            config.name,
+            failure.expect("a size was tried")
+        )))
     }
 
-    fn start(config: &Config) -> wasmtime::Result<Self> {
-        let wasm = wasmtime::Engine::new(
-            wasmtime::Config::new()
-                .allocation_strategy(pool(config))
-                .epoch_interruption(true)
-                .max_wasm_stack(GUEST_STACK_BYTES)
-                .wasm_memory64(false)
-                .wasm_backtrace_max_frames(None)
-                .generate_address_map(false)
-                .native_unwind_info(false),
-        )?;
+    fn start(config: &Config, guests_memory: &Memory, slot_bytes: u64) -> wasmtime::Result<Self> {
+        let mut settings = wasmtime::Config::new();
+        settings
+            .allocation_strategy(pool(config, slot_bytes))
+            .epoch_interruption(true)
+            .max_wasm_stack(GUEST_STACK_BYTES)
+            .wasm_memory64(false)
+            .wasm_backtrace_max_frames(None)
+            .generate_address_map(false)
+            .native_unwind_info(false);
+        if slot_bytes < SLOT_SIZES[0] {
+            settings.memory_reservation(slot_bytes).memory_guard_size(SMALL_GUARD_BYTES).memory_may_move(false);
+        }
+        let wasm = wasmtime::Engine::new(&settings)?;
         let mut linker = Linker::new(&wasm);
         bindings::Module::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
         Ok(Self {
@@ -61,7 +85,8 @@ impl Engine {
             wasm,
             node: config.name.clone(),
             node_memory: config.memory.clone(),
-            guests_memory: Memory::new(config.memory.max() / GUESTS_MEMORY_DIVISOR),
+            guests_memory: guests_memory.clone(),
+            slot_bytes,
             linker,
         })
     }
@@ -106,13 +131,14 @@ impl Engine {
 }
 
 /// A slot for each thread that can be running a guest.
-fn pool(config: &Config) -> PoolingAllocationConfig {
+fn pool(config: &Config, slot_bytes: u64) -> PoolingAllocationConfig {
     let slots = (config.cores + long_calls_max(config.cores)) as u32;
     let resident_bytes = RESIDENT_BYTES_MAX.min(config.memory.max() / RESIDENT_DIVISOR / u64::from(slots));
     let mut pool = PoolingAllocationConfig::new();
     pool.total_component_instances(slots)
         .total_core_instances(slots * CORE_INSTANCES_MAX)
         .total_memories(slots)
+        .max_memory_size(slot_bytes as usize)
         .total_tables(slots * TABLES_MAX)
         .max_core_instances_per_component(CORE_INSTANCES_MAX)
         .max_memories_per_component(1)

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::de::IgnoredAny;
 use tokio_util::sync::CancellationToken;
-use wasmgrid_model::{Error, Reservation, Result};
+use wasmgrid_model::{Error, Memory, Reservation, Result};
 use wasmgrid_scope::{Scope, Session, Surroundings};
 use wasmtime::{ResourceLimiter, Store, Trap, UpdateDeadline};
 
@@ -12,7 +12,7 @@ use crate::engine::Engine;
 use crate::host::bindings::ModulePre;
 use crate::host::bindings::exports::wasmgrid::job::jobs::{Guest, Job};
 use crate::limits::{LIST_TIME_MAX, MESSAGE_BYTES_MAX, RESULT_BYTES_MAX, WRITER_RESULT_BYTES_MAX};
-use crate::{Call, Outcome, Watch, workers};
+use crate::{LocalCall, Outcome, Watch, workers};
 
 /// The memory of an instance that only lists its jobs.
 const LIST_MEMORY_BYTES_MAX: u64 = 256 << 20;
@@ -23,7 +23,7 @@ const HANDED_BYTES_MAX: usize = 4 * RESULT_BYTES_MAX;
 pub(crate) struct State {
     pub engine: Arc<Engine>,
     /// None while it lists its jobs.
-    pub call: Option<Arc<Call>>,
+    pub call: Option<Arc<LocalCall>>,
     /// Only `run` has one.
     pub session: Option<Session>,
     pub watch: Watch,
@@ -32,11 +32,11 @@ pub(crate) struct State {
     of_guests: Reservation,
 }
 
-impl Call {
+impl LocalCall {
     pub(crate) fn run(self: &Arc<Self>, scope: Scope, surroundings: Arc<dyn Surroundings>) -> Result<Outcome> {
         let only = matches!(scope.partitions[..], [_] if scope.key.is_none()).then(|| scope.partitions[0].0);
         let bytes_max = if scope.writes { WRITER_RESULT_BYTES_MAX } else { RESULT_BYTES_MAX };
-        let session = Session::new(scope, surroundings, &self.module.engine.node_memory);
+        let session = Session::new(scope, surroundings, &self.memory);
         let state = State { session: Some(session), ..self.state() };
         let outcome = state.enter(&self.module.linked, |jobs, store| {
             let result = json(jobs.call_run(&mut *store, self.job as u32, &self.args)?, bytes_max)?;
@@ -63,7 +63,7 @@ impl Call {
     }
 
     fn state(self: &Arc<Self>) -> State {
-        let state = State::new(&self.module.engine, self.watch.clone(), self.memory_bytes_max);
+        let state = State::new(&self.module.engine, &self.memory, self.watch.clone(), self.memory_bytes_max);
         State { call: Some(Arc::clone(self)), ..state }
     }
 
@@ -73,14 +73,15 @@ impl Call {
 }
 
 pub(crate) fn list_jobs(engine: &Arc<Engine>, linked: &ModulePre<State>) -> Result<Vec<Job>> {
-    let state = State::new(engine, Watch::start(LIST_TIME_MAX, CancellationToken::new()), LIST_MEMORY_BYTES_MAX);
+    let watch = Watch::start(LIST_TIME_MAX, CancellationToken::new());
+    let state = State::new(engine, &engine.node_memory, watch, LIST_MEMORY_BYTES_MAX);
     let jobs = state.enter(linked, |jobs, store| jobs.call_list_jobs(store));
     jobs.map_err(|error| error.context("the component could not list its jobs"))
 }
 
 impl State {
-    fn new(engine: &Arc<Engine>, watch: Watch, memory_bytes_max: u64) -> Self {
-        let (of_node, of_guests) = (engine.node_memory.reservation(), engine.guests_memory.reservation());
+    fn new(engine: &Arc<Engine>, memory: &Memory, watch: Watch, memory_bytes_max: u64) -> Self {
+        let (of_node, of_guests) = (memory.reservation(), engine.guests_memory.reservation());
         Self { engine: Arc::clone(engine), call: None, session: None, watch, memory_bytes_max, of_node, of_guests }
     }
 
@@ -115,6 +116,14 @@ impl State {
                 "it needs {:.1} MiB of memory, past its limit of {:.1} MiB; raise that with --memory",
                 mebibytes(bytes),
                 mebibytes(self.memory_bytes_max)
+            )));
+        }
+        if bytes > self.engine.slot_bytes {
+            return Err(Error::job_failed(format!(
+                "it needs {:.1} MiB of memory, but the node has address space for only {:.0} MiB a job; raise `ulimit \
+                 -v`, or use a kernel with 48-bit addresses",
+                mebibytes(bytes),
+                mebibytes(self.engine.slot_bytes)
             )));
         }
         let more = bytes.saturating_sub(self.of_guests.bytes());

@@ -1,7 +1,7 @@
 //! Runs jobs: wasmtime, the module cache, limits and host functions.
 //!
 //! A node has one [`Sandbox`]. It gives out a [`Module`] by hash, from memory, from disk or from the caller, and runs
-//! each [`Call`] of it in fresh instances on its worker threads. What a guest may read and write is decided by
+//! each [`LocalCall`] of it in fresh instances on its worker threads. What a guest may read and write is decided by
 //! `wasmgrid_scope`.
 
 mod engine;
@@ -9,8 +9,8 @@ mod host;
 mod instance;
 pub mod limits;
 mod module;
+mod module_folder;
 mod modules;
-mod shelf;
 mod ticker;
 mod watch;
 mod workers;
@@ -27,10 +27,11 @@ pub use watch::Watch;
 
 use crate::engine::Engine;
 use crate::limits::{
-    COMPILES_MAX, MODULES_IN_MEMORY_MAX, MODULES_MEMORY_DIVISOR, MODULES_ON_DISK_BYTES_MAX, SEATS_MAX,
+    COMPILES_MAX, GUESTS_MEMORY_DIVISOR, MODULES_IN_MEMORY_MAX, MODULES_MEMORY_DIVISOR, MODULES_ON_DISK_BYTES_MAX,
+    SEATS_MAX,
 };
+use crate::module_folder::ModuleFolder;
 use crate::modules::Modules;
-use crate::shelf::Shelf;
 use crate::workers::Workers;
 
 /// The SHA-256 of a module's bytes.
@@ -56,8 +57,9 @@ pub struct Sandbox(Arc<Shared>);
 
 struct Shared {
     config: Config,
+    guests_memory: Memory,
     engine: OnceLock<Result<Arc<Engine>>>,
-    shelf: OnceLock<Option<Shelf>>,
+    folder: OnceLock<Option<ModuleFolder>>,
     modules: Arc<Modules>,
     workers: Workers,
     compiles: Semaphore,
@@ -66,7 +68,7 @@ struct Shared {
 
 /// One node's part in a call of a job. All its instances share the time limit and the log.
 #[derive(Clone)]
-pub struct Call {
+pub struct LocalCall {
     /// The module.
     pub module: Arc<Module>,
     /// The job's place among the module's exports.
@@ -75,6 +77,8 @@ pub struct Call {
     pub args: Vec<u8>,
     /// The memory that each instance may take.
     pub memory_bytes_max: u64,
+    /// The node's memory, through which all that it holds is reserved.
+    pub memory: Memory,
     /// When to stop.
     pub watch: Watch,
     /// Where its log lines go.
@@ -104,8 +108,9 @@ impl Sandbox {
     pub fn new(mut config: Config) -> Self {
         config.cores = config.cores.min(SEATS_MAX);
         Self(Arc::new(Shared {
+            guests_memory: Memory::new(config.memory.max() / GUESTS_MEMORY_DIVISOR),
             engine: OnceLock::new(),
-            shelf: OnceLock::new(),
+            folder: OnceLock::new(),
             modules: Arc::new(Modules::new(MODULES_IN_MEMORY_MAX, config.memory.max() / MODULES_MEMORY_DIVISOR)),
             workers: Workers::new(config.cores),
             compiles: Semaphore::new(COMPILES_MAX),
@@ -117,6 +122,11 @@ impl Sandbox {
     /// How many short calls it runs at once.
     pub fn cores(&self) -> usize {
         self.0.config.cores.max(1)
+    }
+
+    /// The part of the node's memory that guests may take.
+    pub fn guests_memory(&self) -> &Memory {
+        &self.0.guests_memory
     }
 
     /// How many times [`Sandbox::receive`] was called.
@@ -140,7 +150,12 @@ impl Sandbox {
     }
 
     /// Runs a job over a scope.
-    pub async fn run(&self, call: &Arc<Call>, scope: Scope, surroundings: Arc<dyn Surroundings>) -> Result<Outcome> {
+    pub async fn run(
+        &self,
+        call: &Arc<LocalCall>,
+        scope: Scope,
+        surroundings: Arc<dyn Surroundings>,
+    ) -> Result<Outcome> {
         let theirs = Arc::clone(call);
         if scope.key.is_none() {
             return self.0.workers.run(move || theirs.run(scope, surroundings)).await;
@@ -151,12 +166,12 @@ impl Sandbox {
 
     /// Merges one or more results into one, and passes that through the job's `finish` if it is the `last`.
     /// It gets the time limit anew, since the results may have waited for other nodes.
-    pub async fn reduce(&self, call: &Call, mut parts: Vec<String>, last: bool) -> Result<String> {
+    pub async fn reduce(&self, call: &LocalCall, mut parts: Vec<String>, last: bool) -> Result<String> {
         let finish = last && call.export().finishes;
         if !finish && let [only] = &mut parts[..] {
             return Ok(std::mem::take(only));
         }
-        let call = Arc::new(Call { watch: call.watch.restarted(), ..call.clone() });
+        let call = Arc::new(LocalCall { watch: call.watch.restarted(), ..call.clone() });
         let work = move || {
             let total = if parts.len() == 1 { parts.remove(0) } else { call.reduce(parts)? };
             if finish { call.finish(total) } else { Ok(total) }
@@ -166,7 +181,7 @@ impl Sandbox {
 
     async fn seek(&self, hash: Hash, ask: impl Future<Output = Result<()>>) -> Result<()> {
         let shared = Arc::clone(&self.0);
-        let load = move || workers::step_aside().map(|()| shared.shelf().and_then(|shelf| shelf.load(&hash)));
+        let load = move || workers::step_aside().map(|()| shared.folder().and_then(|folder| folder.load(&hash)));
         let Some(stored) = self.0.workers.run(load).await? else { return ask.await };
         self.prepare(hash, stored.source, Some(stored.code));
         Ok(())
@@ -188,34 +203,37 @@ impl Sandbox {
 
 impl Shared {
     fn build(&self, hash: &Hash, source: Vec<u8>, code: Option<Vec<u8>>) -> Result<Module> {
+        workers::step_aside()?;
+        let engine =
+            self.engine.get_or_init(|| Engine::new(&self.config, &self.guests_memory).map(Arc::new)).clone()?;
+        // Only now, because the engine starts a thread, which takes its priority from this one.
         workers::lower_priority()?;
-        let engine = self.engine.get_or_init(|| Engine::new(&self.config).map(Arc::new)).clone()?;
-        // SAFETY: the shelf gives out only code that this node signed, and it signs only what the engine compiled.
+        // SAFETY: the folder gives out only code that this node signed, and it signs only what the engine compiled.
         if let Some(component) = code.and_then(|code| unsafe { engine.load(&code) }) {
             return Module::new(engine, &component, source);
         }
         let component = engine.compile(&source)?;
         let module = Module::new(engine, &component, source)?;
-        if let Some(shelf) = self.shelf() {
+        if let Some(folder) = self.folder() {
             let code = component.serialize().map_err(std::io::Error::other);
-            if let Err(error) = code.and_then(|code| shelf.save(hash, module.source(), &code)) {
+            if let Err(error) = code.and_then(|code| folder.save(hash, module.source(), &code)) {
                 tracing::warn!(%error, "cannot store a module, so it must be sent again after a restart");
             }
         }
         Ok(module)
     }
 
-    fn shelf(&self) -> Option<&Shelf> {
+    fn folder(&self) -> Option<&ModuleFolder> {
         let open = || {
-            Shelf::open(self.config.folder.as_ref()?, self.config.node, MODULES_ON_DISK_BYTES_MAX)
+            ModuleFolder::open(self.config.folder.as_ref()?, self.config.node, MODULES_ON_DISK_BYTES_MAX)
                 .inspect_err(|error| tracing::warn!(%error, "cannot open the modules' folder, so none is kept on disk"))
                 .ok()
         };
-        self.shelf.get_or_init(open).as_ref()
+        self.folder.get_or_init(open).as_ref()
     }
 }
 
-impl Call {
+impl LocalCall {
     /// What the module says of the job.
     pub fn export(&self) -> &Export {
         &self.module.exports()[self.job]

@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use wasmgrid_model::{Memory, NodeId, Result};
 use wasmgrid_sandbox::limits::MODULES_IN_MEMORY_MAX;
-use wasmgrid_sandbox::{Call, Config, Log, Module, Sandbox, Watch};
+use wasmgrid_sandbox::{Config, LocalCall, Log, Module, Sandbox, Watch};
 
 fn sandbox(folder: Option<&Path>, memory: &Memory) -> Sandbox {
     let folder = folder.map(Path::to_owned);
@@ -59,7 +59,8 @@ async fn load(sandbox: &Sandbox, hash: u8, source: &[u8]) -> Result<Arc<Module>>
 
 async fn reduce(sandbox: &Sandbox, module: Arc<Module>, timeout: Duration) -> Result<String> {
     let (watch, log) = (Watch::start(timeout, CancellationToken::new()), Log::new(drop));
-    let call = Call { module, job: 0, args: "null".into(), memory_bytes_max: 64 << 20, watch, log };
+    let memory = Memory::unlimited();
+    let call = LocalCall { module, job: 0, args: "null".into(), memory_bytes_max: 64 << 20, memory, watch, log };
     sandbox.reduce(&call, vec!["1".into(), "2".into()], true).await
 }
 
@@ -168,4 +169,23 @@ async fn a_guest_that_misbehaves_fails_with_the_cause_and_leaves_no_memory_behin
         assert!(error.message().contains(cause) && error.message().contains("node n1"), "{error}");
         assert!(memory.used() <= before);
     }
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn the_thread_that_interrupts_guests_keeps_the_nodes_priority() {
+    let sandbox = sandbox(None, &Memory::unlimited());
+    load(&sandbox, 1, &component(0, "", "7")).await.unwrap();
+    let niceness = |stat: &str| stat.rsplit_once(") ").unwrap().1.split(' ').nth(16).unwrap().to_owned();
+    let ours = niceness(&std::fs::read_to_string("/proc/thread-self/stat").unwrap());
+    for _ in 0..500 {
+        let threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+        let mut stats = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("stat")).ok());
+        // A thread names itself once it runs.
+        if let Some(ticker) = stats.find(|stat| stat.contains("(job-ticker)")) {
+            return assert_eq!(niceness(&ticker), ours);
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    panic!("there is no such thread");
 }

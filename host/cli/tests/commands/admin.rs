@@ -48,3 +48,18 @@ fn with_no_cluster_a_command_says_how_to_get_one() {
     exits(2, alone("status --address").arg(silent.local_addr().unwrap().to_string())).says("--credentials");
     assert!(exits(0, &mut alone("completions bash")).stdout.contains("--colocate-with"));
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn jobs_run_on_a_node_that_is_short_of_address_space() {
+    use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+    let grid = Cluster::start(&[&["--max-memory", "4GiB"]]);
+    let (node, bytes) = (Pid::from_raw(grid.nodes.pid("n1").unwrap() as i32), Some(256 << 30));
+    prlimit(node, Resource::As, Rlimit { current: bytes, maximum: bytes }).unwrap();
+    grid.ok("cache create accounts --columns 'id int, balance decimal(12,2)' --key id");
+    grid.write("trials.wasm", include_bytes!("../../../../jobs/built/tests/trials.wasm"));
+    let run = |job: &str| format!("run trials.wasm:{job} --cache accounts --affinity-key 1");
+    assert_eq!(grid.rows(&run("exists --args 1"))[0]["result"], false);
+    grid.exits(1, &run("misbehave --args '\"allocate\"' --memory 2GiB")).says("address space for only");
+}

@@ -12,7 +12,7 @@ use wasmgrid_scope::{Read, Scope};
 use wasmgrid_store::Snapshot;
 
 use super::merge::Merge;
-use super::surroundings::Node;
+use super::surroundings::NodeView;
 use super::{Running, after_commit};
 
 /// A job with a `reduce` is split into pieces of about this many rows. Each piece costs an instance and a result, but
@@ -34,7 +34,7 @@ impl Running<'_> {
         finish: bool,
     ) -> Result<JobPart> {
         let key = key.map(|key| self.checked_key(&key, number)).transpose()?;
-        let node = Node::prepare(self).await;
+        let node = NodeView::prepare(self).await;
         let mut part = match write {
             Some(id) => self.write(number, key, id, &node).await?,
             None => {
@@ -79,7 +79,7 @@ impl Running<'_> {
     async fn read_all(&self, numbers: Vec<u32>, each: bool, reduce: bool) -> Result<()> {
         let snapshots = self.call.watch.guard(self.services.cluster.pin_all(self.group, &numbers)).await?;
         let pinned: Pinned = numbers.into_iter().zip(snapshots).collect();
-        let node = Node::prepare(self).await;
+        let node = NodeView::prepare(self).await;
         let rows = pinned.iter().map(|(_, snapshot)| rows_in(snapshot)).sum::<u64>();
         let scopes: Vec<Pinned> = match (each, reduce) {
             (true, _) => pinned.into_iter().map(|partition| vec![partition]).collect(),
@@ -102,7 +102,7 @@ impl Running<'_> {
 
     /// Every partition gets an answer of its own, so that the caller knows exactly which were written.
     async fn write_each(&self, numbers: Vec<u32>, id: WriteId) -> Result<()> {
-        let (node, final_failure) = (Node::prepare(self).await, OnceLock::<Error>::new());
+        let (node, final_failure) = (NodeView::prepare(self).await, OnceLock::<Error>::new());
         let (node, final_failure, id) = (&node, &final_failure, &id);
         let write = |number| async move {
             let outcome = match final_failure.get() {
@@ -124,14 +124,14 @@ impl Running<'_> {
         stream::iter(numbers).map(Ok).try_for_each_concurrent(at_once, write).await
     }
 
-    async fn read(&self, pinned: Pinned, key: Option<Value>, node: &Arc<Node>) -> Result<JobPart> {
+    async fn read(&self, pinned: Pinned, key: Option<Value>, node: &Arc<NodeView>) -> Result<JobPart> {
         let numbers = pinned.iter().map(|(number, _)| *number).collect();
         let Outcome { result, read, .. } = self.execute(pinned, key, node).await?;
         Ok(self.part(result, numbers, read))
     }
 
     /// Runs the job in its turn and commits it, unless the partition remembers having done so.
-    async fn write(&self, number: u32, key: Option<Value>, id: WriteId, node: &Arc<Node>) -> Result<JobPart> {
+    async fn write(&self, number: u32, key: Option<Value>, id: WriteId, node: &Arc<NodeView>) -> Result<JobPart> {
         let (at, holder) = (PartitionId::new(self.group, number), format!("job `{}`", self.call.export().name));
         let begin = self.services.cluster.begin(at, key.as_ref().map(Value::as_ref), id, &holder);
         let turn = match self.call.watch.guard(begin).await? {
@@ -144,7 +144,7 @@ impl Running<'_> {
         Ok(self.part(result, vec![number], read))
     }
 
-    async fn execute(&self, partitions: Pinned, key: Option<Value>, node: &Arc<Node>) -> Result<Outcome> {
+    async fn execute(&self, partitions: Pinned, key: Option<Value>, node: &Arc<NodeView>) -> Result<Outcome> {
         let map = self.services.cluster.map();
         let group = map.group(self.group)?.clone();
         let scope = Scope { map, group, partitions, key, writes: self.call.export().writes };

@@ -22,7 +22,7 @@ pub(super) struct Merge<'a> {
 
 impl<'a> Merge<'a> {
     pub fn new(running: &'a Running<'a>) -> Self {
-        let memory = running.services.cluster.memory().reservation();
+        let memory = running.call.memory.reservation();
         Self { running, waiting: Vec::new(), total: JobPart::default(), memory }
     }
 

@@ -10,12 +10,13 @@ use std::sync::Arc;
 
 pub(crate) use calls::{Calls, Registered};
 use tokio::sync::mpsc;
-use wasmgrid_model::{Error, ErrorKind, GroupId, Result};
+use wasmgrid_model::{Enlisted, Error, ErrorKind, GroupId, Result};
 use wasmgrid_net::Reply;
 use wasmgrid_net::message::{CallKind, JobCall, JobInfo, JobRequest, JobResponse, LogLine, ModuleHash, Response};
-use wasmgrid_sandbox::{Call, Config, Export, Log, Module, Sandbox, Watch};
+use wasmgrid_sandbox::{Config, Export, LocalCall, Log, Module, Sandbox, Watch};
 
 use crate::Services;
+use crate::platform::Platform;
 
 /// The node's side of every job.
 #[derive(Clone)]
@@ -30,28 +31,33 @@ struct Shared {
 struct Running<'a> {
     services: &'a Services,
     sandbox: &'a Sandbox,
-    call: Arc<Call>,
+    call: Arc<LocalCall>,
     group: GroupId,
     reply: &'a Reply,
     _registered: Registered,
+    _enlisted: Enlisted,
 }
 
 /// Where log lines wait for the caller. The limit on a call's log bounds it.
 type Lines = mpsc::UnboundedSender<LogLine>;
 
 impl Jobs {
-    pub fn new(services: Services) -> Result<Self> {
+    pub fn new(services: Services, platform: &Platform) -> Self {
         let cluster = &services.cluster;
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let sandbox = Sandbox::new(Config {
             node: cluster.id(),
             name: cluster.name().to_owned(),
-            folder: services.folder.as_ref().map(|folder| folder.join("modules")),
+            folder: platform.modules.clone(),
             memory: cluster.memory().clone(),
-            // A node with no folder is simulated, and threads would race its clock.
-            cores: if services.folder.is_some() { cores } else { 0 },
+            cores: platform.job_cores,
         });
-        Ok(Self(Arc::new(Shared { services, sandbox })))
+        Self(Arc::new(Shared { services, sandbox }))
+    }
+
+    /// Tells how much memory the guests have.
+    pub fn guest_bytes(&self) -> impl Fn() -> u64 + use<> {
+        let guests = self.0.sandbox.guests_memory().clone();
+        move || guests.used()
     }
 
     /// How many times a module's bytes have come to this node since it started.
@@ -124,15 +130,19 @@ impl Shared {
         let cluster = services.cluster.clone();
         let log = Log::new(move |text| drop(lines.send(LogLine { node: cluster.name().to_owned(), text })));
         let watch = Watch::start(request.timeout(), registered.token().clone());
-        let call = Call {
+        let call = LocalCall {
             module,
             job,
             args: request.args.as_str().into(),
             memory_bytes_max: request.memory_bytes,
+            memory: services.cluster.memory().tallied(),
             watch,
             log,
         };
-        Ok(Running { services, sandbox, call: Arc::new(call), group: request.group, reply, _registered: registered })
+        let (memory, watch) = (call.memory.clone(), call.watch.clone());
+        let _enlisted = call.memory.enlist(move || memory.tally(), move |error| watch.stop(error));
+        let (call, group) = (Arc::new(call), request.group);
+        Ok(Running { services, sandbox, call, group, reply, _registered: registered, _enlisted })
     }
 
     async fn module(&self, hash: ModuleHash, reply: &Reply) -> Result<Arc<Module>> {

@@ -8,7 +8,7 @@ use tokio::runtime::Handle;
 use wasmgrid_cluster::Cluster;
 use wasmgrid_model::{Group, GroupId, Result};
 use wasmgrid_record::{Batch, Value};
-use wasmgrid_sandbox::Call;
+use wasmgrid_sandbox::LocalCall;
 use wasmgrid_sandbox::limits::QUERY_RESULT_BYTES_MAX;
 use wasmgrid_scope::Surroundings;
 use wasmgrid_store::Snapshot;
@@ -17,14 +17,14 @@ use super::Running;
 use crate::sql::{LocalQuery, LocalTable, run_local};
 
 /// The node, as all the instances of one request see it.
-pub(super) struct Node {
+pub(super) struct NodeView {
     cluster: Cluster,
     runtime: Handle,
-    call: Arc<Call>,
+    call: Arc<LocalCall>,
     replicated: Mutex<Vec<(GroupId, Snapshot)>>,
 }
 
-impl Node {
+impl NodeView {
     /// Pins the replicated groups that the job read last time, all at once, so that its thread need not wait for each.
     pub async fn prepare(running: &Running<'_>) -> Arc<Self> {
         let (cluster, call) = (running.services.cluster.clone(), running.call.clone());
@@ -45,7 +45,7 @@ impl Node {
     }
 }
 
-impl Surroundings for Node {
+impl Surroundings for NodeView {
     fn replicated(&self, group: &Group) -> Result<Snapshot> {
         /// A job that reads more of them than this waits for the others itself.
         const PINNED_AHEAD_MAX: usize = 16;
@@ -76,6 +76,6 @@ impl Surroundings for Node {
             memory_bytes: self.call.memory_bytes_max,
             result_bytes_max: QUERY_RESULT_BYTES_MAX,
         };
-        run_local(self.cluster.memory(), query)
+        run_local(&self.call.memory, query)
     }
 }

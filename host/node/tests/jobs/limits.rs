@@ -1,7 +1,10 @@
 //! Jobs that misbehave, calls that are wrong, and stopping both.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use futures::TryStreamExt;
 use wasmgrid_client::{CallKind, Role};
+use wasmgrid_node::{Allocator, Node};
 use wasmgrid_sandbox::limits::long_calls_max;
 
 use super::*;
@@ -108,4 +111,23 @@ async fn short_calls_pass_more_endless_ones_than_there_are_cores() {
     assert!(spinning.try_join_next().is_none());
     spinning.shutdown().await;
     bank.await_no_calls().await;
+}
+
+#[tokio::test]
+async fn a_job_is_stopped_when_the_process_holds_far_more_than_its_budget() {
+    static HELD: AtomicU64 = AtomicU64::new(0);
+    let mut cluster = TestCluster::start_with(1, |config| config.max_memory = Some(1 << 30)).await;
+    cluster.kill(0).await;
+    let node = Node::start(cluster.config(0).clone()).await.unwrap();
+    node.watch_memory(Allocator { held: || HELD.load(Relaxed), release: || () }).unwrap();
+    let accounts = cluster.grid().create::<Account>(CacheConfig::new("accounts")).await.unwrap();
+    accounts.put(&Account { id: 1, balance: 1.into() }).await.unwrap();
+    let (trials, compute) = (built("tests/trials"), cluster.grid().compute(["accounts"]));
+
+    let growing = compute.clone().on_log(|_| HELD.store(5 << 28, Relaxed));
+    let outcome = growing.affinity_run(1, &trials.job("misbehave"), "spin").await;
+    assert_fails(outcome, ErrorKind::Unavailable, "n1 ran out of memory");
+    assert!(accounts.get(1).await.unwrap().is_some());
+    HELD.store(1 << 30, Relaxed);
+    assert_eq!(compute.affinity_call(1, &trials.job("exists"), &1).await, Ok(true));
 }

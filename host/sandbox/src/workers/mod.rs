@@ -6,11 +6,11 @@
 //! Waking a thread costs more than a short call. So calls that arrive together wake no more workers than they can keep
 //! busy, their results go back together, and after a lone call the worker stays awake for the next.
 
-use std::any::Any;
-use std::cell::RefCell;
+mod pace;
+mod running;
+
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -20,15 +20,11 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use wasmgrid_model::{Error, Result, let_others_run};
 
-use crate::limits::{THREAD_STACK_BYTES, long_calls_max};
+pub(crate) use self::pace::Pace;
+use self::running::{RUNNING, Running, Standing};
+pub(crate) use self::running::{drop_later, lower_priority, make_way, on_worker, step_aside};
+use crate::limits::THREAD_STACK_BYTES;
 
-/// How long a call may keep its seat.
-const SEATED_MAX: Duration = Duration::from_millis(1);
-/// How long a call may run at the priority of the node's other threads.
-const FULL_PRIORITY_MAX: Duration = Duration::from_millis(20);
-/// The niceness of a long call. It still gets a tenth of a busy core, which it needs to let go of the store's locks.
-#[cfg(target_os = "linux")]
-const LONG_CALL_NICENESS: i32 = 10;
 /// How long a thread waits for work before it ends.
 const IDLE_MAX: Duration = Duration::from_secs(10);
 
@@ -48,10 +44,6 @@ type Delivery = Box<dyn FnOnce() + Send>;
 
 /// A pool of threads, started as they are needed.
 pub(crate) struct Workers(Arc<Pool>);
-
-/// How long one kind of work has lately taken, in nanoseconds.
-#[derive(Debug)]
-pub(crate) struct Pace(AtomicU64);
 
 struct Pool {
     seats: usize,
@@ -73,30 +65,6 @@ struct State {
     crowded_until: Option<Instant>,
     /// The last to have worked is on top, since its caches are warm.
     idle: Vec<Thread>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Standing {
-    Seated,
-    Aside,
-    Lowered,
-}
-
-/// The task that a worker is running.
-struct Running {
-    pool: Arc<Pool>,
-    since: Instant,
-    standing: Standing,
-    /// Its part of the backlog.
-    expected: Duration,
-    /// The results of the tasks before it, which have not gone yet.
-    held: Vec<Delivery>,
-    /// What it has left to be dropped once its result has gone.
-    remains: Option<Box<dyn Any>>,
-}
-
-thread_local! {
-    static RUNNING: RefCell<Option<Running>> = const { RefCell::new(None) };
 }
 
 impl Workers {
@@ -125,28 +93,11 @@ impl Workers {
             let outcome = (!sender.is_closed()).then(work)?;
             Some(Box::new(move || drop(sender.send(outcome))) as Delivery)
         };
-        if self.0.push(Box::new(task), Duration::from_nanos(pace.0.load(Relaxed))) {
+        if self.0.push(Box::new(task), pace.expected()) {
             let _waking = Waking(&self.0);
             let_others_run().await;
         }
         receiver.await.map_err(|_| Error::job_failed("the node could not run the job; its log has the cause"))?
-    }
-}
-
-impl Pace {
-    /// Does some of the work, and times it. A run that was held up once counts for little.
-    pub fn time<T>(&self, work: impl FnOnce() -> T) -> T {
-        let start = Instant::now();
-        let result = work();
-        let nanos = start.elapsed().min(SHARE_TIME).as_nanos() as u64;
-        self.0.store(nanos.min(2 * self.0.load(Relaxed)).max(1), Relaxed);
-        result
-    }
-}
-
-impl Default for Pace {
-    fn default() -> Self {
-        Self(AtomicU64::new(SHARE_TIME.as_nanos() as u64))
     }
 }
 
@@ -303,77 +254,16 @@ fn wait_for_seat(state: &mut MutexGuard<'_, State>) -> bool {
     }
 }
 
-/// Drops something after the result of this thread's task has gone, or before its next task.
-pub(crate) fn drop_later(remains: impl Any) {
-    RUNNING.with_borrow_mut(|running| {
-        if let Some(running) = running {
-            running.remains = Some(Box::new(remains));
-        }
-    });
-}
-
-/// Whether this thread is a worker, and so may block.
-pub(crate) fn on_worker() -> bool {
-    RUNNING.with_borrow(Option::is_some)
-}
-
-/// Gives this thread's seat to another, before it waits or runs long.
-pub(crate) fn step_aside() -> Result<()> {
-    RUNNING.with_borrow_mut(|running| {
-        let Some(Running { pool, standing: standing @ Standing::Seated, expected, held, .. }) = running else {
-            return Ok(());
-        };
-        pool.deliver(std::mem::take(held));
-        let mut state = pool.state.lock();
-        if state.aside == long_calls_max(pool.seats) {
-            return Err(Error::transient(format!(
-                "the node already runs its limit of {} long calls; try again, or stop some with `wasmgrid cancel`",
-                state.aside
-            )));
-        }
-        state.aside += 1;
-        state.seated -= 1;
-        state.backlog -= *expected;
-        *standing = Standing::Aside;
-        pool.fill_seat(state);
-        Ok(())
-    })
-}
-
-/// Steps aside, and lets the node's other threads go first from now on.
-pub(crate) fn lower_priority() -> Result<()> {
-    step_aside()?;
-    RUNNING.with_borrow_mut(|running| {
-        if let Some(Running { standing: standing @ Standing::Aside, .. }) = running {
-            *standing = Standing::Lowered;
-            // Elsewhere a priority belongs to the whole process.
-            #[cfg(target_os = "linux")]
-            rustix::process::nice(LONG_CALL_NICENESS).ok();
-        }
-    });
-    Ok(())
-}
-
-/// Makes way for other work as far as this thread's task must by now.
-pub(crate) fn make_way(now: Instant) -> Result<()> {
-    let elapsed = RUNNING.with_borrow(|running| running.as_ref().map_or(Duration::ZERO, |running| now - running.since));
-    if elapsed >= FULL_PRIORITY_MAX {
-        lower_priority()
-    } else if elapsed >= SEATED_MAX {
-        step_aside()
-    } else {
-        Ok(())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::sync::Barrier;
+    use std::sync::atomic::AtomicU64;
 
     use tokio::task::JoinSet;
     use wasmgrid_model::Retry;
 
     use super::*;
+    use crate::limits::long_calls_max;
 
     #[tokio::test]
     async fn short_calls_pass_long_ones_up_to_the_limit() {

@@ -22,7 +22,7 @@ const SECRET_BYTES: usize = 32;
 const TAG_BYTES: usize = 32;
 
 /// A folder of modules, from which the least recently loaded go when it is full.
-pub(crate) struct Shelf {
+pub(crate) struct ModuleFolder {
     folder: PathBuf,
     key: hmac::Key,
     bytes_max: u64,
@@ -34,7 +34,7 @@ pub(crate) struct Stored {
     pub code: Vec<u8>,
 }
 
-impl Shelf {
+impl ModuleFolder {
     pub fn open(folder: &Path, node: NodeId, bytes_max: u64) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
         // With the node's id in the key, a folder copied from another node is not trusted either.
@@ -109,23 +109,23 @@ mod tests {
     #[test]
     fn only_this_nodes_own_unchanged_file_is_loaded() {
         let folder = tempfile::tempdir().unwrap();
-        let open = |node| Shelf::open(folder.path(), NodeId(node), 1 << 20).unwrap();
+        let open = |node| ModuleFolder::open(folder.path(), NodeId(node), 1 << 20).unwrap();
         let (hash, other) = ([1; 32], [2; 32]);
         open(1).save(&hash, b"source", b"code").unwrap();
-        let shelf = open(1);
-        let stored = shelf.load(&hash).unwrap();
+        let modules = open(1);
+        let stored = modules.load(&hash).unwrap();
         assert_eq!((&stored.source[..], &stored.code[..]), (&b"source"[..], &b"code"[..]));
         assert!(open(2).load(&hash).is_none());
 
-        let file = fs::read(shelf.path(&hash)).unwrap();
-        fs::write(shelf.path(&other), &file).unwrap();
-        assert!(shelf.load(&other).is_none());
+        let file = fs::read(modules.path(&hash)).unwrap();
+        fs::write(modules.path(&other), &file).unwrap();
+        assert!(modules.load(&other).is_none());
         for at in 0..file.len() {
             let mut changed = file.clone();
             changed[at] ^= 1;
             for damaged in [&changed[..], &file[..at]] {
-                fs::write(shelf.path(&hash), damaged).unwrap();
-                assert!(shelf.load(&hash).is_none(), "damaged at {at}");
+                fs::write(modules.path(&hash), damaged).unwrap();
+                assert!(modules.load(&hash).is_none(), "damaged at {at}");
             }
         }
     }
@@ -133,14 +133,14 @@ mod tests {
     #[test]
     fn the_least_recently_loaded_module_makes_room() {
         let folder = tempfile::tempdir().unwrap();
-        let shelf = Shelf::open(folder.path(), NodeId(1), 2500).unwrap();
+        let modules = ModuleFolder::open(folder.path(), NodeId(1), 2500).unwrap();
         for n in [1, 2] {
-            shelf.save(&[n; 32], &[0; 1000], b"").unwrap();
+            modules.save(&[n; 32], &[0; 1000], b"").unwrap();
             let long_ago = SystemTime::UNIX_EPOCH + Duration::from_secs(n.into());
-            File::open(shelf.path(&[n; 32])).unwrap().set_modified(long_ago).unwrap();
+            File::open(modules.path(&[n; 32])).unwrap().set_modified(long_ago).unwrap();
         }
-        shelf.load(&[1; 32]).unwrap();
-        shelf.save(&[3; 32], &[0; 1000], b"").unwrap();
-        assert_eq!([1, 2, 3].map(|n| shelf.load(&[n; 32]).is_some()), [true, false, true]);
+        modules.load(&[1; 32]).unwrap();
+        modules.save(&[3; 32], &[0; 1000], b"").unwrap();
+        assert_eq!([1, 2, 3].map(|n| modules.load(&[n; 32]).is_some()), [true, false, true]);
     }
 }
