@@ -50,11 +50,12 @@ impl Cluster {
         let membership = Membership::start(me, join, endpoint, pool.clone(), env.clone()).await?;
         let (disk, Recovery { copies, damaged, log_lost }) =
             Disk::open(env.volume.clone(), &membership.map(), &memory, !membership.is_bound()).await?;
+        let vital = env.vital.clone();
         let replication =
             Replication::start(membership.clone(), (disk.clone(), copies), endpoint, pool.clone(), memory.clone(), env);
-        membership.spawn_leader_duties();
+        membership.spawn_duties();
         let cluster = Self(Arc::new(Parts { membership, replication, disk, pool, memory, clock }));
-        tokio::spawn(cluster.clone().take_part(damaged, log_lost));
+        vital.spawn("joining the cluster", cluster.clone().take_part(damaged, log_lost));
         Ok(cluster)
     }
 
@@ -154,7 +155,10 @@ impl Cluster {
     pub fn serve_peer(&self, request: PeerRequest, reply: Reply) {
         if let Some((request, reply)) = self.0.replication.serve(request, reply) {
             let membership = self.0.membership.clone();
-            tokio::spawn(async move { reply.finish(membership.answer(request).await) });
+            tokio::spawn(async move {
+                let outcome = membership.answer(request, &reply).await;
+                reply.finish(outcome);
+            });
         }
     }
 
@@ -197,7 +201,7 @@ impl Cluster {
         tracing::info!(node = self.name(), "joined the cluster");
         replication.activate();
         let replication = replication.clone();
-        tokio::spawn(membership.clone().renew_lease(move || replication.room()));
+        membership.keep_lease(move || replication.room());
         membership.fail(membership.foreign_seeds().await);
     }
 }

@@ -6,15 +6,18 @@ use std::time::{Duration, SystemTime};
 use rustix::time::{ClockId, clock_gettime};
 use wasmgrid_model::{Error, Result};
 
+use crate::Vital;
 use crate::storage::{Urgency, Volume, blocking};
 
-/// A node's folder and clock.
+/// A node's folder, clock and process.
 #[derive(Clone)]
 pub struct Env {
     /// The folder.
     pub volume: Arc<dyn Volume>,
     /// The clock.
     pub clock: Clock,
+    /// What ends the node.
+    pub vital: Vital,
 }
 
 /// Tells the time for leases and for the stamps of writes.
@@ -31,6 +34,11 @@ const STEADY: ClockId = ClockId::Boottime;
 const STEADY: ClockId = ClockId::Monotonic;
 
 impl Env {
+    /// For one start of a node.
+    pub fn new(volume: Arc<dyn Volume>, clock: Clock) -> Self {
+        Self { volume, clock, vital: Vital::default() }
+    }
+
     /// Runs blocking work off the I/O runtime.
     pub(crate) async fn run<T: Send + 'static>(
         &self,

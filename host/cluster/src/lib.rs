@@ -16,6 +16,7 @@ mod membership;
 mod peer;
 mod replication;
 pub mod storage;
+mod vital;
 
 pub use background::{background, lower_priority};
 pub use cluster::{Cluster, ClusterConfig};
@@ -23,3 +24,4 @@ pub use env::{Clock, Env};
 pub use membership::Membership;
 pub use replication::{Begun, Turn};
 pub use storage::{Folder, Volume};
+pub use vital::Vital;

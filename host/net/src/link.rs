@@ -78,6 +78,13 @@ struct Inbox {
     newest_index: Arc<AtomicU64>,
 }
 
+impl Lane {
+    /// The one that suits a request of this size.
+    pub fn for_bytes(bytes: usize) -> Self {
+        if bytes <= SHARED_BYTES_MAX { Self::Shared } else { Self::Own }
+    }
+}
+
 impl Link {
     pub async fn start(connection: Connection, address: &str, newest_index: Arc<AtomicU64>) -> Result<Arc<Self>> {
         let (sending, receiving) = connection.open_bi().await.map_err(|_| not_sent(address))?;
@@ -101,7 +108,7 @@ impl Link {
         }
         let mut frame = Vec::new();
         let shared = encode(request, |message| {
-            if lane.map_or(message.len() <= SHARED_BYTES_MAX, |lane| lane == Lane::Shared) {
+            if lane.unwrap_or(Lane::for_bytes(message.len())) == Lane::Shared {
                 return Some(self.send_shared(header, message, lane.is_some()));
             }
             header.write(message, &mut frame);

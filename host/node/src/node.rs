@@ -61,7 +61,7 @@ impl Node {
         let volume = Arc::new(Folder::open(&config.data)?);
         let endpoint = Endpoint::bind(&config.listen, &config.credentials)?;
         let platform = Platform::machine(&config.data);
-        Self::assemble(config, endpoint, Env { volume, clock: Clock::system() }, platform).await
+        Self::assemble(config, endpoint, Env::new(volume, Clock::system()), platform).await
     }
 
     /// Starts a node on a simulated network, disk and clock.
@@ -82,6 +82,7 @@ impl Node {
         let NodeConfig { name, labels, join, .. } = config;
         join.iter().try_for_each(|address| check_address("--join", address))?;
         let settings = ClusterConfig { name, address, labels, join, memory: memory.clone() };
+        let vital = env.vital.clone();
         let cluster = Cluster::start(settings, &endpoint, env).await?;
         let grid = Grid::from_router(Router::for_node(cluster.pool().clone(), cluster.watch_map()));
         let services = Services { cluster: cluster.clone(), grid, calls: Default::default() };
@@ -89,10 +90,15 @@ impl Node {
         let dispatcher = Arc::new(Dispatcher::new(services.clone(), platform, config.credentials.expires(), requests));
         let (handler, jobs): (Arc<dyn Handler>, _) = (dispatcher.clone(), dispatcher.jobs.clone());
         if let Some((listener, requests)) = scrapes {
-            tokio::spawn(listener.serve(move || metrics::page(&services, &dispatcher.report(), &requests)));
+            let page = move || metrics::page(&services, &dispatcher.report(), &requests);
+            vital.spawn("serving metrics", listener.serve(page));
         }
         cluster.pool().set_local(cluster.id(), &handler);
-        tokio::spawn(Server { node: cluster.id(), maps: cluster.watch_map(), memory, handler }.run(endpoint.clone()));
+        let server = Server { node: cluster.id(), maps: cluster.watch_map(), memory, handler }.run(endpoint.clone());
+        vital.clone().spawn("accepting connections", async move {
+            server.await;
+            vital.fail(Error::unavailable("the node's UDP socket has closed; start the node again"));
+        });
         Ok(Self { cluster, endpoint, jobs })
     }
 
@@ -107,7 +113,7 @@ impl Node {
         self.endpoint.local_address()
     }
 
-    /// Returns when the node has met a fault that it cannot go on from. The process should then end.
+    /// Returns when the node has met a fault that it cannot go on from, or has stopped. The process should then end.
     pub async fn failed(&self) -> Error {
         self.cluster.failed().await
     }

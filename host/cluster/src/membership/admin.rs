@@ -11,11 +11,12 @@ use wasmgrid_net::message::{Alteration, CopyReport, PeerRequest};
 
 use super::Membership;
 use super::command::{Command, Owners};
+use super::lease::LAG_TIME_MAX;
 use super::propose::PROPOSE_TIME_MAX;
 use crate::peer::ask;
 
-/// By then a node that does not answer has been marked down.
-const ANNOUNCE_TIME_MAX: Duration = Duration::from_secs(4);
+/// By then a node that has not taken a change up has lost its lease.
+const ANNOUNCE_TIME_MAX: Duration = LAG_TIME_MAX.saturating_add(Duration::from_secs(1));
 
 impl Membership {
     /// Creates a cache.

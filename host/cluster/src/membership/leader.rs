@@ -23,14 +23,14 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// What a leader has observed in one term. It is told the time and does no I/O.
 #[derive(Default)]
-pub(super) struct Office {
+pub(super) struct Silences {
     term: u64,
     checked: Duration,
-    nodes: BTreeMap<NodeId, Watch>,
+    nodes: BTreeMap<NodeId, Heard>,
     tight: BTreeMap<NodeId, Room>,
 }
 
-struct Watch {
+struct Heard {
     /// When it was last heard, or changed state.
     since: Duration,
     /// Whether it was up then, and in which incarnation.
@@ -39,7 +39,7 @@ struct Watch {
     condemned: bool,
 }
 
-impl Office {
+impl Silences {
     fn enter(&mut self, term: u64) {
         if self.term != term {
             tracing::info!(term, "this node now leads the cluster");
@@ -51,9 +51,9 @@ impl Office {
     fn hear(&mut self, now: Duration, term: u64, node: NodeId, room: Room) -> bool {
         self.enter(term);
         note_if_tight(&mut self.tight, node, room);
-        self.nodes.get_mut(&node).is_none_or(|watch| {
-            watch.since = now;
-            !watch.condemned
+        self.nodes.get_mut(&node).is_none_or(|heard| {
+            heard.since = now;
+            !heard.condemned
         })
     }
 
@@ -65,26 +65,26 @@ impl Office {
         let mut commands = Vec::new();
         for (&node, member) in &map.members {
             let state = (member.up, member.incarnation);
-            let watch = self.nodes.entry(node).or_insert(Watch { since: now, state, condemned: false });
-            if stalled || watch.state != state {
-                (watch.since, watch.state) = (now, state);
+            let heard = self.nodes.entry(node).or_insert(Heard { since: now, state, condemned: false });
+            if stalled || heard.state != state {
+                (heard.since, heard.state) = (now, state);
             }
-            let silence = now - watch.since;
+            let silence = now - heard.since;
             let command = match member.up {
-                _ if watch.condemned => continue,
+                _ if heard.condemned => continue,
                 true if silence >= SILENCE_MAX => Command::Down { node, term },
                 false if silence >= DOWN_TIME_MAX && !member.absent => Command::Absent(node),
                 _ => continue,
             };
-            watch.condemned = true;
+            heard.condemned = true;
             commands.push((node, command));
         }
         commands
     }
 
     fn settled(&mut self, term: u64, node: NodeId) {
-        if let Some(watch) = self.nodes.get_mut(&node).filter(|_| self.term == term) {
-            watch.condemned = false;
+        if let Some(heard) = self.nodes.get_mut(&node).filter(|_| self.term == term) {
+            heard.condemned = false;
         }
     }
 }
@@ -92,7 +92,7 @@ impl Office {
 impl Membership {
     pub(super) async fn grant(&self, node: NodeId, room: Room) -> Result<Lease> {
         let term = self.leading_term().ok_or_else(no_leader)?;
-        if !self.0.office.lock().hear(self.clock().now(), term, node, room) {
+        if !self.0.silences.lock().hear(self.clock().now(), term, node, room) {
             return Ok(Lease::Down);
         }
         self.0.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(|_| no_leader())?;
@@ -100,11 +100,11 @@ impl Membership {
         if self.leading_term() != Some(term) {
             return Err(no_leader());
         }
-        let map = self.0.applied.borrow().clone();
+        let map = self.0.committed.borrow().clone();
         if map.removed.contains(&node) {
             return Err(was_removed());
         }
-        let tight = self.0.office.lock().tight.iter().map(|(&node, &room)| (node, room)).collect();
+        let tight = self.0.silences.lock().tight.iter().map(|(&node, &room)| (node, room)).collect();
         Ok(if map.is_up(node) { Lease::Granted { index: map.index, tight } } else { Lease::Down })
     }
 
@@ -117,20 +117,20 @@ impl Membership {
                 }
                 continue;
             };
-            let map = self.0.applied.borrow().clone();
-            let commands = self.0.office.lock().check(self.clock().now(), term, &map);
+            let map = self.0.committed.borrow().clone();
+            let commands = self.0.silences.lock().check(self.clock().now(), term, &map);
             for (node, command) in commands {
                 let cluster = self.clone();
-                tokio::spawn(async move {
+                self.0.env.vital.spawn("marking a node down", async move {
                     // A failure may still commit, so the node stays condemned for what is left of the term.
                     while cluster.leading_term() == Some(term) && cluster.commit(command.clone()).await.is_err() {
-                        if !cluster.0.applied.borrow().members.contains_key(&node) {
+                        if !cluster.0.committed.borrow().members.contains_key(&node) {
                             return;
                         }
                         tokio::time::sleep(CHECK_INTERVAL).await;
                     }
                     if cluster.leading_term() == Some(term) {
-                        cluster.0.office.lock().settled(term, node);
+                        cluster.0.silences.lock().settled(term, node);
                     }
                 });
             }
@@ -155,29 +155,29 @@ mod tests {
     const NODE: NodeId = NodeId(1);
     const ROOM: Room = Room { memory_bytes: u64::MAX, disk_bytes: u64::MAX };
 
-    /// The first time in `times`, in milliseconds, at which the office condemns the node.
-    fn condemned_at(office: &mut Office, term: u64, times: std::ops::Range<u64>) -> Option<u64> {
+    /// The first time in `times`, in milliseconds, at which the leader condemns the node.
+    fn condemned_at(silences: &mut Silences, term: u64, times: std::ops::Range<u64>) -> Option<u64> {
         let members = [(NODE, Member { id: NODE, up: true, ..Member::default() })].into();
         let map = ClusterMap { members, ..ClusterMap::default() };
-        times.step_by(50).find(|&ms| !office.check(Duration::from_millis(ms), term, &map).is_empty())
+        times.step_by(50).find(|&ms| !silences.check(Duration::from_millis(ms), term, &map).is_empty())
     }
 
     #[test]
     fn a_node_gets_no_lease_from_its_silence_until_the_verdict_is_settled() {
-        let mut office = Office::default();
-        assert_eq!(condemned_at(&mut office, 1, 0..1000), None);
-        assert!(office.hear(Duration::from_millis(1000), 1, NODE, ROOM));
-        assert_eq!(condemned_at(&mut office, 1, 1000..9000), Some(3000));
-        assert!(!office.hear(Duration::from_millis(3001), 1, NODE, ROOM));
-        office.settled(1, NODE);
-        assert!(office.hear(Duration::from_millis(3002), 1, NODE, ROOM));
+        let mut silences = Silences::default();
+        assert_eq!(condemned_at(&mut silences, 1, 0..1000), None);
+        assert!(silences.hear(Duration::from_millis(1000), 1, NODE, ROOM));
+        assert_eq!(condemned_at(&mut silences, 1, 1000..9000), Some(3000));
+        assert!(!silences.hear(Duration::from_millis(3001), 1, NODE, ROOM));
+        silences.settled(1, NODE);
+        assert!(silences.hear(Duration::from_millis(3002), 1, NODE, ROOM));
     }
 
     #[test]
     fn a_new_term_or_a_stall_restarts_the_timers() {
-        let mut office = Office::default();
-        assert_eq!(condemned_at(&mut office, 1, 0..1900), None);
-        assert_eq!(condemned_at(&mut office, 2, 1900..3800), None);
-        assert_eq!(condemned_at(&mut office, 2, 5000..9000), Some(7000));
+        let mut silences = Silences::default();
+        assert_eq!(condemned_at(&mut silences, 1, 0..1900), None);
+        assert_eq!(condemned_at(&mut silences, 2, 1900..3800), None);
+        assert_eq!(condemned_at(&mut silences, 2, 5000..9000), Some(7000));
     }
 }

@@ -7,7 +7,6 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use wasmgrid_model::{ErrorKind, NodeId, Result};
-use wasmgrid_net::Target;
 use wasmgrid_net::message::{self, PeerRequest, PeerResponse, Room, unexpected};
 
 use super::Membership;
@@ -18,15 +17,41 @@ use crate::peer::ask;
 const RENEW_INTERVAL: Duration = Duration::from_millis(200);
 /// Counted from when the node asked, and a tenth shorter than the leader's patience, to allow for clock drift.
 const LEASE_TIME: Duration = Duration::from_millis(1800);
+/// How far its map may trail the leader's while a node keeps its lease. Taking a change up costs a few syncs.
+pub(super) const LAG_TIME_MAX: Duration = Duration::from_secs(6);
 /// With this much room a node can take any write, so nobody needs telling.
 const AMPLE_BYTES: u64 = 64 << 20;
 
 #[derive(Default)]
 pub(super) struct Lease {
     until_micros: AtomicU64,
+    /// When it asked for the last renewal whose index it has reached.
+    current_at_micros: AtomicU64,
     given_up: AtomicBool,
     /// The other nodes that are short of room.
     tight: Mutex<BTreeMap<NodeId, Room>>,
+}
+
+impl Lease {
+    /// Takes a renewal whose index the node has reached.
+    fn begin(&self, asked: Duration) {
+        self.current_at_micros.fetch_max(asked.as_micros() as u64, SeqCst);
+        self.until_micros.fetch_max((asked + LEASE_TIME).as_micros() as u64, SeqCst);
+    }
+
+    /// Takes a renewal whose index the node may not have reached, as its disk may be slow. That is safe while the lease
+    /// is unbroken: a partition is taken from a primary only once its lease has run out.
+    fn prolong(&self, now: Duration, asked: Duration) {
+        if now < self.until() {
+            let current_at = Duration::from_micros(self.current_at_micros.load(SeqCst));
+            let until = (asked + LEASE_TIME).min(current_at + LAG_TIME_MAX);
+            self.until_micros.fetch_max(until.as_micros() as u64, SeqCst);
+        }
+    }
+
+    fn until(&self) -> Duration {
+        Duration::from_micros(self.until_micros.load(SeqCst))
+    }
 }
 
 impl Membership {
@@ -35,10 +60,10 @@ impl Membership {
         self.under_lease(|| Some(())).is_some()
     }
 
-    /// What `look` saw, if one lease covers all of it. The node had applied that lease's index before it began, so
+    /// What `look` saw, if one lease covers all of it. The node had reached the leader's map when that lease began, so
     /// `look` cannot see as its own a partition that another node is serving.
     pub(crate) fn under_lease<T>(&self, look: impl FnOnce() -> Option<T>) -> Option<T> {
-        let until = Duration::from_micros(self.0.lease.until_micros.load(SeqCst));
+        let until = self.0.lease.until();
         look().filter(|_| self.clock().now() < until && !self.0.lease.given_up.load(SeqCst))
     }
 
@@ -50,12 +75,16 @@ impl Membership {
     }
 
     /// Keeps the lease, and with each renewal tells the leader this node's `room`.
-    pub(crate) async fn renew_lease(self, room: impl Fn() -> Room) {
+    pub(crate) fn keep_lease(&self, room: impl Fn() -> Room + Send + 'static) {
+        self.0.env.vital.spawn("renewing the lease", self.clone().renew_lease(room));
+    }
+
+    async fn renew_lease(self, room: impl Fn() -> Room) {
         while !self.0.lease.given_up.load(SeqCst) {
             // Renewals overlap, so that one lost on its way to a dead leader delays no other.
             let (cluster, room) = (self.clone(), room());
-            tokio::spawn(async move {
-                if let Ok(Err(error)) = timeout(2 * LEASE_TIME, cluster.renew_once(room)).await
+            self.0.env.vital.spawn("renewing the lease", async move {
+                if let Ok(Err(error)) = timeout(LAG_TIME_MAX, cluster.renew_once(room)).await
                     && error.kind() == ErrorKind::NotFound
                 {
                     cluster.fail(error);
@@ -66,19 +95,12 @@ impl Membership {
     }
 
     async fn renew_once(&self, room: Room) -> Result<()> {
-        let (asked, node, map) = (self.clock().now(), self.id(), self.map());
-        let leader = self.leader().and_then(|leader| map.members.get(&leader)).ok_or_else(no_leader)?;
-        let answer = if leader.id == node {
+        let (asked, node) = (self.clock().now(), self.id());
+        let leader = self.leader().and_then(|leader| self.0.addresses.of(leader)).ok_or_else(no_leader)?;
+        let answer = if leader.node == node {
             self.grant(node, room).await?
         } else {
-            match ask(
-                &self.0.control_pool,
-                Target::member(leader, 0),
-                PeerRequest::Renew { node, room },
-                LEASE_TIME / 2,
-            )
-            .await?
-            {
+            match ask(&self.0.control_pool, leader.target(), PeerRequest::Renew { node, room }, LEASE_TIME / 2).await? {
                 Some(PeerResponse::Lease(answer)) => answer,
                 _ => return Err(unexpected()),
             }
@@ -86,8 +108,9 @@ impl Membership {
         match answer {
             message::Lease::Granted { index, tight } => {
                 *self.0.lease.tight.lock() = tight.into_iter().collect();
+                self.0.lease.prolong(self.clock().now(), asked);
                 self.reach(index).await;
-                self.0.lease.until_micros.fetch_max((asked + LEASE_TIME).as_micros() as u64, SeqCst);
+                self.0.lease.begin(asked);
             }
             message::Lease::Down if self.0.lease.given_up.load(SeqCst) => {}
             message::Lease::Down => drop(self.propose(Command::Up(node), LEASE_TIME).await?),
@@ -110,5 +133,26 @@ pub(super) fn note_if_tight(tight: &mut BTreeMap<NodeId, Room>, node: NodeId, ro
         tight.insert(node, room);
     } else {
         tight.remove(&node);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_unbroken_lease_runs_ahead_of_the_map_and_not_for_long() {
+        let (lease, second) = (Lease::default(), Duration::from_secs);
+        lease.prolong(second(1), second(1));
+        assert_eq!(lease.until(), Duration::ZERO);
+        lease.begin(second(1));
+        lease.prolong(second(2), second(2));
+        assert_eq!(lease.until(), second(2) + LEASE_TIME);
+        lease.prolong(second(4), second(3));
+        assert_eq!(lease.until(), second(2) + LEASE_TIME);
+
+        lease.begin(second(10));
+        (11..30).for_each(|now| lease.prolong(second(now), second(now)));
+        assert_eq!(lease.until(), second(10) + LAG_TIME_MAX);
     }
 }

@@ -1,10 +1,12 @@
 //! Who is in the cluster and who owns what: Raft, the map, leases, and forming. It knows nothing of rows.
 
+mod addresses;
 mod admin;
 mod command;
 mod forming;
 mod leader;
 mod lease;
+mod patience;
 mod propose;
 mod raft;
 mod voters;
@@ -17,14 +19,16 @@ use tokio::sync::{Notify, SetOnce, watch};
 use tokio::time::timeout;
 use wasmgrid_model::{ClusterMap, Error, Member, NodeId, Result};
 use wasmgrid_net::message::{PeerRequest, PeerResponse, Response, unexpected};
-use wasmgrid_net::{Endpoint, Pool};
+use wasmgrid_net::{Endpoint, Pool, Reply};
 
+use self::addresses::Addresses;
 pub(crate) use self::command::{Command, Owners};
 use self::command::{next_incarnation, was_removed};
-use self::leader::Office;
+use self::leader::Silences;
 use self::lease::Lease;
+use self::patience::with_signs_of_life;
 pub(crate) use self::propose::PROPOSE_TIME_MAX;
-use self::raft::Raft;
+use self::raft::{Raft, Started};
 use crate::storage::{Identity, Urgency};
 use crate::{Clock, Env};
 
@@ -49,13 +53,17 @@ struct Parts {
     control_pool: Pool,
     pool: Pool,
     raft: Raft,
-    /// The map as Raft has applied it.
-    applied: watch::Receiver<Arc<ClusterMap>>,
+    /// Whether Raft is storing a vote.
+    voting: watch::Receiver<bool>,
+    addresses: Addresses,
+    /// The map as Raft has applied it, which a leader goes by.
+    committed: watch::Receiver<Arc<ClusterMap>>,
+    /// The map once it is also on this node's disk, which the copies go by.
+    stored: watch::Receiver<Arc<ClusterMap>>,
     /// The map as the copies have taken it up, which is the one that requests go by.
     maps: watch::Sender<Arc<ClusterMap>>,
     lease: Lease,
-    office: parking_lot::Mutex<Office>,
-    failure: SetOnce<Error>,
+    silences: parking_lot::Mutex<Silences>,
 }
 
 impl Membership {
@@ -71,8 +79,9 @@ impl Membership {
         let identity = next_identity(&env, &me.name).await?;
         (me.id, me.incarnation) = (identity.node, identity.incarnation);
         let (fresh, control_pool) = (identity.cluster.is_none(), Pool::new(endpoint));
-        let (raft, applied) = raft::start(me.id, env.volume.clone(), fresh, control_pool.clone()).await?;
-        let map = applied.borrow().clone();
+        let Started { raft, committed, stored, voting, addresses } =
+            raft::start(&me, &env, fresh, control_pool.clone()).await?;
+        let map = stored.borrow().clone();
         Ok(Self(Arc::new(Parts {
             me,
             seeds,
@@ -83,18 +92,22 @@ impl Membership {
             control_pool,
             pool,
             raft,
-            applied,
+            voting,
+            addresses,
+            committed,
+            stored,
             maps: watch::Sender::new(map),
             lease: Lease::default(),
-            office: Default::default(),
-            failure: SetOnce::new(),
+            silences: Default::default(),
         })))
     }
 
-    /// Starts the work that it does whenever it leads Raft.
-    pub(crate) fn spawn_leader_duties(&self) {
-        tokio::spawn(self.clone().watch_silences());
-        tokio::spawn(self.clone().keep_voters());
+    /// Starts the work that it does whenever it leads Raft, or cannot find the leader.
+    pub(crate) fn spawn_duties(&self) {
+        let vital = &self.0.env.vital;
+        vital.spawn("watching for silent nodes", self.clone().watch_silences());
+        vital.spawn("choosing the voters", self.clone().keep_voters());
+        vital.spawn("exchanging addresses", self.clone().exchange_addresses());
     }
 
     pub(crate) fn id(&self) -> NodeId {
@@ -124,13 +137,13 @@ impl Membership {
         let _ = self.watch_map().wait_for(|map| map.index >= index).await;
     }
 
-    /// The map as Raft has applied it, which the copies may not have taken up yet.
+    /// The map as Raft has applied and stored it, which the copies may not have taken up yet.
     pub(crate) fn applied(&self) -> Arc<ClusterMap> {
-        self.0.applied.borrow().clone()
+        self.0.stored.borrow().clone()
     }
 
     pub(crate) fn watch_applied(&self) -> watch::Receiver<Arc<ClusterMap>> {
-        self.0.applied.clone()
+        self.0.stored.clone()
     }
 
     /// Lets requests go by an applied map, now that the copies have taken it up.
@@ -142,22 +155,28 @@ impl Membership {
     }
 
     /// Answers another node's request about membership.
-    pub(crate) async fn answer(&self, request: PeerRequest) -> Result<Response> {
+    pub(crate) async fn answer(&self, request: PeerRequest, reply: &Reply) -> Result<Response> {
         Ok(match request {
             PeerRequest::Hello => {
                 PeerResponse::Hello { node: self.id(), name: self.name().into(), cluster: self.0.bound.get().copied() }
                     .into()
+            }
+            PeerRequest::Addresses { cluster, known } => {
+                PeerResponse::Addresses(self.serve_addresses(cluster, known)?).into()
             }
             PeerRequest::Found => self.found().await.map(|()| Response::Done)?,
             PeerRequest::Ping => {
                 self.0.nudge.notify_one();
                 Response::Done
             }
-            PeerRequest::Raft(call) => {
-                PeerResponse::Raft(Box::pin(raft::network::serve(&self.0.raft, &call)).await?).into()
+            PeerRequest::Raft(message) => {
+                let voting = *self.0.voting.borrow();
+                let answer = Box::pin(raft::network::serve(&self.0.raft, voting, &message));
+                PeerResponse::Raft(with_signs_of_life(reply, answer).await?).into()
             }
             PeerRequest::Propose { command, forward } => {
-                PeerResponse::Applied(Box::pin(self.serve_proposal(&command, forward)).await?).into()
+                let index = Box::pin(self.serve_proposal(&command, forward));
+                PeerResponse::Applied(with_signs_of_life(reply, index).await?).into()
             }
             PeerRequest::Renew { node, room } => PeerResponse::Lease(self.grant(node, room).await?).into(),
             _ => return Err(unexpected()),
@@ -166,7 +185,7 @@ impl Membership {
 
     /// Ends the node, with this cause.
     pub(crate) fn fail(&self, error: Error) {
-        let _ = self.0.failure.set(error);
+        self.0.env.vital.fail(error);
     }
 
     /// Returns when the node has met a fault that it cannot go on from.
@@ -181,7 +200,8 @@ impl Membership {
             ))
         };
         tokio::select! {
-            error = self.0.failure.wait() => error.clone(),
+            biased;
+            error = self.0.env.vital.failed() => error,
             error = raft_stopped => error,
         }
     }
@@ -208,6 +228,13 @@ impl Membership {
         if self.give_up_lease() {
             let _ = self.propose(Command::Stop { node, incarnation }, STOP_STEP_TIME_MAX).await;
         }
+    }
+
+    fn check_cluster(&self, cluster: u64) -> Result<()> {
+        if self.0.bound.get() == Some(&cluster) {
+            return Ok(());
+        }
+        Err(Error::transient(format!("node `{}` is not in that cluster", self.name())))
     }
 
     fn clock(&self) -> Clock {

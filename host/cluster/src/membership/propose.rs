@@ -3,20 +3,22 @@
 use std::time::Duration;
 
 use futures::stream::{FuturesUnordered, StreamExt};
+use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;
 use tokio::time::{sleep, timeout};
 use wasmgrid_model::{Error, ErrorKind, NodeId, Result, Retry};
-use wasmgrid_net::Target;
 use wasmgrid_net::message::{PeerRequest, PeerResponse, unexpected};
+use wasmgrid_net::{Lane, Target};
 
 use super::Membership;
 use super::command::Command;
+use super::patience::ask_patiently;
 use super::raft::network::{from_json, to_json};
-use crate::peer::ask;
 
 /// Long enough for an election.
 pub(crate) const PROPOSE_TIME_MAX: Duration = Duration::from_secs(5);
-const ATTEMPT_TIME_MAX: Duration = Duration::from_millis(1500);
+const SILENCE_MAX: Duration = Duration::from_millis(1500);
+const MAJORITY_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_DELAY_MAX: Duration = Duration::from_millis(50);
 
 impl Membership {
@@ -68,10 +70,8 @@ impl Membership {
 
     pub(super) async fn serve_proposal(&self, json: &str, forward: bool) -> Result<u64> {
         let (cluster, command): (u64, Command) = from_json(json)?;
-        if self.0.bound.get() != Some(&cluster) {
-            return Err(Error::transient(format!("node `{}` is not in that cluster", self.name())));
-        }
-        if forward { self.propose_to_leader(&command, json).await } else { self.commit(command).await }
+        self.check_cluster(cluster)?;
+        if forward { self.propose_to_leader(&command, json).await } else { self.commit_while_leading(command).await }
     }
 
     /// Commits a command as the leader, however long that takes.
@@ -83,39 +83,42 @@ impl Membership {
         written.data.map(|()| written.log_id.index)
     }
 
-    async fn propose_to_leader(&self, command: &Command, json: &str) -> Result<u64> {
-        let (leader, map) = (self.leader().ok_or_else(no_leader)?, self.map());
-        if leader == self.id() {
-            let committed = timeout(ATTEMPT_TIME_MAX, self.commit(command.clone())).await;
-            return committed.unwrap_or_else(|_| Err(Error::unanswered("no majority has answered")));
+    /// Commits a command as the leader, however slow the disks are, unless most voters stop answering.
+    async fn commit_while_leading(&self, command: Command) -> Result<u64> {
+        let majority_lost = async {
+            sleep(MAJORITY_CHECK_INTERVAL).await;
+            while self.0.raft.get_read_linearizer(ReadPolicy::ReadIndex).await.is_ok() {
+                sleep(MAJORITY_CHECK_INTERVAL).await;
+            }
+        };
+        tokio::select! {
+            committed = self.commit(command) => committed,
+            () = majority_lost => Err(Error::unanswered("no majority has answered")),
         }
-        let target = Target::member(map.members.get(&leader).ok_or_else(no_leader)?, 0);
+    }
+
+    async fn propose_to_leader(&self, command: &Command, json: &str) -> Result<u64> {
+        let leader = self.leader().ok_or_else(no_leader)?;
+        if leader == self.id() {
+            return self.commit_while_leading(command.clone()).await;
+        }
+        let location = self.0.addresses.of(leader).ok_or_else(no_leader)?;
         let replaced = async {
             let mut metrics = self.0.raft.server_metrics();
             while self.leader() == Some(leader) && metrics.changed().await.is_ok() {}
         };
         tokio::select! {
-            outcome = self.send_proposal(target, json, false) => outcome,
+            outcome = self.send_proposal(location.target(), json, false) => outcome,
             () = replaced => Err(Error::unanswered("the leader has changed")),
         }
     }
 
     /// The first final answer that the `--join` nodes or other members get, if any.
     async fn propose_through_others(&self, json: &str) -> Option<Result<u64>> {
-        const ASKED_MAX: usize = 5;
-        let map = self.map();
-        let mut addresses: Vec<&String> =
-            self.0.seeds.iter().chain(map.members.values().map(|member| &member.address)).collect();
-        addresses.retain(|address| **address != self.0.me.address);
-        addresses.sort();
-        addresses.dedup();
-        fastrand::shuffle(&mut addresses);
-        let mut asked: FuturesUnordered<_> = addresses
-            .iter()
-            .take(ASKED_MAX)
-            .map(|address| self.send_proposal(Target::seed(address), json, true))
-            .collect();
-        let (mut unanswered, mut patience) = (None, ATTEMPT_TIME_MAX);
+        let addresses = self.some_others();
+        let mut asked: FuturesUnordered<_> =
+            addresses.iter().map(|address| self.send_proposal(Target::seed(address), json, true)).collect();
+        let (mut unanswered, mut patience) = (None, PROPOSE_TIME_MAX);
         while !asked.is_empty() {
             match timeout(patience, asked.next()).await {
                 // One node has said "not yet", so do not wait long for those that may be dead.
@@ -132,8 +135,8 @@ impl Membership {
 
     async fn send_proposal(&self, target: Target<'_>, json: &str, forward: bool) -> Result<u64> {
         let request = PeerRequest::Propose { command: json.into(), forward };
-        match ask(&self.0.control_pool, target, request, ATTEMPT_TIME_MAX).await? {
-            Some(PeerResponse::Applied(index)) => Ok(index),
+        match ask_patiently(&self.0.control_pool, target, request, Lane::for_bytes(json.len()), SILENCE_MAX).await? {
+            PeerResponse::Applied(index) => Ok(index),
             _ => Err(unexpected()),
         }
     }

@@ -16,7 +16,7 @@ const STEP_TIME_MAX: Duration = Duration::from_secs(5);
 
 impl Membership {
     pub(super) async fn keep_voters(self) {
-        let mut maps = self.0.applied.clone();
+        let mut maps = self.0.committed.clone();
         loop {
             let map = maps.borrow_and_update().clone();
             if self.is_leader() && map.cluster != 0 {

@@ -42,7 +42,7 @@ impl Replication {
         // A node is first sent to from `reconcile` or `serve_follow`, so this runs on the I/O runtime.
         let queue = queues.entry(node).or_insert_with(|| {
             let (sender, receiver) = mpsc::unbounded_channel();
-            tokio::spawn(self.clone().run_link(node, receiver));
+            self.0.env.vital.spawn("sending records", self.clone().run_link(node, receiver));
             sender
         });
         let _ = queue.send((copy.clone(), append));
@@ -59,7 +59,7 @@ impl Replication {
                 next = if bytes < MESSAGE_BYTES_MAX { queue.try_recv().ok() } else { None };
             }
             match self.replicate(node, appends).await {
-                Ok(call) => drop(tokio::spawn(self.clone().await_held(node, sent, call))),
+                Ok(call) => self.0.env.vital.spawn("sending records", self.clone().await_held(node, sent, call)),
                 Err(_) => {
                     // What has queued behind a failure would only leave gaps.
                     sent.extend(

@@ -51,25 +51,27 @@ impl Replication {
         let (record_pool, copies) = (Pool::new(endpoint), Copies::default());
         let replication = Self(Arc::new(Parts { membership, env, memory, disk, record_pool, pool, copies }));
         replication.adopt(recovered);
-        tokio::spawn(replication.clone().follow_map());
+        replication.0.env.vital.spawn("following the map", replication.clone().follow_map());
         replication
     }
 
     /// Starts the work of an owner, now that the map knows of this start.
     pub fn activate(&self) {
         self.activate_copies();
-        tokio::spawn(self.clone().relay_syncs());
-        tokio::spawn(self.clone().tend());
-        tokio::spawn(self.clone().keep_up());
-        tokio::spawn(self.clone().write_checkpoints());
-        tokio::spawn(self.clone().fetch_copies());
+        self.0.env.vital.spawn("relaying syncs", self.clone().relay_syncs());
+        self.0.env.vital.spawn("keeping the partitions' owners in step", self.clone().tend());
+        self.0.env.vital.spawn("compacting", self.clone().keep_up());
+        self.0.env.vital.spawn("writing checkpoints", self.clone().write_checkpoints());
+        self.0.env.vital.spawn("fetching copies", self.clone().fetch_copies());
     }
 
     /// Serves another node's request without blocking, or hands it back if it is not about copies.
     pub fn serve(&self, request: PeerRequest, reply: Reply) -> Option<(PeerRequest, Reply)> {
         match request {
             // Here and not in a task, because records must be taken in the order that they came.
-            PeerRequest::Replicate(appends) => self.serve_replicate(appends, reply),
+            PeerRequest::Replicate(appends) => {
+                self.0.env.vital.run("taking records", || self.serve_replicate(appends, reply))
+            }
             PeerRequest::Fetch(joining) => drop(tokio::spawn(self.clone().serve_fetch(joining, reply))),
             PeerRequest::Follow(joining, from) => {
                 reply.finish(self.serve_follow(joining, from).map(|()| Response::Done))

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,7 +31,7 @@ struct Machine {
     fuse: Option<u32>,
     capacity_bytes: u64,
     claimed_bytes: Option<u64>,
-    delay_ms_max: u64,
+    delays_ms: RangeInclusive<u64>,
 }
 
 #[derive(Default)]
@@ -66,7 +67,7 @@ impl SimulatedDisk {
             fuse: None,
             capacity_bytes: 1 << 30,
             claimed_bytes: None,
-            delay_ms_max: 2,
+            delays_ms: 0..=2,
         })))
     }
 
@@ -115,7 +116,12 @@ impl SimulatedDisk {
 
     /// Sets how long a piece of work may wait for it, by tokio's clock.
     pub fn set_delay(&self, most: Duration) {
-        self.0.lock().delay_ms_max = most.as_millis() as u64;
+        self.set_delays(Duration::ZERO..=most);
+    }
+
+    /// The same, for a disk that is never quick.
+    pub fn set_delays(&self, delays: RangeInclusive<Duration>) {
+        self.0.lock().delays_ms = delays.start().as_millis() as u64..=delays.end().as_millis() as u64;
     }
 
     /// Its files, with their sizes.
@@ -257,9 +263,9 @@ impl Volume for Mount {
     }
 
     fn run(&self, urgency: Urgency, work: Box<dyn FnOnce() + Send>) -> BoxFuture<'static, ()> {
-        let Machine { random, delay_ms_max, .. } = &mut *self.disk.0.lock();
+        let Machine { random, delays_ms, .. } = &mut *self.disk.0.lock();
         let slowness = if urgency == Urgency::Background { 10 } else { 1 };
-        let delay = Duration::from_millis(random.u64(..=*delay_ms_max * slowness));
+        let delay = Duration::from_millis(random.u64(*delays_ms.start()..=delays_ms.end() * slowness));
         Box::pin(async move {
             tokio::time::sleep(delay).await;
             work();

@@ -9,6 +9,13 @@ use wasmgrid_model::{Change, NodeId, PartitionId, Record};
 pub enum PeerRequest {
     /// Asks who is there. Answered by [`PeerResponse::Hello`].
     Hello,
+    /// Tells a node of the same cluster where nodes listen. Answered by [`PeerResponse::Addresses`].
+    Addresses {
+        /// The sender's cluster.
+        cluster: u64,
+        /// All that the sender knows, its own among them.
+        known: Vec<Location>,
+    },
     /// Tells the lowest-named node to found the cluster.
     Found,
     /// One of openraft's calls, as JSON. Answered by [`PeerResponse::Raft`].
@@ -52,6 +59,8 @@ pub enum PeerResponse {
         /// The cluster that it is bound to.
         cluster: Option<u64>,
     },
+    /// Where nodes listen.
+    Addresses(Vec<Location>),
     /// openraft's answer, as JSON.
     Raft(String),
     /// The command was applied at this index.
@@ -81,6 +90,29 @@ pub enum PeerResponse {
         /// The last record committed.
         seq: u64,
     },
+}
+
+/// Where a node listens since one of its starts.
+#[derive(Clone, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct Location {
+    /// The node.
+    pub node: NodeId,
+    /// The start.
+    pub incarnation: u64,
+    /// The address, as `host:port`.
+    pub address: String,
+}
+
+impl Location {
+    /// Where the map has a member.
+    pub fn of(member: &wasmgrid_model::Member) -> Self {
+        Self { node: member.id, incarnation: member.incarnation, address: member.address.clone() }
+    }
+
+    /// The node, for a request that needs no particular map.
+    pub fn target(&self) -> crate::Target<'_> {
+        crate::Target { address: &self.address, node: self.node, incarnation: self.incarnation, map_index: 0 }
+    }
 }
 
 /// The leader's answer to a renewal.

@@ -1,6 +1,7 @@
 //! A network in memory that loses, delays, repeats and cuts off packets.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
@@ -42,47 +43,55 @@ struct Wires {
     /// By when they arrive, then by when they were sent.
     late: BTreeMap<(Duration, u64), Packet>,
     counter: u64,
+    /// Of every packet that was sent.
+    digest: DefaultHasher,
 }
 
 #[derive(Debug, Default)]
 struct Inbox {
     socket: u64,
+    port: u16,
     packets: VecDeque<Packet>,
     reader: Option<Waker>,
 }
 
 #[derive(Clone, Debug)]
 struct Packet {
-    from: Host,
-    to: Host,
+    from: SocketAddr,
+    to: SocketAddr,
     bytes: Vec<u8>,
 }
 
 #[derive(Debug)]
 struct Socket {
     network: Network,
-    host: Host,
+    address: SocketAddr,
     number: u64,
 }
 
-/// Where a host listens. Nothing is ever sent to it through the operating system.
-pub fn address(host: Host) -> SocketAddr {
-    SocketAddr::from(([127, 0, 0, host], 7400))
+/// The two addresses that a host can listen at. Nothing is ever sent to them through the operating system.
+pub fn addresses(host: Host) -> [SocketAddr; 2] {
+    [7400, 7401].map(|port| SocketAddr::from(([127, 0, 0, host], port)))
+}
+
+fn host_at(address: SocketAddr) -> Host {
+    let IpAddr::V4(ip) = address.ip() else { panic!("the simulated network has only IPv4") };
+    ip.octets()[3]
 }
 
 impl Network {
     pub fn new(seed: u64) -> Self {
-        let (now, weather, cuts, inboxes, late, counter) = Default::default();
+        let (now, weather, cuts, inboxes, late, counter, digest) = Default::default();
         let random = fastrand::Rng::with_seed(seed);
-        Self(Arc::new(Mutex::new(Wires { random, now, weather, cuts, inboxes, late, counter })))
+        Self(Arc::new(Mutex::new(Wires { random, now, weather, cuts, inboxes, late, counter, digest })))
     }
 
-    pub fn bind(&self, host: Host) -> Arc<dyn AsyncUdpSocket> {
+    pub fn bind(&self, address: SocketAddr) -> Arc<dyn AsyncUdpSocket> {
         let mut wires = self.0.lock();
         wires.counter += 1;
         let number = wires.counter;
-        wires.inboxes.insert(host, Inbox { socket: number, ..Inbox::default() });
-        Arc::new(Socket { network: self.clone(), host, number })
+        wires.inboxes.insert(host_at(address), Inbox { socket: number, port: address.port(), ..Inbox::default() });
+        Arc::new(Socket { network: self.clone(), address, number })
     }
 
     /// Silences a host's socket, so that a process that is being dropped says no goodbyes.
@@ -109,6 +118,11 @@ impl Network {
         self.0.lock().weather = weather;
     }
 
+    /// Tells two runs apart that differ in the time, way or size of any packet.
+    pub fn digest(&self) -> u64 {
+        self.0.lock().digest.finish()
+    }
+
     /// Delivers the late packets that are due.
     pub fn advance(&self, now: Duration) {
         let mut wires = self.0.lock();
@@ -133,7 +147,9 @@ pub fn links_between(side: &[Host], other: &[Host]) -> Vec<(Host, Host)> {
 impl Wires {
     fn send(&mut self, packet: Packet) {
         let Weather { lost, late, delay_max } = self.weather;
-        if self.cuts.contains(&(packet.from, packet.to)) || self.random.f64() < lost {
+        (self.now, packet.from, packet.to, packet.bytes.len()).hash(&mut self.digest);
+        tracing::trace!(from = %packet.from, to = %packet.to, bytes = packet.bytes.len(), "a packet");
+        if self.cuts.contains(&(host_at(packet.from), host_at(packet.to))) || self.random.f64() < lost {
             return;
         }
         if self.random.f64() < late {
@@ -147,14 +163,15 @@ impl Wires {
     }
 
     fn deliver(&mut self, packet: Packet) {
-        if let Some(inbox) = self.inboxes.get_mut(&packet.to).filter(|inbox| inbox.packets.len() < INBOX_PACKETS_MAX) {
+        let inbox = self.inboxes.get_mut(&host_at(packet.to)).filter(|inbox| inbox.port == packet.to.port());
+        if let Some(inbox) = inbox.filter(|inbox| inbox.packets.len() < INBOX_PACKETS_MAX) {
             inbox.packets.push_back(packet);
             inbox.reader.iter().for_each(Waker::wake_by_ref);
         }
     }
 
     fn inbox(&mut self, socket: &Socket) -> Option<&mut Inbox> {
-        self.inboxes.get_mut(&socket.host).filter(|inbox| inbox.socket == socket.number)
+        self.inboxes.get_mut(&host_at(socket.address)).filter(|inbox| inbox.socket == socket.number)
     }
 }
 
@@ -164,10 +181,9 @@ impl AsyncUdpSocket for Socket {
     }
 
     fn try_send(&self, transmit: &Transmit) -> io::Result<()> {
-        let IpAddr::V4(to) = transmit.destination.ip() else { panic!("the simulated network has only IPv4") };
         let mut wires = self.network.0.lock();
         if wires.inbox(self).is_some() {
-            wires.send(Packet { from: self.host, to: to.octets()[3], bytes: transmit.contents.to_vec() });
+            wires.send(Packet { from: self.address, to: transmit.destination, bytes: transmit.contents.to_vec() });
         }
         Ok(())
     }
@@ -186,12 +202,12 @@ impl AsyncUdpSocket for Socket {
         };
         buffers[0][..bytes.len()].copy_from_slice(&bytes);
         meta[0] = RecvMeta::default();
-        (meta[0].addr, meta[0].len, meta[0].stride) = (address(from), bytes.len(), bytes.len());
+        (meta[0].addr, meta[0].len, meta[0].stride) = (from, bytes.len(), bytes.len());
         Poll::Ready(Ok(1))
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
-        Ok(address(self.host))
+        Ok(self.address)
     }
 }
 

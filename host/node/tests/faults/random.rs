@@ -1,17 +1,15 @@
 //! Runs in which a seed picks the faults.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
-use std::panic::catch_unwind;
 use std::time::Duration;
 
 use crate::journal;
 use crate::network::{Host, Weather, links_between, links_from};
 use crate::process::Outcome;
+use crate::seeds::Summary;
 use crate::sim::{CLIENTS, Sim, name};
 use crate::traffic::Traffic;
 
-const SEEDS_DEFAULT: Range<u64> = 0..16;
 /// How long faults keep coming, in simulated time.
 const STORM: Duration = Duration::from_secs(14);
 /// Only one seed in this many runs jobs, since compiling them costs more than all the rest.
@@ -31,26 +29,8 @@ struct Storm {
     vandalised: bool,
 }
 
-#[test]
-fn random_faults_break_no_promise() {
-    let seeds = std::env::var("WASMGRID_SEEDS").map_or(SEEDS_DEFAULT, |seeds| {
-        let (from, to) = seeds.split_once("..").expect("WASMGRID_SEEDS is a range, such as 0..100");
-        from.parse().unwrap()..to.parse().unwrap()
-    });
-    let (mut answers, mut failed) = (0, Vec::new());
-    for seed in seeds.clone() {
-        match catch_unwind(|| run(seed)) {
-            Ok(answered) => answers += answered,
-            Err(_) => failed.push(seed),
-        }
-    }
-    assert!(failed.is_empty(), "these seeds failed: {failed:?}; run one with WASMGRID_SEEDS=N..N+1");
-    assert!(answers >= 50 * seeds.clone().count(), "only {answers} requests were answered");
-    println!("seeds {seeds:?}: no violation in {answers} answers");
-}
-
-/// Returns how many answers it checked.
-fn run(seed: u64) -> usize {
+/// Panics if a promise is broken.
+pub fn run(seed: u64) -> Summary {
     let mut sim = Sim::new(seed, [3, 3, 3, 4, 5][seed as usize % 5]);
     let mut traffic = Traffic::start(&mut sim, seed.is_multiple_of(JOBS_EVERY));
     let mut storm = Storm { sim, cures: BTreeMap::new(), faults: 0, removal: None, vandalised: false };
@@ -71,7 +51,7 @@ fn run(seed: u64) -> usize {
     check(&traffic);
     check_copies_agree(&mut sim);
     assert!(vandalised || !journal::text().contains("copied again"), "a crash passed for damage");
-    traffic.history.answers()
+    Summary { answers: traffic.history.answers() as u64, digest: sim.digest() }
 }
 
 fn check(traffic: &Traffic) {
@@ -142,7 +122,7 @@ impl Storm {
         let mut nodes = self.sim.others(&CLIENTS);
         self.sim.random.shuffle(&mut nodes);
         let node = nodes[0];
-        let cure: Cure = match self.sim.random.u8(..21) {
+        let cure: Cure = match self.sim.random.u8(..24) {
             0..=5 => self.end_process(node),
             6 => self.crash_all(nodes),
             7..=8 => {
@@ -153,6 +133,8 @@ impl Storm {
             15..=16 => self.spoil_weather(),
             17 => self.slow_disk(node),
             18 => self.vandalise(node),
+            19 => self.slow_every_disk(nodes),
+            20..=21 => self.change_addresses(nodes),
             _ => return self.change_members(),
         };
         // Shorter than a lease, about as long, longer, and long enough for the node to be replaced.
@@ -220,6 +202,23 @@ impl Storm {
         self.sim.note(format_args!("the disk of n{node} takes up to {delay:?}"));
         self.sim.disk(node).set_delay(delay);
         Box::new(move |sim| sim.disk(node).set_delay(Duration::from_millis(2)))
+    }
+
+    fn slow_every_disk(&mut self, nodes: Vec<Host>) -> Cure {
+        let delay = Duration::from_millis([300, 1000][self.sim.random.usize(..2)]);
+        self.sim.note(format_args!("every disk takes {delay:?}"));
+        nodes.iter().for_each(|&node| self.sim.disk(node).set_delays(delay..=delay));
+        Box::new(move |sim| nodes.iter().for_each(|&node| sim.disk(node).set_delay(Duration::from_millis(2))))
+    }
+
+    /// Ends some nodes or all, which come back at other addresses.
+    fn change_addresses(&mut self, mut nodes: Vec<Host>) -> Cure {
+        nodes.truncate(self.sim.random.usize(1..=nodes.len()));
+        for &node in &nodes {
+            self.sim.kill(node);
+            self.sim.change_address(node);
+        }
+        restart(nodes)
     }
 
     /// Destroys the log or a checkpoint, once in a run.

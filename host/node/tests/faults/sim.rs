@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::SocketAddr;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -10,12 +12,12 @@ use wasmgrid_client::Grid;
 use wasmgrid_cluster::storage::SimulatedDisk;
 use wasmgrid_cluster::{Clock, Env};
 use wasmgrid_model::Result;
-use wasmgrid_net::{Credentials, Endpoint, issue_certificates};
+use wasmgrid_net::{Credentials, Endpoint, Role};
 use wasmgrid_node::{Node, NodeConfig};
 
-use crate::journal;
-use crate::network::{Host, Network, address, links_between};
+use crate::network::{Host, Network, addresses, links_between};
 use crate::process::{Outcome, Process};
+use crate::{certificates, entropy, journal};
 
 /// How far each process runs in its turn. A packet takes up to this long.
 const TURN: Duration = Duration::from_millis(5);
@@ -32,11 +34,7 @@ const DISK_BYTES_CLAIMED: u64 = 128 << 10;
 /// The clients' machines. Nodes have the numbers from 1.
 pub const CLIENTS: [Host; 2] = [101, 102];
 
-static CREDENTIALS: LazyLock<[Credentials; 2]> = LazyLock::new(|| {
-    let folder = tempfile::tempdir().unwrap();
-    issue_certificates(folder.path()).unwrap();
-    ["node.pem", "admin.pem"].map(|name| Credentials::from_file(folder.path().join(name)).unwrap())
-});
+static CREDENTIALS: LazyLock<[Credentials; 2]> = LazyLock::new(|| certificates::issue([Role::Node, Role::Admin]));
 
 pub struct Sim {
     pub seed: u64,
@@ -51,6 +49,8 @@ pub struct Sim {
 
 struct Machine {
     disk: SimulatedDisk,
+    /// Whether it listens at its second address.
+    moved: bool,
     running: Option<Running>,
     /// Whether it was told to leave, after which it may end by itself.
     dismissed: bool,
@@ -76,6 +76,7 @@ impl Sim {
     pub fn new(seed: u64, nodes: Host) -> Self {
         journal::begin();
         let mut random = fastrand::Rng::with_seed(seed);
+        entropy::seed(seed);
         fastrand::seed(random.u64(..));
         let network = Network::new(random.u64(..));
         let (machines, grids, now) = Default::default();
@@ -85,9 +86,13 @@ impl Sim {
             sim.add_node();
         }
         for client in CLIENTS {
-            let (socket, seeds) = (sim.network.bind(client), sim.seeds());
+            let (socket, seeds) = (sim.network.bind(addresses(client)[0]), sim.seeds());
+            // A client finds a founder at either address, as it would by a host name.
+            let anywhere: Vec<_> = (1..=nodes).flat_map(addresses).map(|address| address.to_string()).collect();
             let connected = sim.clients[&client].spawn(async move {
-                Grid::init_over(&Endpoint::with_socket(socket, &CREDENTIALS[1], false)?, seeds).await
+                let endpoint = Endpoint::with_socket(socket, &CREDENTIALS[1], false)?;
+                Grid::init_over(&endpoint, seeds).await?;
+                Grid::over(&endpoint, anywhere).await
             });
             let grid = sim.wait(connected).expect("the cluster forms");
             sim.grids.insert(client, grid);
@@ -119,7 +124,7 @@ impl Sim {
         let node = self.machines.len() as Host + 1;
         let disk = SimulatedDisk::new(self.random.u64(..));
         disk.claim_size(DISK_BYTES_CLAIMED);
-        self.machines.insert(node, Machine { disk, running: None, dismissed: false });
+        self.machines.insert(node, Machine { disk, moved: false, running: None, dismissed: false });
         self.start(node);
         node
     }
@@ -132,7 +137,7 @@ impl Sim {
         self.note(format_args!("start n{node}"));
         let config = NodeConfig {
             name: name(node),
-            listen: address(node).to_string(),
+            listen: self.address(node).to_string(),
             advertise: None,
             join: self.seeds(),
             data: "simulated".into(),
@@ -143,10 +148,11 @@ impl Sim {
         };
         let wall = WALL_START_MICROS + self.now.as_micros() as u64 + self.random.u64(..SKEW_MICROS_MAX);
         let process = Process::new(&config.name, self.now, 1.0 + DRIFT_MAX * (2.0 * self.random.f64() - 1.0));
-        let (socket, volume, (stop, stopped)) = (self.network.bind(node), self.disk(node).mount(), oneshot::channel());
+        let (socket, volume) = (self.network.bind(self.address(node)), self.disk(node).mount());
+        let (stop, stopped) = oneshot::channel();
         let exit = process.spawn(async move {
             let endpoint = Endpoint::with_socket(socket, &config.credentials, true)?;
-            let node = Node::start_on(config, endpoint, Env { volume, clock: Clock::simulated(wall) }).await?;
+            let node = Node::start_on(config, endpoint, Env::new(volume, Clock::simulated(wall))).await?;
             tokio::select! {
                 error = node.failed() => return Err(error),
                 _ = stopped => {}
@@ -176,6 +182,12 @@ impl Sim {
     pub fn stop(&mut self, node: Host) {
         self.note(format_args!("stop n{node}"));
         self.machine(node).running.iter_mut().for_each(|running| running.stop = None);
+    }
+
+    /// Gives a node another address, from its next start. Nodes that start later have that in their `--join`.
+    pub fn change_address(&mut self, node: Host) {
+        self.machine(node).moved ^= true;
+        self.note(format_args!("n{node} moves to {}", self.address(node)));
     }
 
     pub fn set_paused(&mut self, node: Host, paused: bool) {
@@ -267,6 +279,13 @@ impl Sim {
         journal::note(line);
     }
 
+    /// Tells two runs apart that differ in any packet, request, answer, fault or log line.
+    pub fn digest(&self) -> u64 {
+        let mut digest = DefaultHasher::new();
+        (self.network.digest(), journal::text()).hash(&mut digest);
+        digest.finish()
+    }
+
     fn step(&mut self) {
         let (from, to) = (self.now, self.now + TURN);
         self.network.advance(from);
@@ -293,8 +312,12 @@ impl Sim {
         self.machines.get_mut(&node).unwrap()
     }
 
+    fn address(&self, node: Host) -> SocketAddr {
+        addresses(node)[usize::from(self.machines.get(&node).is_some_and(|machine| machine.moved))]
+    }
+
     fn seeds(&self) -> Vec<String> {
-        (1..=self.founders).map(|node| address(node).to_string()).collect()
+        (1..=self.founders).map(|node| self.address(node).to_string()).collect()
     }
 
     fn describe_map(&self) -> String {
@@ -312,6 +335,8 @@ impl Drop for Sim {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("{}\nseed {} failed", journal::text(), self.seed);
+        } else if std::env::var_os("WASMGRID_LOG").is_some() {
+            eprintln!("{}", journal::text());
         }
         for host in self.others(&[]) {
             self.network.unplug(host);

@@ -19,6 +19,8 @@ type Snapshot = SnapshotOf<Types, Arc<ClusterMap>>;
 pub(crate) struct Machine {
     applied: Meta,
     maps: watch::Sender<Arc<ClusterMap>>,
+    /// The newest of `maps` that a restart would come back to.
+    stored_maps: watch::Sender<Arc<ClusterMap>>,
     saved: Arc<Saved>,
 }
 
@@ -41,13 +43,24 @@ impl Machine {
         let (applied, map) = current.clone().unwrap_or_default();
         Ok(Self {
             applied,
-            maps: watch::Sender::new(map),
+            maps: watch::Sender::new(map.clone()),
+            stored_maps: watch::Sender::new(map),
             saved: Arc::new(Saved { storage, current: Mutex::new(current) }),
         })
     }
 
     pub fn maps(&self) -> watch::Receiver<Arc<ClusterMap>> {
         self.maps.subscribe()
+    }
+
+    pub fn stored_maps(&self) -> watch::Receiver<Arc<ClusterMap>> {
+        self.stored_maps.subscribe()
+    }
+
+    /// Raft has queued its commit point before it applies up to it, so the map is stored once the queue is.
+    fn publish_when_stored(&self) -> io::Result<()> {
+        let (map, stored_maps) = (self.maps.borrow().clone(), self.stored_maps.clone());
+        self.saved.storage.when_synced(move || drop(stored_maps.send_replace(map)))
     }
 }
 
@@ -92,7 +105,7 @@ impl RaftStateMachine<Types> for Machine {
                 responder.send(outcome);
             }
         }
-        Ok(())
+        self.publish_when_stored()
     }
 
     async fn get_snapshot_builder(&mut self) -> Builder {
@@ -103,7 +116,7 @@ impl RaftStateMachine<Types> for Machine {
         self.saved.save(meta, &map).await?;
         self.applied = meta.clone();
         self.maps.send_replace(map);
-        Ok(())
+        self.publish_when_stored()
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {

@@ -1,4 +1,4 @@
-//! Carries openraft's calls over our connections.
+//! Carries openraft's messages over our connections.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,24 +13,24 @@ use openraft::raft::{
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
 use wasmgrid_model::{ClusterMap, Error, NodeId, Result};
-use wasmgrid_net::message::{PeerRequest, PeerResponse, unexpected};
-use wasmgrid_net::{Pool, Target};
+use wasmgrid_net::message::{Location, PeerRequest, PeerResponse, unexpected};
+use wasmgrid_net::{Lane, Pool, Target};
 
 use super::{Raft, Types};
-use crate::peer::ask;
+use crate::membership::addresses::Addresses;
+use crate::membership::patience::ask_patiently;
 
 /// openraft's own limits are a heartbeat long, which a busy machine can miss with nothing wrong.
-const CALL_TIME_MIN: Duration = Duration::from_secs(1);
+const SILENCE_MAX: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub(crate) struct Network {
+pub(in crate::membership) struct Network {
     pub pool: Pool,
-    pub maps: watch::Receiver<Arc<ClusterMap>>,
+    pub addresses: Addresses,
 }
 
-pub(crate) struct Peer {
+pub(in crate::membership) struct Peer {
     network: Network,
     node: NodeId,
     /// For a node that the map does not have yet.
@@ -38,7 +38,7 @@ pub(crate) struct Peer {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Call {
+enum Message {
     Append(AppendEntriesRequest<Types>),
     Vote(VoteRequest<Types>),
     PreVote(VoteRequest<Types>),
@@ -46,21 +46,23 @@ enum Call {
     TransferLeader(TransferLeaderRequest<Types>),
 }
 
-/// Serves a call from another node's Raft.
-pub(crate) async fn serve(raft: &Raft, call: &str) -> Result<String> {
+/// Serves a message from another node's Raft. `voting` is whether this one is storing a vote.
+pub(crate) async fn serve(raft: &Raft, voting: bool, message: &str) -> Result<String> {
     fn answer(outcome: Result<impl Serialize, impl ToString>) -> Result<String> {
         to_json(&outcome.map_err(|error| Error::unavailable(error.to_string()))?)
     }
-    match from_json(call)? {
-        Call::Append(request) => {
+    match from_json(message)? {
+        Message::Append(request) => {
             answer(raft.append_entries(request).await.map(|result| result.map_err(StreamAppendError::from)))
         }
-        Call::Vote(request) => answer(raft.vote(request).await),
-        Call::PreVote(request) => answer(raft.pre_vote(request).await),
-        Call::Snapshot(vote, meta, snapshot) => {
+        Message::Vote(request) => answer(raft.vote(request).await),
+        // Its answer could overtake that to the vote, and have a candidate give up an election that it has won.
+        Message::PreVote(_) if voting => Err(Error::transient("an election is under way")),
+        Message::PreVote(request) => answer(raft.pre_vote(request).await),
+        Message::Snapshot(vote, meta, snapshot) => {
             answer(raft.install_full_snapshot(vote, SnapshotOf::<Types, _> { meta, snapshot }).await)
         }
-        Call::TransferLeader(request) => answer(raft.handle_transfer_leader(request).await),
+        Message::TransferLeader(request) => answer(raft.handle_transfer_leader(request).await),
     }
 }
 
@@ -73,14 +75,16 @@ pub(crate) fn from_json<T: DeserializeOwned>(json: &str) -> Result<T> {
 }
 
 impl Peer {
-    async fn call<T: DeserializeOwned>(&self, call: Call, option: RPCOption) -> Result<T, Unreachable<Types>> {
-        let map = self.network.maps.borrow().clone();
-        let unmapped = Target { node: self.node, ..Target::seed(&self.address) };
-        let target = map.members.get(&self.node).map_or(unmapped, |member| Target::member(member, 0));
-        let limit = option.hard_ttl().max(CALL_TIME_MIN);
+    async fn send<T: DeserializeOwned>(&self, message: Message, option: RPCOption) -> Result<T, Unreachable<Types>> {
+        let location = self.network.addresses.of(self.node);
+        let target =
+            location.as_ref().map_or(Target { node: self.node, ..Target::seed(&self.address) }, Location::target);
+        let silence_max = option.hard_ttl().max(SILENCE_MAX);
         let exchange = async {
-            match ask(&self.network.pool, target, PeerRequest::Raft(to_json(&call)?), limit).await? {
-                Some(PeerResponse::Raft(json)) => from_json(&json),
+            let json = to_json(&message)?;
+            let lane = Lane::for_bytes(json.len());
+            match ask_patiently(&self.network.pool, target, PeerRequest::Raft(json), lane, silence_max).await? {
+                PeerResponse::Raft(json) => from_json(&json),
                 _ => Err(unexpected()),
             }
         };
@@ -106,16 +110,16 @@ impl RaftNetworkV2<Types> for Peer {
         request: AppendEntriesRequest<Types>,
         option: RPCOption,
     ) -> Answer<AppendResult<Types>> {
-        let result: Result<_, StreamAppendError<Types>> = self.call(Call::Append(request), option).await?;
+        let result: Result<_, StreamAppendError<Types>> = self.send(Message::Append(request), option).await?;
         Ok(result.map_err(Into::into))
     }
 
     async fn vote(&mut self, request: VoteRequest<Types>, option: RPCOption) -> Answer<VoteResponse<Types>> {
-        Ok(self.call(Call::Vote(request), option).await?)
+        Ok(self.send(Message::Vote(request), option).await?)
     }
 
     async fn pre_vote(&mut self, request: VoteRequest<Types>, option: RPCOption) -> Answer<VoteResponse<Types>> {
-        Ok(self.call(Call::PreVote(request), option).await?)
+        Ok(self.send(Message::PreVote(request), option).await?)
     }
 
     async fn transfer_leader(
@@ -123,7 +127,7 @@ impl RaftNetworkV2<Types> for Peer {
         request: TransferLeaderRequest<Types>,
         option: RPCOption,
     ) -> Answer<TransferLeaderResponse<Types>> {
-        Ok(self.call(Call::TransferLeader(request), option).await?)
+        Ok(self.send(Message::TransferLeader(request), option).await?)
     }
 
     async fn full_snapshot(
@@ -134,7 +138,7 @@ impl RaftNetworkV2<Types> for Peer {
         option: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
         tokio::select! {
-            answer = self.call(Call::Snapshot(vote, snapshot.meta, snapshot.snapshot), option) => Ok(answer?),
+            answer = self.send(Message::Snapshot(vote, snapshot.meta, snapshot.snapshot), option) => Ok(answer?),
             closed = cancel => Err(closed.into()),
         }
     }
