@@ -1,7 +1,6 @@
 //! The ids that make a repeated write apply once.
 
 use parking_lot::Mutex;
-use ring::rand::SystemRandom;
 use tokio::time::Instant;
 use wasmgrid_model::WriteId;
 
@@ -28,8 +27,8 @@ impl Stamp {
     /// The first stamp of a new caller.
     pub(crate) fn new(micros: u64) -> Self {
         // Not `fastrand`: two programs that seed it alike would be taken for one caller.
-        let random = ring::rand::generate(&SystemRandom::new()).expect("TLS has used the system's random source");
-        Self { caller: u64::from_le_bytes(random.expose()), micros }
+        let caller = getrandom::u64().expect("TLS has used the system's random source");
+        Self { caller, micros }
     }
 
     pub(crate) fn id(self) -> WriteId {
