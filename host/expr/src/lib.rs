@@ -18,6 +18,8 @@ mod expr;
 mod fold;
 mod functions;
 pub mod numeric;
+mod pattern;
+mod regex;
 mod text_form;
 mod time;
 mod types;

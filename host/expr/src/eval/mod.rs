@@ -14,7 +14,7 @@ use wasmgrid_model::{Error, Result};
 use self::compare::Set;
 pub(crate) use self::compare::{compare, float_key, key_bytes};
 use self::frame::Frame;
-pub(crate) use self::kernel::{Call, Datum, Native, Prepared, arrow};
+pub(crate) use self::kernel::{Call, Datum, Memo, Native, Prepared, arrow};
 pub(crate) use self::meter::Budget;
 pub use self::meter::{Meter, Stop};
 use crate::{ColumnId, Constant, Expr, Function, SqlType, cast, fail};
@@ -22,6 +22,8 @@ use crate::{ColumnId, Constant, Expr, Function, SqlType, cast, fail};
 /// A fold may give this much more text than it was given. More is built when a row needs it, within the query's limits.
 const FOLD_GROWTH_BYTES_MAX: usize = 4 << 10;
 const FOLD_BYTES_MAX: usize = 1 << 20;
+/// A longer `IN` list is quicker as a set, when it is run.
+const FOLD_ITEMS_MAX: usize = 1000;
 
 /// Several expressions, compiled together, so that what they share is computed once.
 #[derive(Debug)]
@@ -194,6 +196,9 @@ fn one_row(call: &Call<'_>) -> Result<ArrayRef> {
 
 /// The value of a call of constants, unless it fails, or is too large or slow to work out while planning.
 pub(crate) fn constant_call(function: Function, arguments: &[Expr], ty: SqlType) -> Option<Constant> {
+    if function == Function::InList && arguments.len() > FOLD_ITEMS_MAX {
+        return None;
+    }
     let given = arguments.iter().map(|argument| argument.constant().map(Constant::bytes)).sum::<Option<usize>>()?;
     let datum = |argument: &Expr| Some(Datum::constant(argument.constant()?.to_array(argument.ty())));
     let args: Vec<Datum> = arguments.iter().filter_map(datum).collect();

@@ -3,8 +3,13 @@
 mod arithmetic;
 mod arrays;
 mod conditional;
+mod encodings;
+mod formats;
 mod like;
+mod math;
 mod overload;
+mod powers;
+mod regexes;
 mod rounding;
 mod slices;
 mod text;
@@ -23,14 +28,28 @@ pub(crate) use self::arrays::{ARRAY_OF, SLICE, SUBSCRIPT, array_and_element};
 pub(crate) use self::conditional::KEY;
 use self::overload::{ANY, ARRAY, Binding, NUMERIC, Overload};
 pub(crate) use self::rounding::SMALLINT;
+pub(crate) use self::text::{lower_letter, upper_letter};
 pub(crate) use self::times::ROUND_TIME;
 pub use self::unknown::unknown_function;
 use crate::eval::Call;
 use crate::{Comparison, Expr, Function, SqlType, brief, coerce, fail, fold};
 
 static OVERLOADS: LazyLock<Vec<&Overload>> = LazyLock::new(|| {
-    let groups =
-        [arithmetic::ALL, arrays::ALL, conditional::ALL, like::ALL, rounding::ALL, slices::ALL, text::ALL, times::ALL];
+    let groups = [
+        arithmetic::ALL,
+        arrays::ALL,
+        conditional::ALL,
+        encodings::ALL,
+        formats::ALL,
+        like::ALL,
+        math::ALL,
+        powers::ALL,
+        regexes::ALL,
+        rounding::ALL,
+        slices::ALL,
+        text::ALL,
+        times::ALL,
+    ];
     groups.into_iter().flatten().collect()
 });
 
@@ -45,7 +64,8 @@ static BY_NAME: LazyLock<HashMap<&str, Vec<Builtin>>> = LazyLock::new(|| {
     names
 });
 
-const ALIASES: [(&str, &str); 12] = [
+const ALIASES: [(&str, &str); 13] = [
+    ("log10", "log"),
     ("ceiling", "ceil"),
     ("char_length", "length"),
     ("character_length", "length"),

@@ -42,6 +42,7 @@ const REWRITES: &[(&[&str], &str)] = &[
     (&["arrow_cast"], "cast(x as type)"),
     (&["arrow_try_cast"], "try_cast(x as type)"),
     (&["make_array"], "array[a, b]"),
+    (&["struct", "named_struct", "get_field"], "the values as columns of their own"),
     (&["uuid", "gen_random_uuid"], "md5(random()::text)"),
 ];
 

@@ -17,7 +17,7 @@ pub(crate) use self::interval::{
     Interval, add, age, difference, interval, justify_days, justify_hours, justify_interval, length, negate, scale,
     subtract,
 };
-pub(crate) use self::read::{read_date, read_time, read_timestamp};
+pub(crate) use self::read::{Cursor, read_date, read_time, read_timestamp};
 pub(crate) use self::read_interval::read_interval;
 pub(crate) use self::show::{show_date, show_interval, show_time, show_timestamp};
 pub(crate) use self::zone::Zone;

@@ -8,7 +8,7 @@ use crate::{brief, fail};
 
 /// The text that is still to be read.
 #[derive(Clone, Copy)]
-pub(super) struct Cursor<'a>(pub &'a str);
+pub(crate) struct Cursor<'a>(pub &'a str);
 
 /// All that was written.
 struct Written {
