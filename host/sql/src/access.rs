@@ -3,14 +3,12 @@
 use std::collections::HashSet;
 use std::ops::Bound::{self, Excluded, Included, Unbounded};
 
-use datafusion::common::ScalarValue;
-use datafusion::logical_expr::utils::{split_binary, split_conjunction};
-use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
-use wasmgrid_model::{CacheDef, Result, Schema};
+use wasmgrid_expr::{Comparison, Expr, Function};
+use wasmgrid_model::{CacheDef, Result};
 use wasmgrid_record::{Type, Value};
 use wasmgrid_store::{Rows, Snapshot};
 
-use crate::parameters::value;
+use crate::plan::{ExprExt, Scan};
 
 /// A longer list of values is left to the filter.
 const LOOKUPS_MAX: usize = 1024;
@@ -35,17 +33,18 @@ pub struct IndexUse<'a> {
 }
 
 impl Access {
-    pub fn new(schema: &Schema, filters: &[Expr]) -> Self {
+    /// `filters` are the scan's, with their parameters filled in.
+    pub fn new(scan: &Scan, filters: &[Expr]) -> Self {
         let mut access = Self::default();
         let mut bounded: Vec<(u16, Bound<Value>, Bound<Value>)> = Vec::new();
-        for filter in filters.iter().flat_map(split_conjunction) {
-            if let Some((column, values)) = listed(schema, filter) {
+        for filter in filters {
+            if let Some((column, values)) = listed(scan, filter) {
                 let point = |value: &Value| range(column, Included(value.clone()), Included(value.clone()));
                 access.ranges.push((column, values.iter().map(point).collect()));
-                if column == schema.affinity {
+                if column == scan.cache.schema.affinity {
                     access.keys = Some(values);
                 }
-            } else if let Some((column, low, high)) = bounds(schema, filter) {
+            } else if let Some((column, low, high)) = bounds(scan, filter) {
                 match bounded.iter_mut().find(|(other, ..)| *other == column) {
                     None => bounded.push((column, low, high)),
                     Some((_, end @ Unbounded, _)) if low != Unbounded => *end = low,
@@ -86,58 +85,57 @@ fn range(column: u16, low: Bound<Value>, high: Bound<Value>) -> Rows {
 }
 
 /// The column and the distinct values of `column = 1`, `column in (1, 2)` or several of those joined by `or`.
-fn listed(schema: &Schema, filter: &Expr) -> Option<(u16, Vec<Value>)> {
-    let mut literals: Vec<(u16, &ScalarValue)> = Vec::new();
-    for choice in split_binary(filter, Operator::Or) {
-        if let Expr::InList(list) = choice
-            && !list.negated
-        {
-            let column = position(schema, &list.expr)?;
-            for item in &list.list {
-                literals.push((column, item.as_literal()?));
-            }
-        } else if let (column, Operator::Eq, literal) = comparison(schema, choice)? {
-            literals.push((column, literal));
+fn listed(scan: &Scan, filter: &Expr) -> Option<(u16, Vec<Value>)> {
+    let choices =
+        if let Expr::Call(Function::Or, choices, _) = filter { choices } else { std::slice::from_ref(filter) };
+    let mut constants: Vec<(u16, &Expr)> = Vec::new();
+    for choice in choices {
+        if let Expr::Call(Function::InList, values, _) = choice {
+            let column = position(scan, &values[0])?;
+            constants.extend(values[1..].iter().map(|item| (column, item)));
+        } else if let (column, Comparison::Eq, constant) = comparison(scan, choice)? {
+            constants.push((column, constant));
         } else {
             return None;
         }
     }
-    let (column, _) = *literals.first()?;
-    let ty = schema.column(column).ty;
-    // The two zeros of a float differ as literals, but an index finds the same rows for each.
-    if literals.len() > LOOKUPS_MAX || ty == Type::Float || literals.iter().any(|(other, _)| *other != column) {
+    let (column, _) = *constants.first()?;
+    let ty = scan.cache.schema.column(column).ty;
+    // The two zeros of a float differ as constants, but an index finds the same rows for each.
+    if constants.len() > LOOKUPS_MAX || ty == Type::Float || constants.iter().any(|(other, _)| *other != column) {
         return None;
     }
+    let mut values: Vec<Value> = constants.iter().map(|(_, constant)| constant.to_value(ty)).collect::<Option<_>>()?;
     let mut seen = HashSet::new();
-    let distinct = literals.iter().map(|(_, literal)| *literal).filter(|literal| seen.insert(*literal));
-    Some((column, distinct.map(|literal| value(literal, ty)).collect::<Option<_>>()?))
+    values.retain(|value| seen.insert(value.to_string()));
+    Some((column, values))
 }
 
-/// The column and the bounds of a comparison with a literal.
-fn bounds(schema: &Schema, filter: &Expr) -> Option<(u16, Bound<Value>, Bound<Value>)> {
-    let (column, operator, literal) = comparison(schema, filter)?;
-    let end = value(literal, schema.column(column).ty)?;
+/// The column and the bounds of a comparison with a constant.
+fn bounds(scan: &Scan, filter: &Expr) -> Option<(u16, Bound<Value>, Bound<Value>)> {
+    let (column, comparison, constant) = comparison(scan, filter)?;
+    let end = constant.to_value(scan.cache.schema.column(column).ty)?;
     // A strict bound of one zero of a float would hide the other from the filter.
     let strict = |end| if matches!(end, Value::Float(_)) { Included(end) } else { Excluded(end) };
-    match operator {
-        Operator::Eq => Some((column, Included(end.clone()), Included(end))),
-        Operator::Lt => Some((column, Unbounded, strict(end))),
-        Operator::LtEq => Some((column, Unbounded, Included(end))),
-        Operator::Gt => Some((column, strict(end), Unbounded)),
-        Operator::GtEq => Some((column, Included(end), Unbounded)),
-        _ => None,
+    match comparison {
+        Comparison::Eq => Some((column, Included(end.clone()), Included(end))),
+        Comparison::Lt => Some((column, Unbounded, strict(end))),
+        Comparison::Le => Some((column, Unbounded, Included(end))),
+        Comparison::Gt => Some((column, strict(end), Unbounded)),
+        Comparison::Ge => Some((column, Included(end), Unbounded)),
+        Comparison::Ne => None,
     }
 }
 
 /// The parts of `column < 1`, or of `1 > column` turned around.
-pub fn comparison<'a>(schema: &Schema, filter: &'a Expr) -> Option<(u16, Operator, &'a ScalarValue)> {
-    let Expr::BinaryExpr(BinaryExpr { left, op, right }) = filter else { return None };
-    match right.as_literal() {
-        Some(literal) => Some((position(schema, left)?, *op, literal)),
-        None => Some((position(schema, right)?, op.swap()?, left.as_literal()?)),
+fn comparison<'a>(scan: &Scan, filter: &'a Expr) -> Option<(u16, Comparison, &'a Expr)> {
+    let Expr::Call(Function::Compare(comparison), sides, _) = filter else { return None };
+    match position(scan, &sides[0]) {
+        Some(column) => Some((column, *comparison, &sides[1])),
+        None => Some((position(scan, &sides[1])?, comparison.swapped(), &sides[0])),
     }
 }
 
-fn position(schema: &Schema, expr: &Expr) -> Option<u16> {
-    schema.find(&expr.try_as_col()?.name)
+fn position(scan: &Scan, value: &Expr) -> Option<u16> {
+    scan.read.iter().find(|(column, _)| value.as_column() == Some(column.id)).map(|(_, at)| *at)
 }

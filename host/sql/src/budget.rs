@@ -1,96 +1,74 @@
 //! The memory of one query on one node.
 
-use std::fmt;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use datafusion::common::DataFusionError;
-use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
-use datafusion::execution::memory_pool::{MemoryLimit, MemoryPool, MemoryReservation};
-use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use parking_lot::Mutex;
-use wasmgrid_model::{Error, Memory, Reservation};
+use wasmgrid_model::{Error, Memory, Reservation, Result};
 
-use crate::error::{Fused, unwrap};
-
-/// Holds DataFusion's hash tables, sorts and buffers to the query's limit, and charges them to the node.
-#[derive(Debug)]
+/// Holds a query to its limit, and charges what it takes to the node. Clones share the count.
+#[derive(Clone, Debug)]
 pub struct Budget {
     bytes_max: u64,
-    held: Mutex<Reservation>,
-    /// Why more was last refused. DataFusion answers a refusal by trying to spill, and reports only that failure.
-    refusal: Mutex<Option<Error>>,
+    taken: Arc<Mutex<Reservation>>,
 }
 
-/// An environment that writes no files.
-pub static DISKLESS: LazyLock<Arc<RuntimeEnv>> = LazyLock::new(|| {
-    let disk = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
-    RuntimeEnvBuilder::new().with_disk_manager_builder(disk).build_arc().expect("it touches nothing that can fail")
-});
+/// A part of a budget, given back when dropped.
+#[derive(Debug)]
+pub struct Held {
+    budget: Budget,
+    bytes: usize,
+}
 
 impl Budget {
-    pub fn new(memory: &Memory, bytes_max: u64) -> Arc<Self> {
-        Arc::new(Self { bytes_max, held: Mutex::new(memory.reservation()), refusal: Mutex::default() })
+    pub fn new(memory: &Memory, bytes_max: u64) -> Self {
+        Self { bytes_max, taken: Arc::new(Mutex::new(memory.reservation())) }
     }
 
-    /// An environment whose operators draw on this budget.
-    pub fn environment(self: &Arc<Self>) -> Arc<RuntimeEnv> {
-        Arc::new(RuntimeEnv { memory_pool: self.clone(), ..RuntimeEnv::clone(&DISKLESS) })
+    pub fn nothing(&self) -> Held {
+        Held { budget: self.clone(), bytes: 0 }
     }
 
-    /// The error of a query that ran under this budget, as the user gets it.
-    pub fn explain(&self, error: DataFusionError) -> Error {
-        match (error.find_root(), &*self.refusal.lock()) {
-            (DataFusionError::ResourcesExhausted(_), Some(refusal)) => refusal.clone(),
-            _ => unwrap(error),
+    /// Takes this much, before it is allocated.
+    pub fn hold(&self, bytes: usize) -> Result<Held> {
+        let mut held = self.nothing();
+        held.grow(bytes).map(|()| held)
+    }
+
+    pub fn taken(&self) -> u64 {
+        self.taken.lock().bytes()
+    }
+}
+
+impl Held {
+    pub fn grow(&mut self, bytes: usize) -> Result<()> {
+        self.set(self.bytes.saturating_add(bytes))
+    }
+
+    pub fn set(&mut self, bytes: usize) -> Result<()> {
+        if bytes == self.bytes {
+            return Ok(());
         }
-    }
-
-    fn take(&self, bytes: u64) -> Result<(), Error> {
-        let mut held = self.held.lock();
-        if held.bytes().saturating_add(bytes) > self.bytes_max {
+        let mut taken = self.budget.taken.lock();
+        let total = (taken.bytes() - self.bytes as u64).saturating_add(bytes as u64);
+        if bytes < self.bytes {
+            taken.set(total);
+        } else if total <= self.budget.bytes_max {
+            taken.grow((bytes - self.bytes) as u64)?;
+        } else {
             return Err(Error::job_failed(format!(
-                "the query needs more than its memory limit of {:.1} MiB on one node; raise --memory, or have it \
-                 sort, group and join fewer rows",
-                self.bytes_max as f64 / f64::from(1 << 20)
+                "the query needs more than its memory limit of {:.1} MiB on one node; raise --memory, or have it sort, \
+                 group and join fewer rows",
+                self.budget.bytes_max as f64 / f64::from(1 << 20)
             )));
         }
-        held.grow(bytes)
+        self.bytes = bytes;
+        Ok(())
     }
 }
 
-impl MemoryPool for Budget {
-    fn name(&self) -> &str {
-        "query"
-    }
-
-    fn grow(&self, _: &MemoryReservation, bytes: usize) {
-        let mut held = self.held.lock();
-        let total = held.bytes() + bytes as u64;
-        held.set(total);
-    }
-
-    fn shrink(&self, _: &MemoryReservation, bytes: usize) {
-        let mut held = self.held.lock();
-        let total = held.bytes().saturating_sub(bytes as u64);
-        held.set(total);
-    }
-
-    fn try_grow(&self, _: &MemoryReservation, bytes: usize) -> Fused<()> {
-        self.take(bytes as u64)
-            .map_err(|error| DataFusionError::ResourcesExhausted(self.refusal.lock().insert(error).to_string()))
-    }
-
-    fn reserved(&self) -> usize {
-        self.held.lock().bytes() as usize
-    }
-
-    fn memory_limit(&self) -> MemoryLimit {
-        MemoryLimit::Finite(self.bytes_max as usize)
-    }
-}
-
-impl fmt::Display for Budget {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a query's {} bytes", self.bytes_max)
+impl Drop for Held {
+    fn drop(&mut self) {
+        // Giving back cannot fail.
+        let _ = self.set(0);
     }
 }

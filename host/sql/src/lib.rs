@@ -1,32 +1,30 @@
-//! SQL over the grid, on DataFusion.
+//! SQL over the grid, with the meaning that it has in PostgreSQL.
 //!
-//! Every query goes the same first steps. `parse` refuses what is not a `SELECT` or is too large. `logical` resolves
-//! its names and has DataFusion optimize it, after `exact` has made its arithmetic fail rather than wrap. Each cache
-//! that it reads becomes a `ScanExec`, which holds no rows: it finds its snapshots and the query's parameters when it
-//! is executed, so one plan serves many runs.
+//! Every query goes the same first steps. `parse` refuses what is not a `SELECT` or is too large. `bind` makes a `plan`
+//! of it, with the expressions of `wasmgrid-expr`, and `optimize` rewrites that. A plan holds no rows and no parameter's
+//! value, so one serves many runs. `exec` runs it over Arrow arrays, reserving memory before it takes any.
 //!
 //! A job's query stops there: [`run_local`] runs the plan on the job's own thread and snapshots.
 //!
-//! A client's query goes on in `cluster`, behind the feature of that name. `fold` turns each largest part of the plan
-//! that needs no rows from another partition into a leaf. datafusion-distributed cuts the rest into stages, and
-//! `channel` carries their plans and rows over the nodes' QUIC connections.
+//! A client's query goes on in `cluster`, behind the feature of that name. `place` puts an exchange wherever an operator
+//! needs rows from another partition. Every node gets that same plan, and runs the parts below the exchanges on its own rows.
 
 mod access;
+mod bind;
 mod budget;
 #[cfg(feature = "cluster")]
 mod cluster;
 mod error;
-mod exact;
+mod exec;
 mod limits;
 mod local;
-mod logical;
+mod optimize;
 mod output;
-mod parameters;
 mod parse;
+mod plan;
 mod plans;
-mod scan;
-mod session;
-mod table;
+mod prepare;
+mod threads;
 
 #[cfg(feature = "cluster")]
 pub use cluster::Engine;

@@ -12,7 +12,7 @@ pub const EXPRESSION_DEPTH_MAX: usize = 256;
 pub const RELATIONS_MAX: usize = 256;
 /// Its parameters.
 pub const PARAMETERS_MAX: usize = 4096;
-/// The text that one function builds from one batch of rows.
-pub const BUILT_BYTES_MAX: u64 = 256 << 20;
-/// The text that one function builds from constants, since every row may get a copy.
-pub const CONSTANT_BYTES_MAX: u64 = 1 << 20;
+/// The grouping sets of one `GROUP BY`.
+pub const GROUPING_SETS_MAX: usize = 4096;
+/// The text that an operator's expressions build from one row, and that an aggregate builds for one group.
+pub const BUILT_BYTES_MAX: usize = 256 << 20;

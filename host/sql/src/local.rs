@@ -2,37 +2,36 @@
 
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
 use std::sync::{Arc, LazyLock};
+use std::task::Poll;
 use std::time::Duration;
 
-use datafusion::catalog::TableProvider;
-use datafusion::common::ScalarValue;
-
-use futures::StreamExt;
 use tokio::time::{Instant, interval_at};
-use wasmgrid_model::{CacheDef, Error, Memory, Result};
+use wasmgrid_expr::Expr;
+use wasmgrid_model::{CacheDef, ColumnDef, Error, Memory, Result};
 use wasmgrid_record::Batch;
 use wasmgrid_store::{BATCH_BYTES, LocalQuery, LocalTable};
 
+use crate::bind::Catalog;
 use crate::budget::Budget;
-use crate::error::{panicked, unwrap};
-use crate::logical::{Logical, Name};
-use crate::output::{Output, slices};
-use crate::parameters::{Parameters, scalar};
+use crate::error::{fault, panicked};
+use crate::exec::{Env, Run, Site, now_micros};
+use crate::optimize::{Facts, Size};
 use crate::parse::Mode;
 use crate::plans::{Plans, Source};
-use crate::scan::{FAMILY_ROWS, Sources};
-use crate::session::{self, Exec, THREADS};
-use crate::table::CacheTable;
+use crate::prepare::Prepared;
+use crate::threads::THREADS;
 
-/// How often a query that is waiting for other threads asks whether to stop.
+/// How often a query that is waiting for a slow expression asks whether to stop.
 const ASK_EVERY: Duration = Duration::from_millis(10);
+/// The guess at the rows of a cache that a call for one affinity key sees.
+const FAMILY_ROWS: u64 = 4;
 
-static PLANS: LazyLock<Plans<Arc<Plan>>> = LazyLock::new(Plans::default);
+static PLANS: LazyLock<Plans<Arc<Planned>>> = LazyLock::new(Plans::default);
 
-struct Plan {
-    exec: Exec,
-    output: Output,
+struct Planned {
+    query: Prepared,
     caches: Vec<Arc<CacheDef>>,
 }
 
@@ -41,17 +40,19 @@ struct Plan {
 /// It blocks, so call it from no async task.
 pub fn run_local(memory: &Memory, mut query: LocalQuery<'_>) -> Result<(Vec<String>, Vec<Batch>)> {
     let run = || {
-        let parameters = query.params.iter().map(|value| scalar(value.as_ref())).collect::<Result<Parameters>>()?;
+        let parameters = query.params.iter().map(|value| Expr::value(value.as_ref())).collect::<Result<Vec<_>>>()?;
         // Outside the runtime, since a job may itself block to pin a table.
         let (plan, tables) = prepare(&mut query, &parameters)?;
-        let sources = Sources { tables, parameters, rows_read: Arc::default() };
-        Ok((plan.output.names.clone(), THREADS.handle().block_on(execute(&plan, sources, memory, &query))?))
+        let run = Run::new(Budget::new(memory, query.memory_bytes), parameters, now_micros());
+        let env = Env::new(run, Arc::new(Snapshots(tables)));
+        let rows = gather(&plan.query, &env, memory, query.result_bytes_max);
+        Ok((plan.query.output.names.clone(), THREADS.handle().block_on(until_stopped(rows, query.stop))?))
     };
     catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|payload| Err(panicked(payload)))
 }
 
 /// The plan and its tables. A plan that was kept is used only if the job may read the very same caches.
-fn prepare(query: &mut LocalQuery<'_>, parameters: &[ScalarValue]) -> Result<(Arc<Plan>, Vec<LocalTable>)> {
+fn prepare(query: &mut LocalQuery<'_>, parameters: &[Expr]) -> Result<(Arc<Planned>, Vec<LocalTable>)> {
     let source = Source::new(query.text, parameters);
     if let Some(plan) = PLANS.get(&source) {
         let open = |cache: &Arc<CacheDef>| (query.tables)(&cache.name.to_ascii_lowercase());
@@ -60,57 +61,81 @@ fn prepare(query: &mut LocalQuery<'_>, parameters: &[ScalarValue]) -> Result<(Ar
             return Ok((plan, tables));
         }
     }
-    let mut tables = Vec::new();
-    let logical = Logical::new(query.text, parameters, &mut |name| match name {
-        Name::Cache(name) => Ok(provider(tables.push_mut((query.tables)(name)?))),
-        Name::View(name) => Err(Error::refused(format!(
-            "a job's query cannot read `sys.{name}`, which is outside its scope; ask with `wasmgrid sql`"
-        ))),
-    })?;
-    if logical.mode != Mode::Run {
+    let mut scope = Opened { open: query.tables, tables: Vec::new() };
+    let prepared = Prepared::new(query.text, parameters, &mut scope)?;
+    if prepared.mode != Mode::Run {
         return Err(Error::refused("a job cannot run EXPLAIN; ask with `wasmgrid sql`"));
     }
-    let exec = THREADS.handle().block_on(session::single_stream(&logical.plan)).map_err(unwrap)?;
-    let plan = Arc::new(Plan { output: Output::new(logical.names, &exec.schema()), exec, caches: logical.caches });
-    if logical.reusable {
-        PLANS.keep(source, plan.clone());
-    }
-    Ok((plan, tables))
-}
-
-fn provider(table: &LocalTable) -> Arc<dyn TableProvider> {
-    let rows = match table.affinity {
-        Some(_) => FAMILY_ROWS,
-        None => table.snapshots.iter().map(|snapshot| snapshot.len(table.cache.id)).sum(),
+    let size = |cache: &CacheDef| match scope.tables.iter().find(|table| table.cache.id == cache.id) {
+        Some(LocalTable { affinity: None, snapshots, .. }) => {
+            let rows = snapshots.iter().map(|snapshot| snapshot.len(cache.id)).sum();
+            Size { rows, everywhere: true, sample: snapshots.first().cloned() }
+        }
+        _ => Size { rows: FAMILY_ROWS, everywhere: true, sample: None },
     };
-    Arc::new(CacheTable::new(table.cache.clone(), rows))
+    let caches = scope.tables.iter().map(|table| table.cache.clone()).collect();
+    let plan = Arc::new(Planned { query: prepared.optimized(&Facts { size: &size, nodes: 1, parameters }), caches });
+    PLANS.keep(source, plan.clone());
+    Ok((plan, scope.tables))
 }
 
-async fn execute(plan: &Plan, sources: Sources, memory: &Memory, query: &LocalQuery<'_>) -> Result<Vec<Batch>> {
-    let budget = Budget::new(memory, query.memory_bytes);
-    let mut stream = sources.run(&plan.exec, budget.environment()).map_err(unwrap)?;
-    let mut ticks = interval_at(Instant::now() + ASK_EVERY, ASK_EVERY);
-    let (mut batches, mut last, mut held) = (Vec::new(), plan.output.empty(), memory.reservation());
-    // Scans and joins pause often, so even a query that gives no rows for long comes through here.
-    while let Some(rows) = poll_fn(|context| {
-        (query.stop)()?;
-        let next = stream.poll_next_unpin(context).map_err(|error| budget.explain(error)).map(Option::transpose);
-        while next.is_pending() && ticks.poll_tick(context).is_ready() {}
-        next
+/// The tables that a query has named so far.
+struct Opened<'a, 'b> {
+    open: &'a mut (dyn FnMut(&str) -> Result<LocalTable> + 'b),
+    tables: Vec<LocalTable>,
+}
+
+impl Catalog for Opened<'_, '_> {
+    fn cache(&mut self, name: &str) -> Result<Arc<CacheDef>> {
+        Ok(self.tables.push_mut((self.open)(name)?).cache.clone())
+    }
+
+    fn view(&mut self, name: &str) -> Result<Vec<ColumnDef>> {
+        Err(Error::refused(format!(
+            "a job's query cannot read `sys.{name}`, which is outside its scope; ask with `wasmgrid sql`"
+        )))
+    }
+}
+
+struct Snapshots(Vec<LocalTable>);
+
+impl Site for Snapshots {
+    fn table(&self, cache: &Arc<CacheDef>) -> Result<LocalTable> {
+        let table =
+            self.0.iter().find(|table| table.cache.id == cache.id).ok_or_else(|| fault("a cache is not open"))?;
+        Ok(LocalTable { cache: cache.clone(), snapshots: table.snapshots.clone(), affinity: table.affinity.clone() })
+    }
+}
+
+/// Every operator pauses often, so even a query that gives no rows for long comes through here.
+async fn until_stopped<T>(work: impl Future<Output = Result<T>>, stop: &dyn Fn() -> Result<()>) -> Result<T> {
+    let (mut work, mut ticks) = (pin!(work), None);
+    poll_fn(|context| {
+        stop()?;
+        let Poll::Ready(outcome) = work.as_mut().poll(context) else {
+            let ticks = ticks.get_or_insert_with(|| interval_at(Instant::now() + ASK_EVERY, ASK_EVERY));
+            while ticks.poll_tick(context).is_ready() {}
+            return Poll::Pending;
+        };
+        Poll::Ready(outcome)
     })
-    .await?
-    {
-        for rows in slices(rows) {
+    .await
+}
+
+async fn gather(query: &Prepared, env: &Env, memory: &Memory, bytes_max: usize) -> Result<Vec<Batch>> {
+    let mut rows = query.output.open(&query.plan, env).await?;
+    let (mut batches, mut last, mut held) = (Vec::new(), query.output.empty(), memory.reservation());
+    while let Some(chunk) = rows.next().await? {
+        for slice in chunk.slices(BATCH_BYTES) {
             if last.bytes() >= BATCH_BYTES {
-                batches.push(std::mem::replace(&mut last, plan.output.empty()));
+                batches.push(std::mem::replace(&mut last, query.output.empty()));
             }
             let before = last.bytes();
-            plan.output.append(&mut last, &rows)?;
+            query.output.append(&mut last, &slice)?;
             held.grow(last.bytes().saturating_sub(before) as u64)?;
-            if held.bytes() > query.result_bytes_max as u64 {
+            if held.bytes() > bytes_max as u64 {
                 return Err(Error::job_failed(format!(
-                    "the result of a job's query takes at most {} bytes; filter or aggregate it, or scan the cache",
-                    query.result_bytes_max
+                    "the result of a job's query takes at most {bytes_max} bytes; filter or aggregate it, or scan the cache"
                 )));
             }
         }

@@ -1,16 +1,26 @@
 //! From text to a syntax tree, refusing all but queries of a bearable size.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::ControlFlow;
 
-use datafusion::sql::sqlparser::ast::{self, ObjectName, Query, Select, Statement, Visit, Visitor};
-use datafusion::sql::sqlparser::dialect::GenericDialect;
-use datafusion::sql::sqlparser::keywords::Keyword;
-use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use wasmgrid_expr::Dialect;
+use wasmgrid_expr::sqlparser::ast::{self, ObjectName, Query, Select, Statement, Visit, Visitor};
+use wasmgrid_expr::sqlparser::keywords::Keyword;
+use wasmgrid_expr::sqlparser::parser::{Parser, ParserError};
+use wasmgrid_expr::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 use wasmgrid_model::{Error, Result};
 
 use crate::limits::{EXPRESSION_DEPTH_MAX, NESTING_MAX, PARAMETERS_MAX, QUERY_BYTES_MAX, RELATIONS_MAX, WORDS_MAX};
+use crate::plan::Exclusion;
+
+const SHOW_TABLES: &str = "select cache_name as table_name from sys.caches order by lower(cache_name)";
+/// How a window's frame can end. The parser does not know these.
+const EXCLUSIONS: [(&str, Exclusion); 4] = [
+    ("exclude no others", Exclusion::Nothing),
+    ("exclude current row", Exclusion::CurrentRow),
+    ("exclude group", Exclusion::Group),
+    ("exclude ties", Exclusion::Ties),
+];
 
 /// One query, with every name in lower case.
 pub struct Parsed {
@@ -29,30 +39,35 @@ pub enum Mode {
     Analyze,
 }
 
-/// How names were first written, by their lower case.
-#[derive(Default)]
-pub struct Spelling {
-    /// The names that follow `AS`.
-    pub aliases: HashMap<String, String>,
-    pub words: HashMap<String, String>,
+/// The names that were not written in lower case, by where they start.
+pub struct Spelling(BTreeMap<Location, String>);
+
+impl Spelling {
+    /// A name as it was written.
+    pub fn of(&self, name: &ast::Ident) -> String {
+        self.0.get(&name.span.start).unwrap_or(&name.value).clone()
+    }
 }
 
 pub fn parse(text: &str) -> Result<Parsed> {
     if text.len() > QUERY_BYTES_MAX {
         return Err(too_large(format_args!("is at most {QUERY_BYTES_MAX} bytes long")));
     }
-    let mut tokens = Tokenizer::new(&GenericDialect, text).tokenize_with_location().map_err(syntax)?;
+    let mut tokens = Tokenizer::new(&Dialect, text).tokenize_with_location().map_err(syntax)?;
     tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+    let spelling = lower_names(&mut tokens);
+    if after_words(&tokens, "show tables").is_some_and(|rest| rest.iter().all(|it| it.token == Token::SemiColon)) {
+        return parse(SHOW_TABLES);
+    }
     check_start(&tokens)?;
     let is_value = |token: &Token| matches!(token, Token::Number(..) | Token::SingleQuotedString(_) | Token::Comma);
     if tokens.iter().filter(|token| !is_value(&token.token)).count() > WORDS_MAX {
         return Err(too_large(format_args!("has at most {WORDS_MAX} words and symbols")));
     }
     let parameters = tokens.iter().try_fold(0, |most, token| parameter(token).map(|number| number.max(most)))?;
-    let spelling = lower_names(&mut tokens);
-    let tokens = tokens.into_iter().flat_map(mark_float).flatten().collect();
+    move_exclusions(&mut tokens);
 
-    let mut parser = Parser::new(&GenericDialect).with_recursion_limit(NESTING_MAX).with_tokens_with_locations(tokens);
+    let mut parser = Parser::new(&Dialect).with_recursion_limit(NESTING_MAX).with_tokens_with_locations(tokens);
     let statements = parser.parse_statements().map_err(syntax)?;
     let Ok([statement]) = <[Statement; 1]>::try_from(statements) else {
         return Err(Error::refused("send one statement at a time"));
@@ -79,7 +94,7 @@ pub fn read_only() -> Error {
     )
 }
 
-/// Refuses other statements by their first word, as the grammar of some is DataFusion's own.
+/// Refuses other statements by their first word, whether or not the rest of them would parse.
 fn check_start(tokens: &[TokenWithSpan]) -> Result<()> {
     const QUERY: [Keyword; 6] =
         [Keyword::NoKeyword, Keyword::SELECT, Keyword::WITH, Keyword::VALUES, Keyword::FROM, Keyword::EXPLAIN];
@@ -99,37 +114,87 @@ fn parameter(token: &TokenWithSpan) -> Result<usize> {
     })
 }
 
-/// Names ignore case even in quotes, which DataFusion would keep.
+/// Names ignore case, even in quotes.
 fn lower_names(tokens: &mut [TokenWithSpan]) -> Spelling {
-    let (mut spelling, mut after_as) = (Spelling::default(), false);
+    let mut written = BTreeMap::new();
     for token in tokens {
-        let is_alias = std::mem::take(&mut after_as);
-        let Token::Word(word) = &mut token.token else { continue };
-        after_as = word.keyword == Keyword::AS;
-        let lower = word.value.to_ascii_lowercase();
-        let written = std::mem::replace(&mut word.value, lower.clone());
-        let names = if is_alias { &mut spelling.aliases } else { &mut spelling.words };
-        names.entry(lower).or_insert(written);
+        if let Token::Word(word) = &mut token.token
+            && word.value.bytes().any(|byte| byte.is_ascii_uppercase())
+        {
+            written.insert(token.span.start, word.value.clone());
+            word.value.make_ascii_lowercase();
+        }
     }
-    spelling
+    Spelling(written)
 }
 
-/// `0.1` is a decimal, and `1e-1` becomes `double '1e-1'`.
-fn mark_float(token: TokenWithSpan) -> [Option<TokenWithSpan>; 2] {
-    match token.token {
-        Token::Number(digits, _) if digits.contains(['e', 'E']) => {
-            [Token::make_keyword("DOUBLE"), Token::SingleQuotedString(digits)]
-                .map(|part| Some(TokenWithSpan::new(part, token.span)))
+/// The tokens after these unquoted words, if they start with them.
+fn after_words<'a>(tokens: &'a [TokenWithSpan], words: &str) -> Option<&'a [TokenWithSpan]> {
+    words.split(' ').try_fold(tokens, |tokens, wanted| match tokens.split_first()? {
+        (TokenWithSpan { token: Token::Word(word), .. }, rest)
+            if word.value == wanted && word.quote_style.is_none() =>
+        {
+            Some(rest)
         }
-        _ => [Some(token), None],
+        _ => None,
+    })
+}
+
+/// Carries a frame's `EXCLUDE` past the parser as its window's first partition key, in a form that no query can write.
+fn move_exclusions(tokens: &mut Vec<TokenWithSpan>) {
+    let (mut open, mut at) = (Vec::new(), 0);
+    while at < tokens.len() {
+        let ends_window = |words: &&str| {
+            after_words(&tokens[at..], words).is_some_and(|it| it.first().is_some_and(|it| it.token == Token::RParen))
+        };
+        match (&tokens[at].token, open.last(), EXCLUSIONS.iter().map(|(words, _)| *words).find(ends_window)) {
+            (Token::LParen, ..) => open.push(at + 1),
+            (Token::RParen, ..) => drop(open.pop()),
+            (_, Some(&start), Some(words)) => {
+                let is_clause = |at: usize| {
+                    ["partition", "order", "rows", "range", "groups"]
+                        .iter()
+                        .any(|it| after_words(&tokens[at..], it).is_some())
+                };
+                let start = if is_clause(start) { start } else { at.min(start + 1) };
+                let mut key = vec![
+                    Token::make_keyword("PARTITION"),
+                    Token::make_keyword("BY"),
+                    Token::Placeholder(words.to_owned()),
+                ];
+                let replaced = after_words(&tokens[start..], "partition by").map_or(0, |_| 2);
+                key.extend((replaced > 0).then_some(Token::Comma));
+                tokens.drain(at..at + words.split(' ').count());
+                at += key.len() - replaced;
+                tokens.splice(start..start + replaced, key.into_iter().map(TokenWithSpan::wrap));
+                continue;
+            }
+            _ => {}
+        }
+        at += 1;
     }
+}
+
+/// The `EXCLUDE` that a window's partition key stands for, if it does.
+pub fn exclusion(key: &ast::Expr) -> Option<Exclusion> {
+    let ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(written), .. }) = key else { return None };
+    EXCLUSIONS.iter().find(|(words, _)| words == written).map(|(_, exclusion)| *exclusion)
 }
 
 fn syntax(error: impl Into<ParserError>) -> Error {
     match error.into() {
         ParserError::RecursionLimitExceeded => too_large(format_args!("nests at most {NESTING_MAX} deep")),
         ParserError::TokenizerError(message) | ParserError::ParserError(message) => {
-            Error::refused(format!("syntax error: {}", message.replace("found: EOF", "found the end of the query")))
+            const SHOWN_MAX: usize = 240;
+            let mut message = message.replace("found: EOF", "found the end of the query");
+            if message.len() > SHOWN_MAX {
+                let (start, end) = (
+                    message.floor_char_boundary(SHOWN_MAX / 2),
+                    message.ceil_char_boundary(message.len() - SHOWN_MAX / 2),
+                );
+                message.replace_range(start..end, "…");
+            }
+            Error::refused(format!("syntax error: {message}"))
         }
     }
 }

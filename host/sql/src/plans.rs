@@ -4,9 +4,8 @@ use std::collections::HashMap;
 use std::hash::Hash;
 use std::time::{Duration, Instant};
 
-use datafusion::arrow::datatypes::DataType;
-use datafusion::common::ScalarValue;
 use parking_lot::Mutex;
+use wasmgrid_expr::{Expr, SqlType};
 
 const PLANS_MAX: usize = 256;
 /// A longer query, or encoded plan, is planned each time.
@@ -19,11 +18,11 @@ pub struct Plans<T>(Mutex<HashMap<Source, (Instant, T)>>);
 
 /// A query's text or an encoded plan, and the types of its parameters.
 #[derive(PartialEq, Eq, Hash)]
-pub struct Source(Vec<u8>, Vec<DataType>);
+pub struct Source(Vec<u8>, Vec<SqlType>);
 
 impl Source {
-    pub fn new(bytes: impl AsRef<[u8]>, parameters: &[ScalarValue]) -> Self {
-        Self(bytes.as_ref().to_vec(), parameters.iter().map(ScalarValue::data_type).collect())
+    pub fn new(bytes: impl AsRef<[u8]>, parameters: &[Expr]) -> Self {
+        Self(bytes.as_ref().to_vec(), parameters.iter().map(Expr::ty).collect())
     }
 }
 

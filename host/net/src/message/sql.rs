@@ -14,32 +14,16 @@ pub enum SqlRequest {
     /// Pins the node's partitions of a query, and answers `Done`. The node's part in the query lasts until this call
     /// is dropped.
     Join(SqlTerms),
-    /// Gives a node that has joined its task in one stage. Answered by `Done`.
-    Task {
-        /// The task.
-        key: SqlTask,
-        /// How many tasks the stage has.
-        tasks: u32,
-        /// The stage's plan, in DataFusion's protobuf.
-        plan: Vec<u8>,
-    },
-    /// Reads one output of a task. Answered by any number of [`SqlResponse::Arrow`].
-    Execute {
-        /// The task.
-        key: SqlTask,
-        /// Which of its outputs.
-        output: u32,
-        /// How its rows are dealt to its outputs.
-        head: SqlHead,
-    },
-    /// Runs a plan over some of the node's own partitions. Answered by any number of [`SqlResponse::Arrow`].
-    Leaf {
-        /// The query, which the node need not have joined.
-        terms: SqlTerms,
-        /// The plan, in DataFusion's protobuf.
-        plan: Vec<u8>,
-        /// The partitions.
-        partitions: Vec<PartitionId>,
+    /// Reads one queue of a stage. Answered by any number of [`SqlResponse::Arrow`].
+    Read {
+        /// The query.
+        query: CallId,
+        /// The stage.
+        stage: u32,
+        /// Which of its queues.
+        queue: u32,
+        /// Given if this is all that the node does for the query, which then saves the round trip of joining.
+        terms: Option<SqlTerms>,
     },
     /// Asks a node that has joined what it has done so far. Answered by [`SqlResponse::Work`].
     Work(CallId),
@@ -90,32 +74,18 @@ pub struct SqlTerms {
     pub parameters: Vec<u8>,
     /// As in [`SqlQuery`].
     pub memory_bytes: u64,
-    /// The nodes, in the order of each stage's tasks, and the partitions that each reads, in order.
+    /// When it began, in microseconds since 1970.
+    pub now_micros: i64,
+    /// Its whole plan.
+    pub plan: Vec<u8>,
+    /// The node that runs what is not spread over the lanes.
+    pub coordinator: NodeId,
+    /// The streams in which each node runs a stage.
+    pub lanes: u32,
+    /// The nodes that have lanes, in the order of their queues, and the partitions that each reads, in order.
     pub nodes: Vec<(NodeId, Vec<PartitionId>)>,
     /// The replicated groups, of which each node reads its own copy.
     pub replicated: Vec<GroupId>,
-}
-
-/// Names one task of one stage of a query.
-#[derive(Clone, Copy, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub struct SqlTask {
-    /// The query.
-    pub query: CallId,
-    /// The stage.
-    pub stage: u32,
-    /// The task's number in it.
-    pub task: u32,
-}
-
-/// How a task deals its rows to its outputs.
-#[derive(Clone, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub enum SqlHead {
-    /// As they come.
-    Plain,
-    /// Each reading task gets them all. There are this many outputs.
-    Broadcast(u32),
-    /// By this partitioning, in DataFusion's protobuf.
-    Repartition(Vec<u8>),
 }
 
 impl SqlRequest {

@@ -22,9 +22,17 @@ fn requests() -> Vec<(Role, Request)> {
         ]
         .map(Request::from)
     };
-    let terms =
-        || SqlTerms { id, parameters: Vec::new(), memory_bytes: 1 << 20, nodes: Vec::new(), replicated: Vec::new() };
-    let task = || SqlTask { query: id, stage: 0, task: 0 };
+    let terms = SqlTerms {
+        id,
+        parameters: Vec::new(),
+        memory_bytes: 1 << 20,
+        now_micros: 0,
+        plan: Vec::new(),
+        coordinator: node,
+        lanes: 1,
+        nodes: Vec::new(),
+        replicated: Vec::new(),
+    };
     let query = SqlQuery {
         text: none(),
         parameters: Vec::new(),
@@ -58,11 +66,9 @@ fn requests() -> Vec<(Role, Request)> {
         AdminRequest::Recover(group),
         AdminRequest::RemoveNode(node),
     ];
-    let peer: [Request; 15] = [
-        SqlRequest::Join(terms()).into(),
-        SqlRequest::Task { key: task(), tasks: 1, plan: Vec::new() }.into(),
-        SqlRequest::Execute { key: task(), output: 0, head: SqlHead::Plain }.into(),
-        SqlRequest::Leaf { terms: terms(), plan: Vec::new(), partitions: Vec::new() }.into(),
+    let peer: [Request; 13] = [
+        SqlRequest::Join(terms.clone()).into(),
+        SqlRequest::Read { query: id, stage: 0, queue: 0, terms: Some(terms) }.into(),
         SqlRequest::Work(id).into(),
         PeerRequest::Hello.into(),
         PeerRequest::Found.into(),

@@ -2,19 +2,14 @@
 
 use std::time::Duration;
 
-use datafusion::common::ScalarValue;
-use datafusion::physical_plan::displayable;
-use datafusion_distributed::display_plan_ascii;
+use wasmgrid_expr::Expr;
 use wasmgrid_model::{ClusterMap, Result};
 use wasmgrid_net::message::{Response, SqlResponse, SqlTerms};
 use wasmgrid_record::{Batch, Type, ValueRef};
 
 use super::Engine;
-use super::leaf::{LeafExec, parts};
-use super::plan::{Plan, sample_index};
-use crate::error::unwrap;
-use crate::scan::ScanExec;
-use crate::session::Exec;
+use super::planned::{Planned, access, sample};
+use crate::plan::Scan;
 
 /// What a run for `EXPLAIN ANALYZE` took.
 pub struct Measures {
@@ -24,14 +19,13 @@ pub struct Measures {
     pub bytes_moved: u64,
 }
 
-/// Tells how a plan reads and joins, and then shows it as it is `staged`.
+/// Tells how a plan reads and joins, and then shows its operators.
 pub fn explain(
     engine: &Engine,
     map: &ClusterMap,
-    plan: &Plan,
-    staged: &Exec,
+    plan: &Planned,
     terms: &SqlTerms,
-    parameters: &[ScalarValue],
+    parameters: &[Expr],
     measures: Option<Measures>,
 ) -> Result<Response> {
     let mut lines = Vec::new();
@@ -41,33 +35,24 @@ pub fn explain(
         lines.push(format!("Bytes moved between nodes: {bytes_moved}"));
         lines.push(format!("Time: {elapsed:.1?}"));
     }
-    for scan in plan.scans() {
+    for scan in plan.plan.scans() {
         lines.push(format!("Scan of {}: {}", scan.cache.name, reading(engine, map, scan, terms, parameters)?));
     }
     lines.extend(plan.joins.iter().cloned());
     lines.push(String::new());
-    lines.extend(display_plan_ascii(&**staged, false).lines().map(|line| line.trim_end().to_owned()));
-    for leaf in parts::<LeafExec>(&plan.exec) {
-        lines.push(format!("Leaf {}", leaf.number));
-        lines.extend(displayable(&*leaf.plan).indent(false).to_string().lines().map(|line| format!("  {line}")));
-    }
+    plan.labels.tree(&plan.plan, 0, &mut lines);
     let mut rows = Batch::new([Type::Text]);
     lines.iter().try_for_each(|line| rows.columns[0].push(ValueRef::Text(line)))?;
     Ok(SqlResponse::Rows { names: vec!["plan".to_owned()], rows }.into())
 }
 
 /// How a scan finds its rows, and where.
-fn reading(
-    engine: &Engine,
-    map: &ClusterMap,
-    scan: &ScanExec,
-    terms: &SqlTerms,
-    parameters: &[ScalarValue],
-) -> Result<String> {
-    let (cache, bound) = (&scan.cache, scan.bind(parameters).map_err(unwrap)?);
-    let how = match sample_index(engine, map, cache, &bound.access) {
-        _ if bound.access.keys.is_some() => format!("by affinity key `{}`", cache.schema.affinity_column().name),
-        Some((column, _)) => format!("by the index on `{}`", cache.schema.column(column).name),
+fn reading(engine: &Engine, map: &ClusterMap, scan: &Scan, terms: &SqlTerms, parameters: &[Expr]) -> Result<String> {
+    let (cache, access) = (&scan.cache, access(scan, parameters, terms.now_micros)?);
+    let index = sample(engine, map, cache).map(|sample| access.index(cache, &sample)).transpose()?.flatten();
+    let how = match index {
+        _ if access.keys.is_some() => format!("by affinity key `{}`", cache.schema.affinity_column().name),
+        Some(index) => format!("by the index on `{}`", cache.schema.column(index.column).name),
         None => "all rows".to_owned(),
     };
     let group = map.group(cache.group)?;

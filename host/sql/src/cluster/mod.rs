@@ -1,14 +1,14 @@
 //! Queries over the whole cluster.
 
-mod channel;
-mod codec;
 mod coordinator;
 mod explain;
-mod fold;
-mod leaf;
-mod plan;
+mod lane;
+mod layout;
+mod outlet;
+mod place;
+mod place_joins;
+mod planned;
 mod share;
-mod stages;
 mod sys;
 mod wire;
 
@@ -16,21 +16,20 @@ use std::collections::HashMap;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use datafusion_distributed::MaybeEncoded;
 use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use wasmgrid_client::Grid;
 use wasmgrid_cluster::Cluster;
-use wasmgrid_model::{Error, PartitionId, Result};
+use wasmgrid_model::{Error, Result};
 use wasmgrid_net::Reply;
-use wasmgrid_net::message::{CallId, Response, SqlQuery, SqlRequest, SqlResponse, SqlTerms};
+use wasmgrid_net::message::{CallId, Response, SqlQuery, SqlRequest, SqlResponse};
 
-use self::plan::Plan;
+use self::planned::Planned;
 use self::share::{Joined, Share};
-use crate::error::{panicked, unwrap};
+use crate::error::panicked;
 use crate::plans::Plans;
-use crate::session::THREADS;
+use crate::threads::THREADS;
 
 /// The queries that one node coordinates at once.
 const QUERIES_MAX: usize = 256;
@@ -39,7 +38,7 @@ const QUERIES_MAX: usize = 256;
 pub struct Engine {
     cluster: Cluster,
     grid: Grid,
-    plans: Plans<Arc<Plan>>,
+    plans: Plans<Arc<Planned>>,
     /// The queries that this node has joined.
     shares: Mutex<HashMap<u64, Arc<Share>>>,
     room: Semaphore,
@@ -91,48 +90,21 @@ impl Engine {
         match request {
             SqlRequest::Query(_) => Err(Error::refused("a client's query is coordinated, not served")),
             SqlRequest::Join(terms) => {
-                let joined = Joined::new(self, terms, self.cluster.map())?;
-                joined.pins().await?;
+                let joined = Joined::sent(self, terms, true)?;
+                joined.pin().await?;
                 reply.send(Response::Done).await?;
                 std::future::pending().await
             }
-            SqlRequest::Task { key, tasks, plan } => {
-                let share = self.share(key.query)?;
-                channel::start(&share, key, tasks, MaybeEncoded::Encoded(plan)).await.map_err(unwrap)?;
-                Ok(Response::Done)
+            SqlRequest::Read { query, stage, queue, terms } => {
+                let alone = terms.map(|terms| Joined::sent(self, terms, false)).transpose()?;
+                let share = alone.as_deref().cloned().map_or_else(|| self.share(query), Ok)?;
+                wire::send(&share, share.read(stage, queue as usize)?, reply).await
             }
-            SqlRequest::Execute { key, output, head } => {
-                let share = self.share(key.query)?;
-                let rows = channel::execute(&share, key, output, head).await.map_err(unwrap)?;
-                wire::send(&share, rows, reply).await
-            }
-            SqlRequest::Leaf { terms, plan, partitions } => self.run_leaf(terms, &plan, &partitions, reply).await,
             SqlRequest::Work(id) => {
                 let (rows_read, bytes_sent) = self.share(id)?.work();
                 Ok(SqlResponse::Work { rows_read, bytes_sent }.into())
             }
         }
-    }
-
-    async fn run_leaf(
-        self: &Arc<Self>,
-        terms: SqlTerms,
-        plan: &[u8],
-        partitions: &[PartitionId],
-        reply: &Reply,
-    ) -> Result<Response> {
-        // A query that reads each partition just once saves the round trip of joining.
-        let alone;
-        let share = match self.share(terms.id) {
-            Ok(share) => share,
-            Err(_) => {
-                alone = Joined::unlisted(self, terms, self.cluster.map())?;
-                Arc::clone(&alone)
-            }
-        };
-        let plan = codec::decode(plan).map_err(unwrap)?;
-        let rows = share.run(&plan, partitions).await.map_err(unwrap)?;
-        wire::send(&share, rows, reply).await
     }
 
     fn share(&self, id: CallId) -> Result<Arc<Share>> {

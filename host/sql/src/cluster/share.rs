@@ -1,82 +1,92 @@
-//! One node's share in one query: its snapshots, its memory and its tasks.
+//! One node's share in one query: its snapshots, its memory and its stages.
 
 use std::collections::HashMap;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
 
-use datafusion::common::internal_datafusion_err;
-use datafusion::execution::runtime_env::RuntimeEnv;
-use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion_distributed::Worker;
 use futures::future::try_join_all;
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
-use wasmgrid_model::{ClusterMap, Error, NodeId, PartitionId, Result, Retry};
+use wasmgrid_client::Grid;
+use wasmgrid_expr::Expr;
+use wasmgrid_model::{ClusterMap, Enlisted, Error, NodeId, PartitionId, Result, Retry};
 use wasmgrid_net::message::{Response, SqlRequest, SqlTerms};
 use wasmgrid_net::{Call, Lane, Target};
 use wasmgrid_record::cells;
-use wasmgrid_store::{LocalTable, Snapshot};
+use wasmgrid_store::Snapshot;
 
-use super::{Engine, leaf, stages};
+use super::Engine;
+use super::outlet::{Outlet, Reader};
 use crate::budget::Budget;
-use crate::error::{Fused, wrap};
-use crate::parameters::{Parameters, scalar};
-use crate::scan::{ScanExec, Sources};
-use crate::session::{Exec, THREADS};
+use crate::error::fault;
+use crate::exec::Run;
+use crate::plan::{Op, Plan, Route};
+use crate::threads::THREADS;
 
-type Pins = HashMap<PartitionId, Snapshot>;
-
-/// Every plan of the query that runs on this node finds it in its context.
 pub struct Share {
     pub terms: SqlTerms,
-    pub budget: Arc<Budget>,
-    pub environment: Arc<RuntimeEnv>,
-    pub ended: CancellationToken,
+    pub plan: Arc<Plan>,
+    pub run: Arc<Run>,
+    /// Whether the other nodes have joined. If not, each is read once, and that request tells it the terms.
+    has_joins: bool,
+    ended: CancellationToken,
     engine: Arc<Engine>,
     map: Arc<ClusterMap>,
-    parameters: Parameters,
     /// Taken once, so that all scans of a partition see the same rows.
-    pins: tokio::sync::Mutex<Option<Arc<Pins>>>,
-    worker: Mutex<Option<Worker>>,
+    pinned: OnceCell<()>,
+    snapshots: Mutex<HashMap<PartitionId, Snapshot>>,
+    /// The stages that run here. They all start when the first is read, by which time every node has joined.
+    outlets: OnceLock<HashMap<u32, Arc<Outlet>>>,
     failure: OnceLock<Error>,
-    rows_read: Arc<AtomicU64>,
     bytes_sent: AtomicU64,
+    _enlisted: Enlisted,
 }
 
 /// Keeps a share open. Dropping it stops the query on this node, and frees what that holds.
-pub struct Joined {
-    share: Arc<Share>,
-    listed: bool,
-}
+pub struct Joined(Arc<Share>);
 
 impl Joined {
-    /// A share that other nodes' requests can find.
-    pub fn new(engine: &Arc<Engine>, terms: SqlTerms, map: Arc<ClusterMap>) -> Result<Self> {
-        let mut joined = Self::unlisted(engine, terms, map)?;
-        engine.shares.lock().insert(joined.terms.id.0, joined.share.clone());
-        joined.listed = true;
-        Ok(joined)
+    /// With `has_joins`, other nodes' requests can find it.
+    pub fn new(
+        engine: &Arc<Engine>,
+        terms: SqlTerms,
+        plan: Arc<Plan>,
+        map: Arc<ClusterMap>,
+        has_joins: bool,
+    ) -> Result<Self> {
+        let budget = Budget::new(engine.cluster.memory(), terms.memory_bytes);
+        let run = Run::new(budget.clone(), unpack(&terms.parameters)?, terms.now_micros);
+        let share = Arc::new_cyclic(|share: &Weak<Share>| {
+            let share = share.clone();
+            let stop = move |error| share.upgrade().into_iter().for_each(|share| share.fail(Error::clone(&error)));
+            Share {
+                terms,
+                plan,
+                run,
+                has_joins,
+                ended: CancellationToken::new(),
+                engine: engine.clone(),
+                map,
+                pinned: OnceCell::new(),
+                snapshots: Mutex::default(),
+                outlets: OnceLock::new(),
+                failure: OnceLock::new(),
+                bytes_sent: AtomicU64::default(),
+                _enlisted: engine.cluster.memory().enlist(move || budget.taken(), stop),
+            }
+        });
+        if has_joins {
+            engine.shares.lock().insert(share.terms.id.0, share.clone());
+        }
+        Ok(Self(share))
     }
 
-    pub fn unlisted(engine: &Arc<Engine>, terms: SqlTerms, map: Arc<ClusterMap>) -> Result<Self> {
-        let budget = Budget::new(engine.cluster.memory(), terms.memory_bytes);
-        let share = Share {
-            parameters: unpack(&terms.parameters)?,
-            terms,
-            environment: budget.environment(),
-            budget,
-            ended: CancellationToken::new(),
-            engine: engine.clone(),
-            map,
-            pins: Default::default(),
-            worker: Mutex::default(),
-            failure: OnceLock::new(),
-            rows_read: Arc::default(),
-            bytes_sent: AtomicU64::default(),
-        };
-        Ok(Self { share: Arc::new(share), listed: false })
+    /// The share of a node that is sent the terms.
+    pub fn sent(engine: &Arc<Engine>, terms: SqlTerms, has_joins: bool) -> Result<Self> {
+        let plan = Arc::new(postcard::from_bytes(&terms.plan).map_err(fault)?);
+        Self::new(engine, terms, plan, engine.cluster.map(), has_joins)
     }
 }
 
@@ -84,91 +94,109 @@ impl Deref for Joined {
     type Target = Arc<Share>;
 
     fn deref(&self) -> &Arc<Share> {
-        &self.share
+        &self.0
     }
 }
 
 impl Drop for Joined {
     fn drop(&mut self) {
-        if self.listed {
+        if self.has_joins {
             self.engine.shares.lock().remove(&self.terms.id.0);
         }
         self.ended.cancel();
-        // The worker's tasks refer back to the share.
-        let worker = self.worker.lock().take();
-        if worker.is_some() {
-            THREADS.spawn(sweep(Arc::downgrade(&self.share)));
-        }
-        if let Ok(mut pins) = self.pins.try_lock() {
-            *pins = None;
-        }
+        self.snapshots.lock().clear();
     }
 }
 
 impl Share {
-    /// The share that a plan is being executed for.
-    pub fn of(context: &TaskContext) -> Fused<Arc<Self>> {
-        context.session_config().get_extension().ok_or_else(|| internal_datafusion_err!("a plan has no query"))
-    }
-
     /// This node.
     pub fn here(&self) -> NodeId {
         self.engine.cluster.id()
     }
 
-    /// The snapshots of this node's partitions, and of the replicated caches.
-    pub async fn pins(&self) -> Result<Arc<Pins>> {
-        let mut pins = self.pins.lock().await;
-        self.check_open()?;
-        if let Some(pins) = &*pins {
-            return Ok(pins.clone());
-        }
+    pub fn grid(&self) -> &Grid {
+        &self.engine.grid
+    }
+
+    /// This node's place among those that run the query's lanes.
+    pub fn position(&self) -> Option<usize> {
+        self.terms.nodes.iter().position(|(node, _)| *node == self.here())
+    }
+
+    /// The partitions that this node reads.
+    pub fn partitions(&self) -> &[PartitionId] {
+        self.position().map_or(&[], |own| &self.terms.nodes[own].1)
+    }
+
+    /// Takes the snapshots of those partitions and of the replicated caches, unless that is done.
+    pub async fn pin(&self) -> Result<()> {
         let cluster = &self.engine.cluster;
-        let own = self
-            .terms
-            .nodes
-            .iter()
-            .filter(|(node, _)| *node == self.here())
-            .flat_map(|(_, own)| own.chunk_by(|a, b| a.group == b.group));
-        let primaries = own.map(async |run: &[PartitionId]| {
-            let numbers: Vec<u32> = run.iter().map(|at| at.number).collect();
-            Ok::<_, Error>(run.iter().copied().zip(cluster.pin_all(run[0].group, &numbers).await?).collect::<Vec<_>>())
-        });
-        let copies = self
-            .terms
-            .replicated
-            .iter()
-            .map(async |&group| Ok((PartitionId::new(group, 0), cluster.pin_replicated(group).await?)));
-        let (primaries, copies) = (primaries.collect::<Vec<_>>(), copies.collect::<Vec<_>>());
-        let (primaries, copies) = tokio::try_join!(try_join_all(primaries), try_join_all(copies))?;
-        Ok(pins.insert(Arc::new(primaries.into_iter().flatten().chain(copies).collect())).clone())
+        let pin = || async {
+            let primaries = self.partitions().chunk_by(|a, b| a.group == b.group).map(async |run: &[PartitionId]| {
+                let numbers: Vec<u32> = run.iter().map(|at| at.number).collect();
+                Ok::<_, Error>(
+                    run.iter().copied().zip(cluster.pin_all(run[0].group, &numbers).await?).collect::<Vec<_>>(),
+                )
+            });
+            let copies = self.terms.replicated.iter();
+            let copies =
+                copies.map(async |&group| Ok((PartitionId::new(group, 0), cluster.pin_replicated(group).await?)));
+            let (primaries, copies) = (primaries.collect::<Vec<_>>(), copies.collect::<Vec<_>>());
+            let (primaries, copies) = tokio::try_join!(try_join_all(primaries), try_join_all(copies))?;
+            self.snapshots.lock().extend(primaries.into_iter().flatten().chain(copies));
+            Ok(())
+        };
+        self.pinned.get_or_try_init(pin).await.copied()
     }
 
-    /// Runs a leaf's plan here, over these partitions and the replicated caches.
-    pub async fn run(&self, plan: &Exec, partitions: &[PartitionId]) -> Fused<SendableRecordBatchStream> {
-        let pins = self.pins().await.map_err(wrap)?;
-        let pinned = |at: &PartitionId| {
-            pins.get(at).cloned().ok_or_else(|| internal_datafusion_err!("{} is not pinned", self.map.describe(*at)))
-        };
-        let table = |scan: &ScanExec| {
-            let whole = [PartitionId::new(scan.cache.group, 0)];
-            let wanted = if self.terms.replicated.contains(&scan.cache.group) { &whole[..] } else { partitions };
-            Ok(LocalTable {
-                cache: scan.cache.clone(),
-                snapshots: wanted.iter().map(pinned).collect::<Fused<_>>()?,
-                affinity: None,
-            })
-        };
-        let tables = leaf::parts::<ScanExec>(plan).into_iter().map(table).collect::<Fused<_>>()?;
-        let sources = Sources { tables, parameters: self.parameters.clone(), rows_read: self.rows_read.clone() };
-        sources.run(plan, self.environment.clone())
+    pub fn snapshots(&self, partitions: &[PartitionId]) -> Result<Vec<Snapshot>> {
+        let pinned = self.snapshots.lock();
+        partitions.iter().map(|at| pinned.get(at).cloned().ok_or_else(|| self.why_ended())).collect()
     }
 
-    /// The datafusion-distributed worker that holds this node's tasks.
-    pub fn worker(self: &Arc<Self>) -> Fused<Worker> {
-        let mut worker = self.worker.lock();
-        self.check_open().map_err(wrap)?;
-        Ok(worker.get_or_insert_with(|| stages::worker(self.clone())).clone())
+    /// How many queues a stage has on each node.
+    pub fn queues(&self, route: &Route) -> usize {
+        let (nodes, lanes) = (self.terms.nodes.len(), self.terms.lanes as usize);
+        match route {
+            Route::Gather => 1,
+            Route::Merge(_) => lanes,
+            Route::Broadcast => nodes,
+            Route::Hash(_) => nodes * lanes,
+        }
+    }
+
+    /// One queue of a stage that runs here.
+    pub fn read(self: &Arc<Self>, stage: u32, queue: usize) -> Result<Reader> {
+        self.outlets
+            .get_or_init(|| self.start())
+            .get(&stage)
+            .ok_or_else(|| fault("a stage does not run here"))?
+            .read(queue)
+    }
+
+    fn start(self: &Arc<Self>) -> HashMap<u32, Arc<Outlet>> {
+        let mut outlets = HashMap::new();
+        for node in self.plan.nodes() {
+            let Op::Exchange(exchange) = &node.op else { continue };
+            let lanes: Vec<Option<usize>> = match exchange.spread {
+                true if self.position().is_some() => (0..self.terms.lanes as usize).map(Some).collect(),
+                false if self.terms.coordinator == self.here() => vec![None],
+                _ => continue,
+            };
+            outlets.entry(exchange.stage).or_insert_with(|| {
+                let outlet = Outlet::new(self.queues(&exchange.route), lanes.len());
+                for lane in lanes {
+                    THREADS.spawn(super::lane::Lane::produce(self.clone(), exchange.stage, lane, outlet.clone()));
+                }
+                outlet
+            });
+        }
+        outlets
+    }
+
+    /// The terms, if a node that is read has not been told them.
+    pub fn terms_for_read(&self) -> Option<SqlTerms> {
+        (!self.has_joins).then(|| self.terms.clone())
     }
 
     /// Sends another node a request that has one answer.
@@ -188,11 +216,11 @@ impl Share {
 
     /// The rows read and the bytes sent so far.
     pub fn work(&self) -> (u64, u64) {
-        (self.rows_read.load(Relaxed), self.bytes_sent.load(Relaxed))
+        (self.run.rows_read.load(Relaxed), self.bytes_sent.load(Relaxed))
     }
 
     /// Ends the query on this node, for this reason.
-    pub fn fail(&self, error: Error) {
+    fn fail(&self, error: Error) {
         self.failure.get_or_init(|| error);
         self.ended.cancel();
     }
@@ -201,11 +229,6 @@ impl Share {
     pub async fn end(&self) -> Error {
         self.ended.cancelled().await;
         self.why_ended()
-    }
-
-    /// Fails if it is over already.
-    pub fn check_open(&self) -> Result<()> {
-        if self.ended.is_cancelled() { Err(self.why_ended()) } else { Ok(()) }
     }
 
     fn why_ended(&self) -> Error {
@@ -219,22 +242,9 @@ impl Share {
     }
 }
 
-/// A worker's cache leaves its tasks to crossbeam's collector, which an idle node would never run again.
-async fn sweep(share: Weak<Share>) {
-    const EVERY: Duration = Duration::from_millis(50);
-    const SWEEPS_MAX: usize = 1200;
-    for _ in 0..SWEEPS_MAX {
-        tokio::time::sleep(EVERY).await;
-        if share.strong_count() == 0 {
-            return;
-        }
-        crossbeam_epoch::pin().flush();
-    }
-}
-
 /// Reads a query's parameters as they travel.
-pub fn unpack(packed: &[u8]) -> Result<Parameters> {
-    cells::Reader::new(packed).map(|value| scalar(value?)).collect()
+pub fn unpack(packed: &[u8]) -> Result<Vec<Expr>> {
+    cells::Reader::new(packed).map(|value| Expr::value(value?)).collect()
 }
 
 /// The error of a request for a query that the node no longer works on.

@@ -1,20 +1,10 @@
 //! The `sys` views: the catalog and the cluster, as tables.
 
 use std::collections::HashMap;
-use std::fmt;
 
-use async_trait::async_trait;
-use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::catalog::{Session, TableProvider};
-use datafusion::datasource::memory::MemorySourceConfig;
-use datafusion::logical_expr::{Expr, TableType};
 use wasmgrid_client::Grid;
 use wasmgrid_model::{Assignment, ClusterMap, ColumnDef, NodeId, Result, unknown_name};
 use wasmgrid_record::{AsValue, Batch};
-use wasmgrid_store::arrow::{schema, to_record_batch};
-
-use crate::error::{Fused, wrap};
-use crate::session::Exec;
 
 /// Each view's name and columns.
 const VIEWS: [(&str, Kind, &str); 6] = [
@@ -51,54 +41,30 @@ enum Kind {
     Copies,
 }
 
-/// One view. Its rows are gathered when the query is planned.
 pub struct View {
     kind: Kind,
-    columns: Vec<ColumnDef>,
-    grid: Grid,
+    pub columns: Vec<ColumnDef>,
 }
 
 impl View {
-    pub fn new(name: &str, grid: Grid) -> Result<Self> {
+    pub fn named(name: &str) -> Result<Self> {
         let found = VIEWS.iter().find(|(known, ..)| *known == name);
         let (_, kind, columns) =
             found.ok_or_else(|| unknown_name("view in `sys` called", name, VIEWS.map(|(known, ..)| known)))?;
-        Ok(Self { kind: *kind, columns: ColumnDef::parse_list(columns)?, grid })
+        Ok(Self { kind: *kind, columns: ColumnDef::parse_list(columns)? })
     }
 
-    async fn rows(&self) -> Result<Batch> {
-        let (mut rows, map) = (Rows(Batch::new(self.columns.iter().map(|column| column.ty))), self.grid.map());
+    pub async fn rows(&self, grid: &Grid) -> Result<Batch> {
+        let (mut rows, map) = (Rows(Batch::new(self.columns.iter().map(|column| column.ty))), grid.map());
         match self.kind {
             Kind::Groups => rows.groups(&map)?,
             Kind::Caches => rows.caches(&map)?,
-            Kind::Calls => rows.calls(&self.grid).await?,
+            Kind::Calls => rows.calls(grid).await?,
             Kind::Indexes => rows.indexes(&map)?,
             Kind::Nodes => rows.nodes(&map)?,
-            Kind::Copies => rows.copies(&self.grid).await?,
+            Kind::Copies => rows.copies(grid).await?,
         }
         Ok(rows.0)
-    }
-}
-
-#[async_trait]
-impl TableProvider for View {
-    fn schema(&self) -> SchemaRef {
-        schema(&self.columns)
-    }
-
-    fn table_type(&self) -> TableType {
-        TableType::View
-    }
-
-    async fn scan(&self, _: &dyn Session, columns: Option<&Vec<usize>>, _: &[Expr], _: Option<usize>) -> Fused<Exec> {
-        let rows = self.rows().await.and_then(|rows| to_record_batch(self.schema(), rows)).map_err(wrap)?;
-        Ok(MemorySourceConfig::try_new_exec(&[vec![rows]], self.schema(), columns.cloned())?)
-    }
-}
-
-impl fmt::Debug for View {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.kind.fmt(f)
     }
 }
 

@@ -6,7 +6,7 @@ use futures::StreamExt;
 use tokio_util::sync::CancellationToken;
 use wasmgrid_client::{CacheSpec, ErrorKind, Grid};
 
-use crate::{STAR, answer, failure, fill, lines, reference, spec, star_report};
+use crate::{STAR, answer, eventually, failure, fill, lines, reference, spec, star_report};
 
 const CUSTOMERS: i64 = 2000;
 
@@ -62,7 +62,11 @@ async fn a_result_that_loses_a_node_ends_in_an_error_and_a_lost_partition_is_nam
     };
     assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
 
-    cluster.settle().await;
+    // It never settles once the node is replaced, as the lost partitions' copies stay pending.
+    eventually("the node is down", async || {
+        grid.status().await.is_ok_and(|nodes| nodes.iter().any(|node| !node.member.up))
+    })
+    .await;
     let error = failure(grid.with_timeout(Duration::from_secs(1)).sql("select count(*) from frail")).await;
     assert!(error.kind() == ErrorKind::Unavailable && error.message().contains("of `frail`"), "{error}");
 }

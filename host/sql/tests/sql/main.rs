@@ -8,6 +8,7 @@ mod oracle;
 mod placement;
 mod random;
 mod scripts;
+mod sizes;
 mod tpch;
 
 use wasmgrid_client::{Batch, CacheSpec, ColumnDef, Error, Grid, Query, UntypedCache, Value};

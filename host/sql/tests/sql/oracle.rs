@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::array::{ArrayRef, RecordBatch};
 use datafusion::arrow::compute::cast;
+use datafusion::arrow::datatypes::DataType;
 use datafusion::datasource::MemTable;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use wasmgrid_client::{Batch, CacheSpec, QueryRows, Value};
@@ -34,16 +35,20 @@ impl Oracle {
 
     /// Says how `rows` differ from its own answer, order apart.
     pub async fn check(&self, text: &str, rows: &QueryRows) -> Result<(), String> {
-        let mut expected = Vec::new();
+        let (mut expected, mut places) = (Vec::new(), Vec::new());
         for part in self.run(text).await.map_err(|error| format!("one process fails: {error}"))? {
+            let scale = |array: &ArrayRef| {
+                if let DataType::Decimal128(_, scale) = array.data_type() { Some(*scale as u8) } else { None }
+            };
+            places = part.columns().iter().map(scale).collect();
             assert_eq!(part.num_columns(), rows.columns().len());
             let convert = |(at, column): (usize, &wasmgrid_client::ColumnDef)| {
                 from_array(&cast(part.column(at), &data_type(column.ty)).unwrap(), column.ty).unwrap()
             };
             let part = Batch { columns: rows.columns().iter().enumerate().map(convert).collect() };
-            expected.extend((0..part.len()).map(|row| line(&part.row(row))));
+            expected.extend((0..part.len()).map(|row| line(&part.row(row), &places)));
         }
-        let mut found: Vec<String> = rows.iter().map(|row| line(&row.values())).collect();
+        let mut found: Vec<String> = rows.iter().map(|row| line(&row.values(), &places)).collect();
         found.sort_unstable();
         expected.sort_unstable();
         match (0..found.len().max(expected.len())).find(|&at| found.get(at) != expected.get(at)) {
@@ -56,9 +61,14 @@ impl Oracle {
     }
 }
 
-/// The last digits of a sum of floats depend on the order of adding.
-fn line(row: &[Value]) -> String {
-    let cell =
-        |value: &Value| if let Value::Float(number) = value { format!("{number:.9e}") } else { value.to_string() };
-    row.iter().map(cell).collect::<Vec<_>>().join("|")
+/// The last digits of a sum of floats depend on the order of adding, and DataFusion cuts a quotient after fewer `places`.
+fn line(row: &[Value], places: &[Option<u8>]) -> String {
+    let cell = |(at, value): (usize, &Value)| match (value, places.get(at)) {
+        (Value::Float(number), _) => format!("{number:.9e}"),
+        (Value::Decimal(number), Some(&Some(kept))) if kept < number.scale() => {
+            format!("{}e-{kept}", number.mantissa() / 10i128.pow((number.scale() - kept).into()))
+        }
+        _ => value.to_string(),
+    };
+    row.iter().enumerate().map(cell).collect::<Vec<_>>().join("|")
 }

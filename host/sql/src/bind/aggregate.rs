@@ -1,0 +1,356 @@
+//! Calls that look at more than one row, and the aggregates among them.
+
+use wasmgrid_expr::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, FunctionArgumentClause, FunctionArguments};
+use wasmgrid_expr::{Expr, Function, Numeric, Places, SqlType, call, cast, unknown_function};
+use wasmgrid_model::{Error, Result};
+use wasmgrid_record::Decimal;
+
+use super::clause::{Allowed, Clause};
+use super::query::Ordering;
+use super::window::WINDOW_FUNCTIONS;
+use super::{parts, quote, refuse_any, typed, unsupported};
+use crate::plan::{AggregateCall, Aggregator, Column, Op, Plan, SortKey, Statistic};
+
+const STATISTICS: [(&str, Statistic); 17] = [
+    ("variance", Statistic::Variance { sample: true }),
+    ("var_samp", Statistic::Variance { sample: true }),
+    ("var_pop", Statistic::Variance { sample: false }),
+    ("stddev", Statistic::Deviation { sample: true }),
+    ("stddev_samp", Statistic::Deviation { sample: true }),
+    ("stddev_pop", Statistic::Deviation { sample: false }),
+    ("covar_samp", Statistic::Covariance { sample: true }),
+    ("covar_pop", Statistic::Covariance { sample: false }),
+    ("corr", Statistic::Correlation),
+    ("regr_slope", Statistic::Slope),
+    ("regr_intercept", Statistic::Intercept),
+    ("regr_r2", Statistic::Determination),
+    ("regr_avgx", Statistic::MeanX),
+    ("regr_avgy", Statistic::MeanY),
+    ("regr_sxx", Statistic::SquaresX),
+    ("regr_syy", Statistic::SquaresY),
+    ("regr_sxy", Statistic::Products),
+];
+
+const AGGREGATES: [&str; 18] = [
+    "count",
+    "sum",
+    "avg",
+    "min",
+    "max",
+    "bool_and",
+    "bool_or",
+    "every",
+    "bit_and",
+    "bit_or",
+    "bit_xor",
+    "string_agg",
+    "array_agg",
+    "median",
+    "percentile_cont",
+    "percentile_disc",
+    "mode",
+    "regr_count",
+];
+
+/// Other dialects' names, and what to write.
+const ELSEWHERE: [(&str, &str); 8] = [
+    ("approx_distinct", "write count(distinct x)"),
+    ("approx_median", "write median(x)"),
+    ("approx_percentile_cont", "write percentile_cont(0.9) within group (order by x)"),
+    ("quantile_cont", "write percentile_cont(0.9) within group (order by x)"),
+    ("mean", "write avg(x)"),
+    ("var", "write variance(x)"),
+    ("group_concat", "write string_agg(x, ',')"),
+    ("any_value", "write min(x)"),
+];
+
+/// A call, taken apart.
+pub struct Written<'a> {
+    pub name: &'a str,
+    pub arguments: Vec<&'a ast::Expr>,
+    pub star: bool,
+    pub distinct: bool,
+    pub order: &'a [ast::OrderByExpr],
+    pub within_group: &'a [ast::OrderByExpr],
+    pub filter: Option<&'a ast::Expr>,
+    pub ignore_nulls: bool,
+}
+
+/// The aggregates that make up one of SQL's, each with the type of its value.
+pub struct Parts {
+    pub calls: Vec<(AggregateCall, SqlType)>,
+    /// Whether they are the total and the count of a mean.
+    mean: bool,
+}
+
+impl Parts {
+    /// The value, from the column of each call.
+    pub fn combine(&self, columns: &[Column]) -> Result<Expr> {
+        if !self.mean {
+            return Ok(columns[0].expr());
+        }
+        let mut mean = call("/", columns.iter().map(|column| column.expr()).collect())?;
+        if let (Expr::Call(_, _, SqlType::Numeric(numeric)), SqlType::Int) =
+            (&mut mean, self.calls[0].0.arguments[0].ty())
+        {
+            numeric.places = Places::Mean;
+        }
+        Ok(mean)
+    }
+}
+
+impl Clause<'_, '_> {
+    /// The value of a call, unless it is a scalar function's.
+    pub fn call(&mut self, function: &ast::Function) -> Result<Option<Expr>> {
+        let ([name] | ["pg_catalog", name]) = parts(&function.name)?[..] else { return Ok(None) };
+        if let Some((_, instead)) = ELSEWHERE.iter().find(|(other, _)| *other == name) {
+            return Err(unsupported(format_args!("`{name}`"), instead));
+        }
+        let is_aggregate = AGGREGATES.contains(&name) || STATISTICS.iter().any(|(other, _)| *other == name);
+        let is_window = WINDOW_FUNCTIONS.contains(&name);
+        let is_other = matches!(name, "grouping" | "generate_series" | "unnest");
+        match &function.over {
+            Some(window) if is_aggregate || is_window => self.window(&Written::new(name, function)?, window).map(Some),
+            Some(_) => {
+                Err(unknown_function(name, &[&AGGREGATES[..], &WINDOW_FUNCTIONS].concat()).context("before OVER"))
+            }
+            None if is_window => Err(Error::refused(format!("`{name}` is a window function; add OVER (…)"))),
+            None if is_aggregate => self.aggregate(&Written::new(name, function)?).map(Some),
+            None if is_other => self.other(&Written::new(name, function)?).map(Some),
+            None => Ok(None),
+        }
+    }
+
+    fn other(&mut self, written: &Written<'_>) -> Result<Expr> {
+        written.check_plain()?;
+        let arguments = written.arguments.iter().map(|argument| self.bind(argument)).collect::<Result<Vec<_>>>()?;
+        if written.name == "grouping" {
+            self.require(Allowed::Aggregates, written.name)?;
+            let column = self.binder.labels.column("grouping", SqlType::Int);
+            return Ok(self.found.groupings.push_mut((column, arguments)).0.expr());
+        }
+        self.require(Allowed::Windows, written.name)?;
+        let expand = self.binder.expansion(written.name, arguments)?;
+        let value = expand.value.expr();
+        self.found.steps.push(Plan::one_row().under(Op::Expand(expand)));
+        Ok(value)
+    }
+
+    fn aggregate(&mut self, written: &Written<'_>) -> Result<Expr> {
+        self.require(Allowed::Aggregates, written.name)?;
+        // These subqueries are run before grouping, so they stand for none that are written outside an aggregate.
+        let (first_name, subqueries) = (self.binder.levels_used.len(), std::mem::take(&mut self.found.subqueries));
+        let parts = self.narrowed("an aggregate's argument", Allowed::Scalars, |clause| clause.parts(written));
+        self.found.subqueries = subqueries;
+        let (parts, level) = (parts?, self.binder.scopes.len() - 1);
+        if self.binder.levels_used[first_name..]
+            .iter()
+            .filter(|used| **used <= level)
+            .max()
+            .is_some_and(|used| *used < level)
+        {
+            let construct = format_args!("`{}` over only an outer query's columns", written.name);
+            return Err(unsupported(construct, "compute it in that query's FROM"));
+        }
+        let mut columns = Vec::new();
+        for (call, ty) in &parts.calls {
+            let known = self
+                .found
+                .aggregates
+                .iter()
+                .find(|(_, other)| other == call && !call.arguments.iter().any(Expr::is_volatile));
+            let column = known.map(|(column, _)| *column).unwrap_or_else(|| {
+                let column = self.result_column(written.name, call, *ty);
+                self.found.aggregates.push_mut((column, call.clone())).0
+            });
+            columns.push(column);
+        }
+        parts.combine(&columns)
+    }
+
+    pub fn result_column(&mut self, name: &str, call: &AggregateCall, ty: SqlType) -> Column {
+        let column = self.binder.column_from(name, ty, call.arguments.first());
+        if call.function == Aggregator::Sum && call.arguments[0].ty() == SqlType::Int {
+            self.binder.whole.insert(column.id);
+        }
+        column
+    }
+
+    pub fn parts(&mut self, written: &Written<'_>) -> Result<Parts> {
+        let name = written.name;
+        let is_ordered_set = matches!(name, "percentile_cont" | "percentile_disc" | "mode");
+        if is_ordered_set != (written.within_group.len() == 1) || written.within_group.len() > 1 {
+            let verb = if is_ordered_set { "needs" } else { "takes no" };
+            return Err(Error::refused(format!("`{name}` {verb} WITHIN GROUP (ORDER BY one value)")));
+        }
+        refuse_any(&[
+            (written.ignore_nulls, "IGNORE NULLS in an aggregate"),
+            (written.star && name != "count", "`*` in any aggregate but count"),
+            (
+                is_ordered_set && (written.distinct || !written.order.is_empty()),
+                "DISTINCT or ORDER BY beside WITHIN GROUP",
+            ),
+        ])?;
+        let mut arguments = written.arguments.iter().map(|argument| self.bind(argument)).collect::<Result<Vec<_>>>()?;
+        let ordering = |item| Ordering::new(item, |expr| self.bind(expr));
+        let mut order = written.order.iter().chain(written.within_group).map(ordering).collect::<Result<Vec<_>>>()?;
+        if is_ordered_set {
+            if arguments
+                .iter()
+                .any(|fraction| fraction.is_volatile() || !crate::plan::ExprExt::columns(fraction).is_empty())
+            {
+                return Err(unsupported(format_args!("a fraction of `{name}` that varies"), "give it a constant"));
+            }
+            arguments.insert(0, order[0].value.clone());
+        } else if let ("median", [value]) = (name, &arguments[..]) {
+            order = vec![Ordering { value: typed(value.clone())?, descending: false, nulls_first: false }];
+        }
+        let filter = written.filter.map(|filter| self.bind(filter)?.condition("FILTER")).transpose()?;
+        if filter.as_ref().is_some_and(Expr::is_volatile) {
+            return Err(unsupported("random() in FILTER", "compute it in a subquery of FROM"));
+        }
+        // A row that the filter turns away has only nulls, and none of its values is computed.
+        let guard = |value: Expr| match &filter {
+            Some(filter) => {
+                Expr::Call(Function::Case, vec![filter.clone(), value.clone(), Expr::null(value.ty())], value.ty())
+            }
+            None => value,
+        };
+        let (function, arguments, ty) = resolve(name, arguments, written.star && filter.is_none(), written.star)?;
+        let arguments: Vec<Expr> = arguments.into_iter().map(guard).collect();
+        let distinct: Vec<Expr> =
+            arguments.iter().filter(|_| written.distinct).map(|it| it.clone().key()).collect::<Result<_>>()?;
+        // PostgreSQL sorts to find the distinct values, and queries count on getting them sorted.
+        let by_value =
+            distinct.iter().map(|key| Ok(SortKey { value: key.clone(), descending: false, nulls_first: false }));
+        let order = order.iter().map(|it| it.of(guard(it.value.clone()))).chain(by_value);
+        let order = order.filter(|_| function.is_holistic()).collect::<Result<_>>()?;
+        let mut calls = vec![(AggregateCall { function, arguments, distinct, order }, ty)];
+        if name == "avg" {
+            calls.push((AggregateCall { function: Aggregator::Count, ..calls[0].0.clone() }, SqlType::Int));
+        }
+        Ok(Parts { calls, mean: name == "avg" })
+    }
+}
+
+/// The aggregator for a name, its arguments as it takes them, and the type of its value.
+fn resolve(name: &str, arguments: Vec<Expr>, all_rows: bool, star: bool) -> Result<(Aggregator, Vec<Expr>, SqlType)> {
+    use SqlType::{Bool, Bytes, Float, Int, Interval, Text, Unknown};
+    let types: Vec<SqlType> = arguments.iter().map(Expr::ty).collect();
+    let is_number = |ty: &SqlType| matches!(ty, Int | Float | SqlType::Numeric(_) | Unknown);
+    let all = |ty: SqlType| arguments.iter().map(|it| cast(it.clone(), ty)).collect::<Result<Vec<_>>>();
+    let first = || typed(arguments[0].clone());
+    let wide = |scale, places| SqlType::Numeric(Numeric { precision: Decimal::DIGITS_MAX, scale, places });
+    let statistic = STATISTICS.iter().find(|(other, _)| *other == name).map(|(_, statistic)| *statistic);
+    Ok(match (name, statistic, &types[..]) {
+        ("count", _, []) if star => (Aggregator::Count, Vec::from_iter((!all_rows).then(|| Expr::bool(true))), Int),
+        ("count", _, [_]) => (Aggregator::Count, vec![first()?], Int),
+        ("sum" | "avg", _, [Int]) => (Aggregator::Sum, arguments, wide(0, Places::Fixed)),
+        ("sum" | "avg", _, [SqlType::Numeric(it)]) => (Aggregator::Sum, arguments, wide(it.scale, it.places)),
+        ("sum" | "avg", _, [ty @ (Float | Interval)]) => (Aggregator::Sum, arguments, *ty),
+        ("min" | "max", _, [SqlType::Array(_)]) if first()?.key()? != first()? => {
+            return Err(no_overload(name, &types));
+        }
+        ("min", _, [_]) => (Aggregator::Min, vec![first()?], first()?.ty()),
+        ("max", _, [_]) => (Aggregator::Max, vec![first()?], first()?.ty()),
+        ("bool_and" | "every", _, [Bool | Unknown]) => (Aggregator::Min, all(Bool)?, Bool),
+        ("bool_or", _, [Bool | Unknown]) => (Aggregator::Max, all(Bool)?, Bool),
+        ("bit_and", _, [Int]) => (Aggregator::BitAnd, arguments, Int),
+        ("bit_or", _, [Int]) => (Aggregator::BitOr, arguments, Int),
+        ("bit_xor", _, [Int]) => (Aggregator::BitXor, arguments, Int),
+        ("string_agg", _, [Text | Unknown, Text | Unknown]) => (Aggregator::Concatenate, all(Text)?, Text),
+        ("string_agg", _, [Bytes, Bytes | Unknown]) => (Aggregator::Concatenate, all(Bytes)?, Bytes),
+        ("array_agg", _, [_]) => (Aggregator::Array, vec![first()?, Expr::bool(true)], first()?.ty().array()?),
+        ("median", _, [ty]) if is_number(ty) => {
+            let half = Expr::value(wasmgrid_record::ValueRef::Float(0.5))?;
+            (Aggregator::PercentileContinuous, [all(Float)?, vec![half]].concat(), Float)
+        }
+        ("percentile_cont", _, [_, _]) if types.iter().all(is_number) => {
+            (Aggregator::PercentileContinuous, all(Float)?, Float)
+        }
+        ("percentile_disc", _, [ty, fraction]) if is_number(fraction) => {
+            (Aggregator::PercentileDiscrete, vec![first()?, cast(arguments[1].clone(), Float)?], *ty)
+        }
+        ("mode", _, [ty]) => (Aggregator::Mode, vec![first()?, first()?.key()?], *ty),
+        ("regr_count", _, [_, _]) if types.iter().all(is_number) => {
+            let both = Expr::or(all(Float)?.into_iter().map(Expr::is_null).collect());
+            (
+                Aggregator::Count,
+                vec![Expr::Call(Function::Case, vec![both, Expr::null(Bool), Expr::bool(true)], Bool)],
+                Int,
+            )
+        }
+        (
+            _,
+            Some(it @ (Statistic::Variance { .. } | Statistic::Deviation { .. })),
+            [Int | Float | SqlType::Numeric(_)],
+        ) => (Aggregator::Moments(it), arguments, Float),
+        (_, Some(Statistic::Variance { .. } | Statistic::Deviation { .. }), _) => {
+            return Err(no_overload(name, &types));
+        }
+        (_, Some(it), [_, _]) if types.iter().all(is_number) => (Aggregator::Moments(it), all(Float)?, Float),
+        _ => return Err(no_overload(name, &types)),
+    })
+}
+
+pub fn no_overload(name: &str, types: &[SqlType]) -> Error {
+    let types: Vec<String> = types.iter().take(8).map(SqlType::to_string).collect();
+    Error::refused(format!("`{name}` does not take ({}); check its arguments, or cast them", types.join(", ")))
+}
+
+impl<'a> Written<'a> {
+    fn new(name: &'a str, function: &'a ast::Function) -> Result<Self> {
+        let ast::Function {
+            name: _,
+            uses_odbc_syntax,
+            parameters,
+            args,
+            filter,
+            null_treatment,
+            over: _,
+            within_group,
+        } = function;
+        let (FunctionArguments::List(list), FunctionArguments::None, false) = (args, parameters, uses_odbc_syntax)
+        else {
+            return Err(unsupported(quote(function), "give the function one list of values"));
+        };
+        let ast::FunctionArgumentList { duplicate_treatment, args, clauses } = list;
+        let (mut order, mut nulls) = (&[][..], *null_treatment);
+        for clause in clauses {
+            match clause {
+                FunctionArgumentClause::OrderBy(items) => order = items,
+                FunctionArgumentClause::IgnoreOrRespectNulls(treatment) => nulls = Some(*treatment),
+                other => return Err(unsupported(format_args!("{} in a call", quote(other)), "leave it out")),
+            }
+        }
+        let distinct = *duplicate_treatment == Some(ast::DuplicateTreatment::Distinct);
+        let star = matches!(args[..], [FunctionArg::Unnamed(FunctionArgExpr::Wildcard)]) && !distinct;
+        let (arguments, filter) = (if star { Vec::new() } else { plain_arguments(args)? }, filter.as_deref());
+        let ignore_nulls = nulls == Some(ast::NullTreatment::IgnoreNulls);
+        Ok(Self { name, arguments, star, distinct, order, within_group, filter, ignore_nulls })
+    }
+
+    /// Refuses what only an aggregate may have.
+    pub fn check_plain(&self) -> Result<()> {
+        if self.star
+            || self.distinct
+            || self.filter.is_some()
+            || !self.order.is_empty()
+            || !self.within_group.is_empty()
+        {
+            return Err(Error::refused(format!(
+                "`{}` is no aggregate, so it takes no `*`, DISTINCT, ORDER BY or FILTER",
+                self.name
+            )));
+        }
+        Ok(())
+    }
+}
+
+pub fn plain_arguments(arguments: &[FunctionArg]) -> Result<Vec<&ast::Expr>> {
+    let plain = |argument| match argument {
+        &FunctionArg::Unnamed(FunctionArgExpr::Expr(ref expr)) => Ok(expr),
+        other => Err(unsupported(format_args!("the argument {}", quote(other)), "pass values, by position")),
+    };
+    arguments.iter().map(plain).collect()
+}

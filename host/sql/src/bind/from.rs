@@ -1,0 +1,325 @@
+//! `FROM`: tables, subqueries, functions that return rows, and joins.
+
+use std::rc::Rc;
+
+use wasmgrid_expr::sqlparser::ast::{self, JoinConstraint, JoinOperator, TableFactor};
+use wasmgrid_expr::{ColumnId, Expr, Function, SqlType, call, unify};
+use wasmgrid_model::{ColumnDef, Error, Result};
+
+use super::aggregate::plain_arguments;
+use super::clause::{Found, attach, restrict};
+use super::names::{Names, find};
+use super::{Binder, Field, Relation, parts, quote, refuse_any, unsupported, with_values};
+use crate::plan::{Column, Expand, JoinKind, Op, Plan, Scan, conjuncts};
+
+type Source = (Plan, Names);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Side {
+    Neither,
+    Left,
+    Right,
+    Both,
+}
+
+impl Binder<'_> {
+    pub(super) fn from(&mut self, items: &[ast::TableWithJoins]) -> Result<Source> {
+        let Some((first, others)) = items.split_first() else { return Ok((Plan::one_row(), Names::default())) };
+        let (mut plan, mut names) = self.joins(first, &Names::default())?;
+        for item in others {
+            let (right, more) = self.joins(item, &names)?;
+            (plan, names) = (plan.join(JoinKind::Inner, right, Vec::new()), names.beside(more)?);
+        }
+        Ok((plan, names))
+    }
+
+    /// `earlier` is what a lateral item may refer to.
+    fn joins(&mut self, item: &ast::TableWithJoins, earlier: &Names) -> Result<Source> {
+        let mut left = self.factor(&item.relation, earlier)?;
+        for join in &item.joins {
+            let (kept, constraint) = match &join.join_operator {
+                _ if join.global => return Err(unsupported("GLOBAL JOIN", "write JOIN")),
+                JoinOperator::CrossJoin(JoinConstraint::None) => (Side::Neither, None),
+                JoinOperator::Join(on) | JoinOperator::Inner(on) => (Side::Neither, Some(on)),
+                JoinOperator::Left(on) | JoinOperator::LeftOuter(on) => (Side::Left, Some(on)),
+                JoinOperator::Right(on) | JoinOperator::RightOuter(on) => (Side::Right, Some(on)),
+                JoinOperator::FullOuter(on) => (Side::Both, Some(on)),
+                _ => return Err(unsupported(quote(join.to_string().trim()), "use an inner or outer join, or EXISTS")),
+            };
+            let right = self.factor(&join.relation, &earlier.clone().beside(left.1.clone())?)?;
+            if matches!(kept, Side::Right | Side::Both) && !right.0.free().is_disjoint(&left.0.column_set()) {
+                return Err(Error::refused(
+                    "the right side of a RIGHT or FULL JOIN cannot refer to the left; use LEFT JOIN",
+                ));
+            }
+            left = self.join(left, kept, constraint, right)?;
+        }
+        Ok(left)
+    }
+
+    fn join(&mut self, left: Source, kept: Side, constraint: Option<&JoinConstraint>, right: Source) -> Result<Source> {
+        let shared: Vec<String> = match constraint {
+            None => Vec::new(),
+            Some(JoinConstraint::None) => {
+                return Err(Error::refused("a JOIN needs ON or USING; for all pairs, write CROSS JOIN"));
+            }
+            Some(JoinConstraint::Using(columns)) => {
+                columns.iter().map(|it| Ok(parts(it)?.join("."))).collect::<Result<_>>()?
+            }
+            Some(JoinConstraint::Natural) => {
+                let is_shared = |name: &String| right.1.fields.iter().any(|it| it.name.eq_ignore_ascii_case(name));
+                left.1.fields.iter().map(|field| field.name.clone()).filter(is_shared).collect()
+            }
+            Some(JoinConstraint::On(condition)) => {
+                let (names, mut found) = (Rc::new(left.1.beside(right.1)?), Found::default());
+                let condition = self.within(&names, |binder| binder.clause("ON", &mut found).condition(condition))?;
+                return Ok((join_on(left.0, kept, right.0, found.steps, condition)?, Rc::unwrap_or_clone(names)));
+            }
+        };
+        let (mut equalities, mut merged) = (Vec::new(), Vec::new());
+        for name in &shared {
+            let side = |names: &Names| {
+                let missing = || Error::not_found(format!("USING names `{name}`, which one side of the join lacks"));
+                find(&names.fields, name)?.cloned().ok_or_else(missing)
+            };
+            let (first, second) = (side(&left.1)?, side(&right.1)?);
+            equalities.push(call("=", vec![first.value.clone(), second.value.clone()])?);
+            let ty = unify([first.value.ty(), second.value.ty()], "USING")?;
+            let is_converted = std::mem::discriminant(&first.value.ty()) != std::mem::discriminant(&ty);
+            let value = match kept {
+                Side::Right => widen(second.value, ty)?,
+                // PostgreSQL shows the side that already has the common type.
+                Side::Neither if is_converted => widen(second.value, ty)?,
+                Side::Neither | Side::Left => widen(first.value, ty)?,
+                Side::Both => {
+                    Expr::Call(Function::Coalesce, vec![first.value.coerce(ty)?, second.value.coerce(ty)?], ty)
+                }
+            };
+            merged.push(Field { name: first.name, table: None, value });
+        }
+        let plan = join_on(left.0, kept, right.0, Vec::new(), Expr::and(equalities))?;
+        let (plan, columns) = self.define(plan, merged.iter().map(|it| (it.name.clone(), it.value.clone())).collect());
+        let mut names = left.1.beside(right.1)?;
+        names.fields.retain(|field| !shared.iter().any(|name| field.name.eq_ignore_ascii_case(name)));
+        names.fields.splice(..0, with_values(&merged, &columns));
+        Ok((plan, names))
+    }
+
+    fn factor(&mut self, factor: &TableFactor, earlier: &Names) -> Result<Source> {
+        let lateral = || Rc::new(earlier.clone());
+        let (name, alias, relation, key) = match factor {
+            TableFactor::Table {
+                name,
+                alias,
+                args,
+                with_hints,
+                version,
+                with_ordinality,
+                partitions,
+                json_path,
+                sample,
+                index_hints,
+            } => {
+                refuse_sample(sample.is_some())?;
+                let hinted = !(with_hints.is_empty() && index_hints.is_empty() && partitions.is_empty());
+                let versioned =
+                    version.is_some() || json_path.is_some() || args.as_ref().is_some_and(|it| it.settings.is_some());
+                refuse_any(&[(hinted || versioned || *with_ordinality && args.is_none(), &quote(factor))])?;
+                if let Some(args) = args {
+                    let (name, arguments) = (parts(name)?.join("."), plain_arguments(&args.args)?);
+                    return self.within(&lateral(), |it| it.table_function(&name, &arguments, *with_ordinality, alias));
+                }
+                let path = parts(name)?;
+                let name = path.last().map(|last| (*last).to_owned()).unwrap_or_default();
+                let (relation, key) = self.named(&path, alias.as_ref().map_or(&name, |alias| &alias.name.value))?;
+                (Some(name), alias, relation, key)
+            }
+            TableFactor::Derived { lateral: is_lateral, subquery, alias, sample } => {
+                refuse_sample(sample.is_some())?;
+                let visible = if *is_lateral { lateral() } else { Rc::default() };
+                (None, alias, self.within(&visible, |binder| binder.query(subquery))?, Vec::new())
+            }
+            TableFactor::Function { lateral: _, name, args, with_ordinality, alias } => {
+                let (name, arguments) = (parts(name)?.join("."), plain_arguments(args)?);
+                return self.within(&lateral(), |it| it.table_function(&name, &arguments, *with_ordinality, alias));
+            }
+            TableFactor::UNNEST {
+                alias,
+                array_exprs,
+                with_offset: false,
+                with_offset_alias: None,
+                with_ordinality,
+            } => {
+                let arguments: Vec<&ast::Expr> = array_exprs.iter().collect();
+                return self.within(&lateral(), |it| it.table_function("unnest", &arguments, *with_ordinality, alias));
+            }
+            TableFactor::NestedJoin { table_with_joins, alias } => {
+                let (plan, names) = self.joins(table_with_joins, earlier)?;
+                if alias.is_none() {
+                    return Ok((plan, names));
+                }
+                (None, alias, Relation { plan, fields: names.fields }, Vec::new())
+            }
+            _ => return Err(unsupported(format_args!("{} in FROM", quote(factor)), "name a cache or a subquery")),
+        };
+        self.source(name, alias.as_ref(), relation, key)
+    }
+
+    fn source(
+        &mut self,
+        name: Option<String>,
+        alias: Option<&ast::TableAlias>,
+        relation: Relation,
+        key: Vec<ColumnId>,
+    ) -> Result<Source> {
+        let fields = relation.fields.clone();
+        let (plan, columns) = self.settle(relation, None)?;
+        let mut fields = with_values(&fields, &columns);
+        alias.iter().try_for_each(|alias| self.rename(&mut fields, alias))?;
+        Ok((plan, Names::of_table(alias.map(|alias| alias.name.value.clone()).or(name), fields, key)))
+    }
+
+    /// Gives the first fields the names that an alias lists.
+    pub(super) fn rename(&self, fields: &mut [Field], alias: &ast::TableAlias) -> Result<()> {
+        let ast::TableAlias { explicit: _, name, columns, at } = alias;
+        refuse_any(&[(at.is_some() || columns.iter().any(|column| column.data_type.is_some()), &quote(alias))])?;
+        if columns.len() > fields.len() {
+            return Err(Error::refused(format!(
+                "`{}` has {} columns, but {} are named",
+                name.value,
+                fields.len(),
+                columns.len()
+            )));
+        }
+        fields.iter_mut().zip(columns).for_each(|(field, column)| field.name = self.spelling.of(&column.name));
+        Ok(())
+    }
+
+    /// A common table expression, a cache with its key, or a view.
+    fn named(&mut self, path: &[&str], alias: &str) -> Result<(Relation, Vec<ColumnId>)> {
+        if let [name] = path
+            && let Some(relation) = self.cte(name)?
+        {
+            return Ok((relation, Vec::new()));
+        }
+        let mut declare = |declared: &[ColumnDef]| -> (Vec<Field>, Vec<Column>) {
+            let declare = |it: &ColumnDef| {
+                let column = self.labels.column(format!("{alias}.{}", it.name), SqlType::of_column(it.ty));
+                (Field { name: it.name.clone(), table: None, value: column.expr() }, column)
+            };
+            declared.iter().map(declare).unzip()
+        };
+        match path {
+            [name] | ["public", name] => {
+                let cache = self.catalog.cache(name)?;
+                let (fields, columns) = declare(&cache.schema.columns);
+                let key = cache.schema.key.iter().map(|&at| columns[usize::from(at)].id).collect();
+                let scan = Scan { cache, read: columns.into_iter().zip(0..).collect(), filters: Vec::new() };
+                Ok((Relation { plan: Plan::new(Op::Scan(scan), []), fields }, key))
+            }
+            ["sys", name] => {
+                let (fields, columns) = declare(&self.catalog.view(name)?);
+                Ok((Relation { plan: Plan::new(Op::View((*name).to_owned(), columns), []), fields }, Vec::new()))
+            }
+            _ => Err(Error::not_found(format!("no table {}; name a cache, or a view in `sys`", quote(path.join("."))))),
+        }
+    }
+
+    fn table_function(
+        &mut self,
+        name: &str,
+        arguments: &[&ast::Expr],
+        numbered: bool,
+        alias: &Option<ast::TableAlias>,
+    ) -> Result<Source> {
+        let mut found = Found::default();
+        let mut clause = self.clause("FROM", &mut found);
+        let arguments = arguments.iter().map(|argument| clause.bind(argument)).collect::<Result<_>>()?;
+        let expand = self.expansion(name, arguments)?;
+        let field = |name: String, column: Column| Field { name, table: None, value: column.expr() };
+        let mut fields =
+            vec![field(alias.as_ref().map_or(name.to_owned(), |it| self.spelling.of(&it.name)), expand.value)];
+        fields.extend(numbered.then(|| field("ordinality".to_owned(), expand.ordinal)));
+        let plan = attach(Plan::one_row(), found.steps).under(Op::Expand(expand));
+        self.source(Some(name.to_owned()), alias.as_ref(), Relation { plan, fields }, Vec::new())
+    }
+
+    /// A call of `generate_series` or `unnest`.
+    pub(super) fn expansion(&mut self, name: &str, mut arguments: Vec<Expr>) -> Result<Expand> {
+        let wrong = |takes: &str| Error::refused(format!("`{name}` takes {takes}"));
+        let series = || wrong("a start, a stop and a step: numbers, or two times and an interval");
+        let ty = match (name, &arguments[..]) {
+            ("unnest", [array]) => array.ty().element().ok_or_else(|| wrong("an array"))?,
+            ("unnest", _) => return Err(wrong("one array")),
+            ("generate_series", [start, stop] | [start, stop, _]) => {
+                let timed = |ty| matches!(ty, SqlType::Date | SqlType::Timestamp | SqlType::TimestampTz);
+                let (ty, step) = match unify([start.ty(), stop.ty()], name)? {
+                    SqlType::Timestamp if arguments.len() == 3 => (SqlType::Timestamp, SqlType::Interval),
+                    ty if timed(ty) && arguments.len() == 3 => (SqlType::TimestampTz, SqlType::Interval),
+                    _ => {
+                        arguments.resize(3, Expr::int(1));
+                        let ty = unify(arguments.iter().map(Expr::ty), name)?;
+                        matches!(ty, SqlType::Int | SqlType::Numeric(_)).then_some((ty, ty)).ok_or_else(series)?
+                    }
+                };
+                arguments =
+                    arguments.into_iter().zip([ty, ty, step]).map(|(it, ty)| it.coerce(ty)).collect::<Result<_>>()?;
+                ty
+            }
+            ("generate_series", _) => return Err(series()),
+            _ => {
+                return Err(unsupported(
+                    format_args!("the function {} in FROM", quote(name)),
+                    "there are `generate_series` and `unnest`",
+                ));
+            }
+        };
+        Ok(Expand {
+            arguments,
+            value: self.labels.column(name, ty),
+            ordinal: self.labels.column("ordinality", SqlType::Int),
+        })
+    }
+}
+
+/// A value in the common type of two. A decimal keeps its own places.
+fn widen(value: Expr, ty: SqlType) -> Result<Expr> {
+    if matches!((value.ty(), ty), (SqlType::Numeric(_), SqlType::Numeric(_))) { Ok(value) } else { value.coerce(ty) }
+}
+
+/// A join that keeps the unmatched rows of some sides. `steps` are its condition's subqueries.
+fn join_on(mut left: Plan, kept: Side, mut right: Plan, steps: Vec<Plan>, condition: Expr) -> Result<Plan> {
+    match kept {
+        Side::Neither if !steps.is_empty() => {
+            return Ok(restrict(left.join(JoinKind::Inner, right, Vec::new()), steps, condition));
+        }
+        Side::Right => return join_on(right, Side::Left, left, steps, condition),
+        _ => {}
+    }
+    let mut of_pairs = Vec::new();
+    for step in steps {
+        let free = step.free();
+        let uses = |plan: &Plan| !free.is_disjoint(&plan.column_set());
+        match (uses(&left), uses(&right)) {
+            _ if !of_pairs.is_empty() => of_pairs.push(step),
+            (_, false) => left = attach(left, vec![step]),
+            (false, true) => right = attach(right, vec![step]),
+            (true, true) => of_pairs.push(step),
+        }
+    }
+    Ok(match kept {
+        Side::Both if !of_pairs.is_empty() => {
+            return Err(unsupported("a subquery over both sides in the ON of a FULL JOIN", "unite two LEFT JOINs"));
+        }
+        Side::Both => left.join(JoinKind::Full, right, conjuncts(condition)),
+        Side::Left if !of_pairs.is_empty() => {
+            left.join(JoinKind::Left, restrict(right, of_pairs, condition), Vec::new())
+        }
+        Side::Left => left.join(JoinKind::Left, right, conjuncts(condition)),
+        _ => left.join(JoinKind::Inner, right, conjuncts(condition)),
+    })
+}
+
+fn refuse_sample(present: bool) -> Result<()> {
+    if present { Err(unsupported("TABLESAMPLE", "filter with `where random() < 0.1`")) } else { Ok(()) }
+}

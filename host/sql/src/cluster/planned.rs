@@ -1,0 +1,195 @@
+//! A client's query, planned for any placement of its partitions.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use wasmgrid_expr::Expr;
+use wasmgrid_model::{CacheDef, ClusterMap, ColumnDef, GroupId, NodeId, PartitionId, Result};
+use wasmgrid_net::message::{CallId, SqlQuery, SqlTerms};
+use wasmgrid_store::Snapshot;
+
+use super::place::place;
+use super::{Engine, sys};
+use crate::access::Access;
+use crate::bind::Catalog;
+use crate::error::fault;
+use crate::exec::now_micros;
+use crate::optimize::{Facts, Size};
+use crate::output::Output;
+use crate::parse::Mode;
+use crate::plan::{Exchange, Labels, Op, Plan, Route, Scan};
+use crate::plans::Source;
+use crate::prepare::Prepared;
+use crate::threads::cores;
+
+/// The rows of a cache of which the coordinator holds no copy.
+const UNKNOWN_ROWS: u64 = 1_000_000;
+/// A query that handles fewer rows than this has one lane on each node.
+const NARROW_ROWS_MAX: f64 = 16_384.0;
+/// More lanes on a node would each cost a call to every other node, at every shuffle.
+const LANES_MAX: usize = 16;
+
+pub struct Planned {
+    pub plan: Arc<Plan>,
+    pub mode: Mode,
+    pub output: Output,
+    pub labels: Labels,
+    /// A line about each join.
+    pub joins: Vec<String>,
+    /// Whether some node is asked more than once, and so must hold its share between requests.
+    pub needs_joins: bool,
+    /// Whether the coordinator reads a replicated cache outside any stage.
+    pub reads_on_coordinator: bool,
+    /// The plan, as it travels.
+    encoded: Vec<u8>,
+    lanes: usize,
+    caches: Vec<Arc<CacheDef>>,
+}
+
+/// The caches that a query has named so far.
+struct Named<'a> {
+    map: &'a ClusterMap,
+    caches: Vec<Arc<CacheDef>>,
+}
+
+impl Catalog for Named<'_> {
+    fn cache(&mut self, name: &str) -> Result<Arc<CacheDef>> {
+        Ok(self.caches.push_mut(self.map.cache_named(name)?.clone()).clone())
+    }
+
+    fn view(&mut self, name: &str) -> Result<Vec<ColumnDef>> {
+        Ok(sys::View::named(name)?.columns)
+    }
+}
+
+impl Planned {
+    /// Plans a query, or finds it planned.
+    pub fn of(engine: &Engine, map: &ClusterMap, query: &SqlQuery, parameters: &[Expr]) -> Result<Arc<Self>> {
+        let source = Source::new(&query.text, parameters);
+        let is_current = |plan: &Arc<Self>| plan.caches.iter().all(|cache| map.caches.get(&cache.id) == Some(cache));
+        if let Some(plan) = engine.plans.get(&source).filter(|plan| is_current(plan) && !query.assume_large) {
+            return Ok(plan);
+        }
+        let plan = Arc::new(Self::new(engine, map, query, parameters)?);
+        if !query.assume_large {
+            engine.plans.keep(source, plan.clone());
+        }
+        Ok(plan)
+    }
+
+    fn new(engine: &Engine, map: &ClusterMap, query: &SqlQuery, parameters: &[Expr]) -> Result<Self> {
+        let mut named = Named { map, caches: Vec::new() };
+        let size = |cache: &CacheDef| {
+            let everywhere = map.group(cache.group).is_ok_and(|group| group.replicated);
+            match query.assume_large {
+                true => Size { rows: 100 * UNKNOWN_ROWS, everywhere, sample: None },
+                false => {
+                    Size { rows: estimate_rows(engine, map, cache), everywhere, sample: sample(engine, map, cache) }
+                }
+            }
+        };
+        let facts = Facts { size: &size, nodes: map.members.len(), parameters };
+        let Prepared { plan, mode, output, mut labels } =
+            Prepared::new(&query.text, parameters, &mut named)?.optimized(&facts);
+        let (plan, joins) = place(plan, map, &mut labels);
+
+        let mut rows = plan.nodes().map(|node| node.rows).fold(0.0, f64::max);
+        for scan in plan.scans() {
+            if access(scan, parameters, now_micros())?.keys.is_none() {
+                rows = rows.max(size(&scan.cache).rows as f64);
+            }
+        }
+        let lanes =
+            if rows > NARROW_ROWS_MAX { cores().clamp(1 + usize::from(query.assume_large), LANES_MAX) } else { 1 };
+        let stages = plan.nodes().filter_map(|node| if let Op::Exchange(it) = &node.op { Some(it) } else { None });
+        let is_read_once = match stages.collect::<Vec<_>>()[..] {
+            [] | [Exchange { route: Route::Gather, .. }] => true,
+            [Exchange { route: Route::Merge(_), .. }] => lanes == 1,
+            _ => false,
+        };
+        let (needs_joins, reads_on_coordinator) =
+            (!is_read_once || mode == Mode::Analyze, scans_before_exchange(&plan));
+        let (encoded, caches) = (postcard::to_stdvec(&plan).map_err(fault)?, named.caches);
+        Ok(Self {
+            plan: Arc::new(plan),
+            mode,
+            output,
+            labels,
+            joins,
+            needs_joins,
+            reads_on_coordinator,
+            encoded,
+            lanes,
+            caches,
+        })
+    }
+
+    /// Which node reads which partition, for this run. It fails, naming the partition, if one has no primary.
+    pub fn terms(
+        &self,
+        id: CallId,
+        here: NodeId,
+        map: &ClusterMap,
+        query: &SqlQuery,
+        parameters: &[Expr],
+    ) -> Result<SqlTerms> {
+        let (mut partitions, mut replicated, now_micros) = (BTreeSet::new(), BTreeSet::<GroupId>::new(), now_micros());
+        for scan in self.plan.scans() {
+            let group = map.group(scan.cache.group)?;
+            match access(scan, parameters, now_micros)?.keys {
+                _ if group.replicated => drop(replicated.insert(group.id)),
+                Some(keys) => partitions.extend(keys.iter().map(|key| group.locate(key.as_ref()))),
+                None => {
+                    partitions.extend((0..group.partition_count()).map(|number| PartitionId::new(group.id, number)))
+                }
+            }
+        }
+        let mut nodes = wasmgrid_routing::primaries(map, partitions)?;
+        // It may need its queue of a broadcast.
+        if self.needs_joins || nodes.is_empty() {
+            nodes.entry(here).or_default();
+        }
+        Ok(SqlTerms {
+            id,
+            parameters: query.parameters.clone(),
+            memory_bytes: query.memory_bytes,
+            now_micros,
+            plan: self.encoded.clone(),
+            coordinator: here,
+            lanes: self.lanes as u32,
+            nodes: nodes.into_iter().collect(),
+            replicated: replicated.into_iter().collect(),
+        })
+    }
+}
+
+/// How a scan can find its rows, in a run at some time.
+pub fn access(scan: &Scan, parameters: &[Expr], now_micros: i64) -> Result<Access> {
+    let filters = scan.filters.iter().map(|filter| filter.resolve(parameters, now_micros, &|_| None));
+    Ok(Access::new(scan, &filters.collect::<Result<Vec<_>>>()?))
+}
+
+fn scans_before_exchange(plan: &Plan) -> bool {
+    match plan.op {
+        Op::Scan(_) => true,
+        Op::Exchange(_) => false,
+        _ => plan.inputs.iter().any(scans_before_exchange),
+    }
+}
+
+/// A partition of a cache that has rows, if this node has one at hand.
+pub fn sample(engine: &Engine, map: &ClusterMap, cache: &CacheDef) -> Option<Snapshot> {
+    let group = map.group(cache.group).ok()?;
+    let own = (0..).zip(&group.partitions).filter(|(_, owners)| owners.primary() == Some(engine.cluster.id()));
+    own.filter_map(|(number, _)| engine.cluster.try_pin(PartitionId::new(group.id, number)))
+        .find(|it| it.len(cache.id) > 0)
+}
+
+/// A cache's rows, judged by the copies on this node.
+fn estimate_rows(engine: &Engine, map: &ClusterMap, cache: &CacheDef) -> u64 {
+    let copies = engine.cluster.copies(Some(cache.group));
+    let rows: u64 =
+        copies.iter().flat_map(|copy| &copy.rows).filter(|(id, _)| *id == cache.id).map(|(_, rows)| rows).sum();
+    let partitions = map.group(cache.group).map_or(1, |group| group.partition_count());
+    (rows * u64::from(partitions)).checked_div(copies.len() as u64).unwrap_or(UNKNOWN_ROWS)
+}

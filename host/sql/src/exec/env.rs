@@ -1,0 +1,144 @@
+//! What a running plan can reach: its query, its place in the cluster, and the outer row.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+use wasmgrid_expr::{ColumnId, Expr};
+use wasmgrid_model::{CacheDef, Result};
+use wasmgrid_record::Batch;
+use wasmgrid_store::LocalTable;
+
+use super::chunk::{Gathering, Kept};
+use super::join::Table;
+use super::{Rows, open_as, positions};
+use crate::budget::Budget;
+use crate::error::fault;
+use crate::plan::{Exchange, Plan};
+
+/// How long a lane works before it lets others have the thread, and its query be stopped.
+const TURN_MICROS: u64 = 2000;
+
+/// One run of a query on one node, which its lanes share.
+pub struct Run {
+    pub budget: Budget,
+    pub parameters: Vec<Expr>,
+    /// When the query began, which is `now()` on every node.
+    pub now_micros: i64,
+    /// The rows taken from snapshots, before filtering.
+    pub rows_read: AtomicU64,
+    started: Instant,
+    kept: Once<ColumnId, Kept>,
+    /// The hash tables of kept rows, by the address of their join.
+    pub(super) tables: Once<usize, Table>,
+}
+
+/// Where a lane finds its rows. A lane is one of the streams in which a node runs a stage.
+#[async_trait]
+pub trait Site: Send + Sync {
+    fn table(&self, cache: &Arc<CacheDef>) -> Result<LocalTable>;
+
+    async fn view(&self, _name: &str) -> Result<Batch> {
+        Err(fault("there are no views here"))
+    }
+
+    /// This lane's rows of a stage.
+    async fn receive<'a>(&self, _exchange: &'a Exchange, _stage: &'a Plan, _env: &Env) -> Result<Rows<'a>> {
+        Err(fault("there are no other nodes here"))
+    }
+
+    /// Whether it is the first lane of the cluster.
+    fn is_first(&self) -> bool {
+        true
+    }
+}
+
+#[derive(Clone)]
+pub struct Env {
+    pub run: Arc<Run>,
+    pub(super) site: Arc<dyn Site>,
+    /// The values of the outer queries' columns.
+    pub(super) outer: Vec<(ColumnId, Expr)>,
+    /// The last round of each recursion that is under way.
+    pub(super) rounds: Vec<(ColumnId, Arc<Kept>)>,
+    /// When the lane last paused, in microseconds from the start.
+    paused: Arc<AtomicU64>,
+}
+
+/// Values that the first lane to want each makes for all.
+pub(super) struct Once<K, V>(Mutex<HashMap<K, Made<V>>>);
+
+type Made<V> = Arc<OnceCell<Result<Arc<V>>>>;
+
+pub fn now_micros() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64)
+}
+
+impl Run {
+    pub fn new(budget: Budget, parameters: Vec<Expr>, now_micros: i64) -> Arc<Self> {
+        let (kept, tables) = (Once(Mutex::default()), Once(Mutex::default()));
+        Arc::new(Self {
+            budget,
+            parameters,
+            now_micros,
+            rows_read: AtomicU64::new(0),
+            started: Instant::now(),
+            kept,
+            tables,
+        })
+    }
+}
+
+impl<K: Hash + Eq, V> Once<K, V> {
+    pub async fn get(&self, key: K, make: impl Future<Output = Result<V>>) -> Result<Arc<V>> {
+        let cell = self.0.lock().entry(key).or_default().clone();
+        cell.get_or_init(|| async { make.await.map(Arc::new) }).await.clone()
+    }
+}
+
+impl Env {
+    pub fn new(run: Arc<Run>, site: Arc<dyn Site>) -> Self {
+        let paused = Arc::new(AtomicU64::new(run.started.elapsed().as_micros() as u64));
+        Self { run, site, outer: Vec::new(), rounds: Vec::new(), paused }
+    }
+
+    pub fn budget(&self) -> &Budget {
+        &self.run.budget
+    }
+
+    /// An expression with the parameters and the outer row put in.
+    pub fn resolve(&self, expr: &Expr) -> Result<Expr> {
+        let outer = |id| self.outer.iter().rev().find(|(column, _)| *column == id).map(|(_, value)| value.clone());
+        expr.resolve(&self.run.parameters, self.run.now_micros, &outer)
+    }
+
+    /// Gives way, if the lane has had its turn.
+    pub async fn pause(&self) {
+        let now = || self.run.started.elapsed().as_micros() as u64;
+        if now().saturating_sub(self.paused.load(Relaxed)) > TURN_MICROS {
+            tokio::task::yield_now().await;
+            self.paused.store(now(), Relaxed);
+        }
+    }
+
+    /// These columns of a plan, which is run only if no lane of this node has done so.
+    pub(super) async fn keep(&self, id: ColumnId, plan: &Plan, columns: &[ColumnId]) -> Result<Arc<Kept>> {
+        self.run.kept.get(id, self.gather(plan, columns)).await
+    }
+
+    /// These columns of all of a plan's rows.
+    pub(super) async fn gather(&self, plan: &Plan, columns: &[ColumnId]) -> Result<Kept> {
+        let types = positions(&plan.columns, columns.iter().copied())?.into_iter().map(|at| plan.columns[at].ty);
+        Gathering::all(open_as(plan, columns, self).await?, self.budget()).await?.finish(types, self.budget())
+    }
+
+    pub(super) fn work(&self, id: ColumnId) -> Result<Arc<Kept>> {
+        let round = self.rounds.iter().rev().find(|(recursion, _)| *recursion == id);
+        round.map(|(_, rows)| rows.clone()).ok_or_else(|| fault("a recursion is not under way"))
+    }
+}

@@ -1,0 +1,141 @@
+//! Finds the rows that have a key.
+
+use arrow_array::cast::AsArray;
+use arrow_array::types::Int64Type;
+use arrow_array::{Array, ArrayRef};
+use arrow_buffer::NullBuffer;
+use wasmgrid_model::Result;
+
+use crate::budget::Held;
+use crate::exec::hash::{add_bits, hashes, mix, width};
+
+/// Ends a chain.
+pub const NONE: u32 = u32::MAX;
+/// Ints are looked up by their value if their range has at most this many values for each row, or few in all.
+const DENSE_SPREAD_MAX: u64 = 32;
+const DENSE_RANGE_FREE: u64 = 1 << 16;
+
+/// Chains of rows with equal keys, each in the order of the rows.
+pub struct Index {
+    /// The first row of each chain.
+    heads: Vec<u32>,
+    next: Vec<u32>,
+    lookup: Lookup,
+    nulls_match: Vec<bool>,
+    /// Whether no chain has a second row.
+    pub unique: bool,
+}
+
+enum Lookup {
+    /// A chain is at its key, less this.
+    Dense(i64),
+    /// A chain is at or after the hash of its tag. A tag is the keys' bits at these shifts or, with none, their hash.
+    Tagged { shifts: Option<Vec<u32>>, tags: Vec<u128> },
+}
+
+impl Index {
+    /// Leaves out the rows that are not `included`, and those with a null that matches nothing.
+    pub fn new(
+        keys: &[ArrayRef],
+        nulls_match: Vec<bool>,
+        rows: usize,
+        included: Option<NullBuffer>,
+        held: &mut Held,
+    ) -> Result<Self> {
+        let included = NullBuffer::union(included.as_ref(), findable(keys, &nulls_match).as_ref());
+        let exact = !nulls_match.contains(&true);
+        let (lookup, slots) = match dense_range(keys).filter(|_| exact) {
+            Some((least, range)) => (Lookup::Dense(least), range),
+            None => {
+                held.grow(rows * size_of::<u128>())?;
+                let shifts = packing(keys).filter(|_| exact);
+                let slots = if keys.is_empty() { 2 } else { (rows * 2).next_power_of_two().max(64) };
+                (Lookup::Tagged { tags: tags(keys, shifts.as_deref(), rows)?, shifts }, slots)
+            }
+        };
+        held.grow((slots + rows) * size_of::<u32>())?;
+        let (mut heads, mut next, mut unique) = (vec![NONE; slots], vec![NONE; rows], true);
+        let ints = keys.first().and_then(|key| key.as_primitive_opt::<Int64Type>()).map_or(&[][..], |it| it.values());
+        for row in (0..rows).rev().filter(|&row| included.as_ref().is_none_or(|included| included.is_valid(row))) {
+            let slot = match &lookup {
+                Lookup::Dense(least) => ints[row].wrapping_sub(*least) as usize,
+                Lookup::Tagged { tags, .. } => slot(&heads, tags, tags[row]),
+            };
+            next[row] = std::mem::replace(&mut heads[slot], row as u32);
+            unique &= next[row] == NONE;
+        }
+        Ok(Self { heads, next, lookup, nulls_match, unique })
+    }
+
+    /// Whether the rows that it finds have the keys for certain, and not only their hash.
+    pub fn is_exact(&self) -> bool {
+        !matches!(self.lookup, Lookup::Tagged { shifts: None, .. })
+    }
+
+    /// The first row for each of these keys.
+    pub fn find(&self, keys: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
+        let mut found: Vec<u32> = match &self.lookup {
+            Lookup::Dense(least) => {
+                let head = |key: &i64| self.heads.get(key.wrapping_sub(*least) as usize).copied().unwrap_or(NONE);
+                keys[0].as_primitive::<Int64Type>().values().iter().map(head).collect()
+            }
+            Lookup::Tagged { shifts, tags: own } => tags(keys, shifts.as_deref(), rows)?
+                .into_iter()
+                .map(|tag| self.heads[slot(&self.heads, own, tag)])
+                .collect(),
+        };
+        findable(keys, &self.nulls_match)
+            .iter()
+            .for_each(|it| (!it.inner()).set_indices().for_each(|row| found[row] = NONE));
+        Ok(found)
+    }
+
+    /// The next row with the same keys.
+    pub fn after(&self, row: u32) -> u32 {
+        if self.unique { NONE } else { self.next[row as usize] }
+    }
+}
+
+/// The slot that has a tag's chain, or the free one where it would be.
+fn slot(heads: &[u32], tags: &[u128], tag: u128) -> usize {
+    let mask = heads.len() - 1;
+    let mut slot = mix(tag) as usize & mask;
+    while heads[slot] != NONE && tags[heads[slot] as usize] != tag {
+        slot = (slot + 1) & mask;
+    }
+    slot
+}
+
+/// The rows that have no null but where nulls match.
+pub fn findable(keys: &[ArrayRef], nulls_match: &[bool]) -> Option<NullBuffer> {
+    let strict = keys.iter().zip(nulls_match).filter(|(_, matches)| !**matches);
+    strict.fold(None, |all, (key, _)| NullBuffer::union(all.as_ref(), key.nulls()))
+}
+
+/// The least of one int key's values, and how many there are up to the greatest.
+fn dense_range(keys: &[ArrayRef]) -> Option<(i64, usize)> {
+    let [key] = keys else { return None };
+    let ints = key.as_primitive_opt::<Int64Type>()?;
+    let (least, greatest) =
+        ints.iter().flatten().fold((i64::MAX, i64::MIN), |(low, high), it| (low.min(it), high.max(it)));
+    let range = greatest.abs_diff(least);
+    (least <= greatest && range < DENSE_RANGE_FREE.max(ints.len() as u64 * DENSE_SPREAD_MAX))
+        .then(|| (least, range as usize + 1))
+}
+
+/// Where each key's bits go in a tag, if they all fit.
+fn packing(keys: &[ArrayRef]) -> Option<Vec<u32>> {
+    let (mut shifts, mut used) = (Vec::new(), 0);
+    for key in keys {
+        shifts.push(used);
+        used += width(key)?;
+    }
+    (used <= u128::BITS).then_some(shifts)
+}
+
+fn tags(keys: &[ArrayRef], shifts: Option<&[u32]>, rows: usize) -> Result<Vec<u128>> {
+    let Some(shifts) = shifts else { return Ok(hashes(keys, rows)?.into_iter().map(u128::from).collect()) };
+    let mut tags = vec![0; rows];
+    keys.iter().zip(shifts).try_for_each(|(key, shift)| add_bits(key, *shift, &mut tags))?;
+    Ok(tags)
+}
