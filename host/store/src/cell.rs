@@ -137,11 +137,6 @@ pub(crate) fn width(ty: Type) -> usize {
     }
 }
 
-/// The bytes of a row, beside any text or bytes in it.
-pub(crate) fn row_width(schema: &Schema) -> usize {
-    schema.columns.iter().map(|column| width(column.ty)).sum()
-}
-
 /// A float's place in IEEE 754's total order, but with the two zeros equal.
 fn float_rank(float: f64) -> i64 {
     let magnitude = float.abs().to_bits() as i64;

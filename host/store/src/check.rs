@@ -3,7 +3,7 @@
 use wasmgrid_model::{CacheDef, Change, ChangeKind, Error, Result};
 use wasmgrid_record::{Batch, Column};
 
-use crate::cell::{Keys, row_width};
+use crate::cell::Keys;
 use crate::draft::required_but_left_out;
 use crate::segment::{SEGMENTS_MAX, segment_of};
 use crate::{Draft, Snapshot};
@@ -26,7 +26,7 @@ pub(crate) fn check(before: Snapshot, changes: &[Change]) -> Result<u64> {
     for change in changes {
         let cache = before.cache(change.cache)?;
         draft.check_rows(cache, change)?;
-        count += draft.stage(cache, &keys_only(cache, change));
+        count += draft.stage(cache, &keys_only(cache, change), false);
     }
     for change in changes {
         match change.kind {
@@ -39,7 +39,10 @@ pub(crate) fn check(before: Snapshot, changes: &[Change]) -> Result<u64> {
 
 fn check_size(snapshot: &Snapshot, change: &Change) -> Result<()> {
     let (cache, layers) = snapshot.open(change.cache)?;
-    if change.rows.len() * row_width(&cache.schema) > WIDENED_BYTES_MAX {
+    if change.kind == ChangeKind::Delete {
+        return Ok(());
+    }
+    if layers.widened_bytes(&cache.schema, change) > WIDENED_BYTES_MAX {
         return Err(Error::refused(format!(
             "with the columns that it leaves out, the write to `{}` is larger than the limit of {} MiB; send fewer \
              rows at a time",
@@ -47,7 +50,7 @@ fn check_size(snapshot: &Snapshot, change: &Change) -> Result<()> {
             WIDENED_BYTES_MAX >> 20
         )));
     }
-    if change.kind != ChangeKind::Delete && segment_of(layers.base.extent.end) >= SEGMENTS_MAX {
+    if segment_of(layers.base.extent.end) >= SEGMENTS_MAX {
         return Err(Error::refused(format!(
             "this partition of `{}` is as large as one can be; delete rows, or use a cache with more partitions",
             cache.name

@@ -6,11 +6,10 @@ use std::sync::Arc;
 use wasmgrid_model::{CacheDef, CacheId, Change, ChangeKind, Error, ErrorKind, Memory, Result, Schema};
 use wasmgrid_record::Batch;
 
-use crate::cell::{Keys, row_width};
-use crate::segment::RowId;
+use crate::cell::Keys;
 use crate::snapshot::Layers;
 use crate::table::Version;
-use crate::{BATCH_BYTES, Cursor, Rows, Snapshot};
+use crate::{Cursor, Rows, Snapshot};
 
 /// The memory that a draft may take: every version of every row that it wrote, whole.
 const DRAFT_BYTES_MAX: u64 = 256 << 20;
@@ -30,8 +29,8 @@ struct Edits {
     columns: BTreeSet<u16>,
     /// The keys of the rows deleted.
     deleted: Batch,
-    /// Room for one whole row.
-    row: Batch,
+    /// Room for the rows of a put, with the cells that they keep.
+    scratch: Batch,
     /// The memory of its table and of those keys.
     bytes: u64,
 }
@@ -70,14 +69,8 @@ impl Draft {
         let cache = self.snapshot.cache(change.cache)?.clone();
         change.check(&cache)?;
         self.check_rows(&cache, change)?;
-        self.check_room(change.rows.len() * row_width(&cache.schema))?;
-        if change.kind != ChangeKind::Delete && change.columns.len() < cache.schema.columns.len() {
-            if change.rows.len() == 1 && self.amend(&cache, change) {
-                return Ok(1);
-            }
-            self.pull(&cache, change)?;
-        }
-        Ok(self.stage(&cache, change))
+        self.check_room(self.snapshot.open(cache.id)?.1.growth(&cache.schema, change))?;
+        Ok(self.stage(&cache, change, true))
     }
 
     /// The net effect of its writes: for each cache, its deletes and then its puts.
@@ -120,74 +113,34 @@ impl Draft {
         Ok(())
     }
 
-    /// Makes a change unchecked. The columns that a put leaves out are null unless the row was pulled first.
-    pub(crate) fn stage(&mut self, cache: &CacheDef, change: &Change) -> u64 {
-        let schema = &cache.schema;
-        let keys = Keys::within(schema, &change.columns, &change.rows);
+    /// Makes a change unchecked. The columns that a put leaves out are null, unless it `keeps` them.
+    pub(crate) fn stage(&mut self, cache: &CacheDef, change: &Change, keeps: bool) -> u64 {
+        let (schema, Change { columns, rows, .. }) = (&cache.schema, change);
+        let keys = Keys::within(schema, columns, rows);
         let (base, draft, edits, memory) = self.parts(cache);
-        let replaced = find_in_base(base, draft, schema, &keys);
         let count = draft.write(memory, |table| {
-            replaced.iter().for_each(|&row| table.hide(row));
-            if change.kind != ChangeKind::Delete {
-                edits.columns.extend(&change.columns);
-                table.put(schema, &change.columns, &change.rows);
+            let (before, beneath) = (table.extent, base.table.read());
+            if change.kind != ChangeKind::Delete && keeps {
+                edits.columns.extend(columns);
+                table.put(schema, columns, rows, Some((&beneath, base.extent)), &mut edits.scratch);
                 return keys.rows();
             }
-            let before = table.extent.live;
+            let replaced = (0..keys.rows()).filter_map(|row| beneath.find(schema, keys.cells(row), base.extent));
+            replaced.for_each(|row| table.hide(row));
+            if change.kind != ChangeKind::Delete {
+                table.replace(schema, columns, rows);
+                return keys.rows();
+            }
             table.delete(schema, &keys);
-            let removed = replaced.len() + (before - table.extent.live) as usize;
+            let removed = (table.extent.hidden - before.hidden + before.live - table.extent.live) as usize;
             if removed > 0 {
                 let columns = edits.deleted.columns.iter_mut().zip(keys.columns());
                 columns.for_each(|(to, from)| to.extend_from(from, 0..keys.rows()));
             }
             removed
         });
-        edits.count(draft);
+        edits.bytes = draft.table.read().heap_bytes() + (edits.deleted.bytes() + edits.scratch.bytes()) as u64;
         count as u64
-    }
-
-    /// Puts some columns of one row, in one step, if the draft has yet to touch it. Jobs mostly write that way.
-    fn amend(&mut self, cache: &CacheDef, change: &Change) -> bool {
-        let schema = &cache.schema;
-        let (base, draft, edits, memory) = self.parts(cache);
-        let keys = Keys::within(schema, &change.columns, &change.rows);
-        let [row] = find_in_base(base, draft, schema, &keys)[..] else { return false };
-        let old = base.table.read();
-        edits.row.truncate(0);
-        for (at, out) in (0..).zip(&mut edits.row.columns) {
-            match change.column(at) {
-                Some(new) => out.extend_from(new, 0..1),
-                None => old.segments.gather(at, &[row], out),
-            }
-        }
-        drop(old);
-        draft.write(memory, |table| {
-            table.hide(row);
-            table.put(schema, &schema.all(), &edits.row);
-        });
-        edits.columns.extend(&change.columns);
-        edits.count(draft);
-        true
-    }
-
-    /// Copies the snapshot's rows with the change's keys into the draft, so that a put can keep their other columns.
-    fn pull(&mut self, cache: &CacheDef, change: &Change) -> Result<()> {
-        let (schema, all) = (&cache.schema, cache.schema.all());
-        let (base, draft, ..) = self.parts(cache);
-        let wanted = find_in_base(base, draft, schema, &Keys::within(schema, &change.columns, &change.rows));
-        let mut rest = &wanted[..];
-        while !rest.is_empty() {
-            self.check_room(0)?;
-            let (base, draft, edits, memory) = self.parts(cache);
-            let (count, rows) = copy_batch(base, schema, rest);
-            draft.write(memory, |table| {
-                rest[..count].iter().for_each(|&row| table.hide(row));
-                table.put(schema, &all, &rows);
-            });
-            edits.count(draft);
-            rest = &rest[count..];
-        }
-        Ok(())
     }
 
     fn check_room(&self, more_bytes: usize) -> Result<()> {
@@ -207,16 +160,9 @@ impl Draft {
         let Layers { base, draft } = &mut view.layers[at];
         let edits = self.edits.entry(cache.id).or_insert_with(|| {
             let deleted = Batch::new(cache.schema.key.iter().map(|&at| cache.schema.column(at).ty));
-            let row = Batch::new(cache.schema.columns.iter().map(|column| column.ty));
-            Edits { columns: cache.schema.key.iter().copied().collect(), deleted, row, bytes: 0 }
+            Edits { columns: cache.schema.key.iter().copied().collect(), deleted, scratch: Batch::new([]), bytes: 0 }
         });
         (base, draft.get_or_insert_with(Version::empty), edits, &view.memory)
-    }
-}
-
-impl Edits {
-    fn count(&mut self, draft: &Version) {
-        self.bytes = draft.table.read().heap_bytes() + self.deleted.bytes() as u64;
     }
 }
 
@@ -227,29 +173,6 @@ pub(crate) fn required_but_left_out<'a>(schema: &'a Schema, change: &Change) -> 
     }
     let mut columns = (0..).zip(&schema.columns);
     columns.find(|(at, column)| !column.nullable && !change.columns.contains(at)).map(|(_, column)| &*column.name)
-}
-
-/// The snapshot's rows with these keys that the draft has not hidden yet, each once.
-fn find_in_base(base: &Version, draft: &Version, schema: &Schema, keys: &Keys<'_>) -> Vec<RowId> {
-    let (top, table) = (draft.table.read(), base.table.read());
-    let found = (0..keys.rows()).filter_map(|row| table.find(schema, keys.cells(row), base.extent));
-    let mut rows: Vec<RowId> = found.filter(|&row| !top.hides(row, draft.extent)).collect();
-    rows.sort_unstable();
-    rows.dedup();
-    rows
-}
-
-/// As many of the listed rows as make a batch, whole, and how many that is.
-fn copy_batch(version: &Version, schema: &Schema, rows: &[RowId]) -> (usize, Batch) {
-    let (table, width, mut bytes) = (version.table.read(), row_width(schema), 0);
-    let fills = |&row: &RowId| {
-        bytes += width + table.segments.data_bytes(row);
-        bytes >= BATCH_BYTES
-    };
-    let count = rows.iter().position(fills).map_or(rows.len(), |last| last + 1);
-    let mut batch = Batch::new(schema.columns.iter().map(|column| column.ty));
-    (0..).zip(&mut batch.columns).for_each(|(at, out)| table.segments.gather(at, &rows[..count], out));
-    (count, batch)
 }
 
 fn first_repeated(keys: &Keys<'_>) -> Option<usize> {

@@ -2,7 +2,7 @@
 //!
 //! Each cache of a [`Partition`] has a table to which rows are only ever appended. A write appends the new version
 //! of a row and stamps the old one as dead, so a [`Snapshot`] is just a table, a length and a count of deaths.
-//! [`Partition::upkeep`] copies the live rows into a new table once enough are dead; snapshots keep the old one alive.
+//! [`Partition::upkeep`] makes a new table once enough are dead; snapshots keep the old one alive.
 //! A writer job works in a [`Draft`], a private table laid over a snapshot.
 
 #[cfg(feature = "arrow")]
@@ -18,8 +18,10 @@ mod query;
 mod segment;
 mod slots;
 mod snapshot;
+mod successor;
 mod table;
 mod upkeep;
+mod widen;
 
 pub use cursor::Cursor;
 pub use draft::Draft;

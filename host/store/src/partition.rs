@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use wasmgrid_model::{CacheDef, Change, ChangeKind, Memory, Result};
+use wasmgrid_record::Batch;
 
 use crate::cell::Keys;
 use crate::snapshot::{Layers, View};
@@ -54,6 +55,15 @@ impl Partition {
         check::check(self.snapshot(), changes)
     }
 
+    /// About the most memory that applying these changes adds, with the cells that their rows keep.
+    pub fn growth(&self, changes: &[Change]) -> u64 {
+        let snapshot = self.snapshot();
+        let growth = |change: &Change| {
+            snapshot.open(change.cache).map_or(0, |(cache, layers)| layers.growth(&cache.schema, change))
+        };
+        changes.iter().map(growth).sum::<usize>() as u64
+    }
+
     /// Applies changes that passed [`Change::check`]. A snapshot has all of them or none. Those to caches that the
     /// partition does not have are skipped.
     pub fn apply(&self, changes: &[Change]) {
@@ -63,7 +73,7 @@ impl Partition {
             let Some(at) = view.position(change.cache) else { continue };
             let (schema, Change { columns, rows, .. }) = (&view.caches[at].schema, change);
             view.layers[at].base.write(&view.memory, |table| match change.kind {
-                ChangeKind::Put | ChangeKind::Insert => table.put(schema, columns, rows),
+                ChangeKind::Put | ChangeKind::Insert => table.put(schema, columns, rows, None, &mut Batch::new([])),
                 ChangeKind::Delete => table.delete(schema, &Keys::within(schema, columns, rows)),
             });
         }
@@ -77,5 +87,15 @@ impl Partition {
     /// The memory that its rows and indexes take, without what only snapshots still hold.
     pub fn bytes(&self) -> u64 {
         self.view.lock().layers.iter().map(|layers| layers.base.table.read().heap_bytes()).sum()
+    }
+
+    /// About what [`Partition::bytes`] would be without the dead rows, and so what a new copy takes.
+    pub fn live_bytes(&self) -> u64 {
+        let live = |layers: &Layers| {
+            let table = layers.base.table.read();
+            let (written, dead) = (table.segments.written_bytes, table.segments.dead_bytes);
+            (table.heap_bytes() as f64 * written.saturating_sub(dead) as f64 / written.max(1) as f64) as u64
+        };
+        self.view.lock().layers.iter().map(live).sum()
     }
 }

@@ -91,7 +91,7 @@ impl Picker<'_> {
             if segment.sibling.get(offset) == NONE && segment.older.get(offset) == NONE {
                 *member = self.table.first_member(schema, segments.cell(schema.affinity, next));
             }
-            next = if offset + 1 < segment.len() { next + 1 } else { row_id(segment_of(next) + 1, 0) };
+            next = segments.after(next);
         }
         next
     }

@@ -6,7 +6,7 @@ use wasmgrid_model::{CacheDef, CacheId, Change, ChangeKind, Error, Memory, Resul
 use wasmgrid_record::{Batch, Column};
 
 use crate::cell::{Cell, Keys};
-use crate::segment::{NONE, RowId};
+use crate::segment::{NONE, RowId, is_all_null};
 use crate::table::{Extent, Table, Version};
 use crate::{Cursor, Rows};
 
@@ -85,13 +85,18 @@ impl Snapshot {
         Ok(layers.lacking(&cache.schema, values))
     }
 
-    /// All rows of all caches as puts, a batch each, parents before their children.
+    /// All rows of all caches as puts, a batch each, parents before their children. A batch leaves out the columns
+    /// in which it has only nulls.
     pub fn changes(&self) -> impl Iterator<Item = Change> + Send + 'static + use<> {
         let view = self.0.clone();
         (0..view.caches.len()).flat_map(move |at| {
-            let (cache, columns) = (view.caches[at].id, view.caches[at].schema.all());
+            let (cache, columns) = (view.caches[at].id, view.layers[at].used_columns(&view.caches[at].schema));
             let batches = Cursor::all(&view.caches[at], &view.layers[at], columns.clone()).batches();
-            batches.map(move |rows| Change { cache, kind: ChangeKind::Put, columns: columns.clone(), rows })
+            batches.map(move |rows| {
+                let filled = columns.iter().copied().zip(rows.columns).filter(|(_, cells)| !is_all_null(cells));
+                let (columns, cells) = filled.unzip();
+                Change { cache, kind: ChangeKind::Put, columns, rows: Batch { columns: cells } }
+            })
         })
     }
 

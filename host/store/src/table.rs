@@ -7,10 +7,9 @@ use parking_lot::RwLock;
 use wasmgrid_model::{Memory, Reservation, Schema};
 use wasmgrid_record::Batch;
 
-use crate::BATCH_BYTES;
-use crate::cell::{Cell, Keys, hash, row_width};
+use crate::cell::{Cell, Keys, hash};
 use crate::order;
-use crate::segment::{NONE, RowId, Segments, offset_of, segment_of};
+use crate::segment::{NONE, RowId, Segment, Segments, offset_of, segment_of};
 use crate::slots::Slots;
 
 /// Stands for every table that was never written to, so that those cost nothing.
@@ -28,9 +27,6 @@ pub(crate) struct Table {
     /// In a draft: the snapshot's rows that it replaced or deleted, each with how many were hidden before it.
     hidden: HashMap<RowId, u32>,
     pub extent: Extent,
-    /// The cells of all versions, and of the dead ones.
-    pub written_bytes: usize,
-    pub dead_bytes: usize,
     /// Whether an ordered index may have work to do.
     pub unsorted: bool,
     /// Whether some rows with one affinity key have others between them.
@@ -84,14 +80,12 @@ impl Version {
 impl Table {
     fn new(memory: &Memory) -> Self {
         Self {
-            segments: Segments::default(),
+            segments: Segments::new(memory),
             keys: Slots::new(),
             families: Slots::new(),
             deleted: Vec::new(),
             hidden: HashMap::default(),
             extent: Extent::default(),
-            written_bytes: 0,
-            dead_bytes: 0,
             unsorted: false,
             scattered: false,
             reservation: memory.reservation(),
@@ -99,13 +93,13 @@ impl Table {
     }
 
     pub fn heap_bytes(&self) -> u64 {
-        self.reservation.bytes()
+        self.reservation.bytes() + self.segments.sealed_bytes() as u64
     }
 
     /// Brings the memory budget up to date.
     pub fn charge(&mut self) {
         let bytes = size_of::<Self>()
-            + self.segments.heap_bytes()
+            + self.segments.own_bytes()
             + self.keys.heap_bytes()
             + self.families.heap_bytes()
             + self.deleted.capacity() * size_of::<RowId>()
@@ -173,36 +167,45 @@ impl Table {
         self.extent.hidden = self.hidden.len() as u32;
     }
 
-    /// Writes `rows`, whose columns are at `positions`. The other columns keep their values, or are null.
-    pub fn put(&mut self, schema: &Schema, positions: &[u16], rows: &Batch) {
-        let keys = Keys::within(schema, positions, rows);
-        if positions.iter().filter(|&&at| usize::from(at) < schema.columns.len()).count() == schema.columns.len() {
-            return self.put_whole(schema, positions, rows, &keys);
-        }
-        // Without this, a small write that names one large row many times would copy it each time.
-        let last = keys.last_of_each();
-        let (all, mut rest) = (schema.all(), &last[..]);
-        while !rest.is_empty() {
-            let old = self.find_batch(schema, &keys, rest);
-            let (now, later) = rest.split_at(old.len());
-            let mut whole = Batch::new(schema.columns.iter().map(|column| column.ty));
-            for (&at, column) in all.iter().zip(&mut whole.columns) {
-                match positions.iter().position(|&named| named == at) {
-                    Some(source) => column.gather_from(&rows.columns[source], now),
-                    None => self.segments.gather(at, &old, column),
-                }
+    /// Writes `rows`, whose columns are at `positions`. The other columns are null.
+    pub fn replace(&mut self, schema: &Schema, positions: &[u16], rows: &Batch) {
+        let (keys, mut done) = (Keys::within(schema, positions, rows), 0);
+        while done < rows.len() {
+            let ids = self.segments.append(schema, positions, rows, done);
+            for row in ids.clone() {
+                self.link(schema, row, keys.cells(done));
+                done += 1;
             }
-            self.put_whole(schema, &all, &whole, &Keys::within(schema, &all, &whole));
-            rest = later;
+            self.extent.end = ids.end;
+            let segment = &self.segments.list()[segment_of(ids.start)];
+            self.unsorted |= schema.indexes.iter().any(|&at| order::lags(segment, at));
         }
+    }
+
+    /// Takes in a shared segment of an earlier generation, whose rows are alive as `alive` says.
+    pub fn adopt(&mut self, schema: &Schema, segment: Segment, alive: &[bool]) {
+        let cells = segment.share();
+        let keys = Keys::new(schema.key.iter().map(|&at| cells.column(at).expect("a key is never null")));
+        let ids = self.segments.adopt(segment);
+        for (row, &alive) in ids.clone().zip(alive) {
+            if alive {
+                self.link(schema, row, keys.cells(offset_of(row)));
+                continue;
+            }
+            self.kill(row);
+            if schema.key.len() > 1 {
+                // No index leads to it. This keeps a grouped scan from taking it for the first of a family.
+                self.segments.mark(row, |segment| &mut segment.older, row);
+            }
+        }
+        self.extent.end = ids.end;
     }
 
     /// Removes the rows with these keys.
     pub fn delete(&mut self, schema: &Schema, keys: &Keys<'_>) {
-        let width = row_width(schema);
         for row in 0..keys.rows() {
             if let Some(found) = self.find(schema, keys.cells(row), self.extent) {
-                self.kill(found, width);
+                self.kill(found);
                 self.deleted.push(found);
                 self.extent.deletes += 1;
                 self.extent.live -= 1;
@@ -213,38 +216,9 @@ impl Table {
         }
     }
 
-    /// The live versions of as many of the listed keys as make a batch, with [`NONE`] for a new key.
-    fn find_batch(&self, schema: &Schema, keys: &Keys<'_>, rows: &[u32]) -> Vec<RowId> {
-        let (width, mut bytes) = (row_width(schema), 0);
-        let find = |&row: &u32| {
-            (bytes < BATCH_BYTES).then(|| {
-                let found = self.find(schema, keys.cells(row as usize), self.extent);
-                bytes += width + found.map_or(0, |row| self.segments.data_bytes(row));
-                found.unwrap_or(NONE)
-            })
-        };
-        rows.iter().map_while(find).collect()
-    }
-
-    fn put_whole(&mut self, schema: &Schema, positions: &[u16], rows: &Batch, keys: &Keys<'_>) {
-        let (width, mut done) = (row_width(schema), 0);
-        let data_bytes: usize = rows.columns.iter().map(|column| column.data_bytes(0..rows.len())).sum();
-        self.written_bytes += rows.len() * width + data_bytes;
-        while done < rows.len() {
-            let ids = self.segments.append(schema, positions, rows, done);
-            for row in ids.clone() {
-                self.link(schema, row, keys.cells(done), width);
-                done += 1;
-            }
-            self.extent.end = ids.end;
-            let segment = &self.segments.list()[segment_of(ids.start)];
-            self.unsorted |= schema.indexes.iter().any(|&at| order::lags(segment, at));
-        }
-    }
-
     /// Makes an appended row the newest version of its key.
     #[inline]
-    fn link<'a>(&mut self, schema: &Schema, row: RowId, key: impl Iterator<Item = Cell<'a>> + Clone, width: usize) {
+    fn link<'a>(&mut self, schema: &Schema, row: RowId, key: impl Iterator<Item = Cell<'a>> + Clone) {
         let (hashed, segments) = (hash(key.clone()), &self.segments);
         let Some(newest) = self.keys.find_mut(hashed, |&other| segments.has_key(schema, other, key.clone())) else {
             self.keys.insert(hashed, row, |&other| hash(segments.key(schema, other)));
@@ -255,7 +229,7 @@ impl Table {
         self.scattered |= schema.key.len() > 1;
         self.segments.mark(row, |segment| &mut segment.older, older);
         if self.segments.died(older) == NONE {
-            return self.kill(older, width);
+            return self.kill(older);
         }
         self.extent.live += 1;
         if let Some(family) = self.family_mut(schema, row) {
@@ -274,17 +248,16 @@ impl Table {
             Some(family) => {
                 family.live += 1;
                 let sibling = std::mem::replace(&mut family.head, row);
-                self.scattered |= !self.segments.follows(row, sibling);
+                self.scattered |= self.segments.after(sibling) != row;
                 self.segments.mark(row, |segment| &mut segment.sibling, sibling);
             }
             None => self.families.insert(hashed, Family { head: row, live: 1 }, |other| hash([affinity(other.head)])),
         }
     }
 
-    fn kill(&mut self, row: RowId, width: usize) {
-        self.segments.mark(row, |segment| &mut segment.died, self.extent.deaths);
+    fn kill(&mut self, row: RowId) {
+        self.segments.kill(row, self.extent.deaths);
         self.extent.deaths += 1;
-        self.dead_bytes += width + self.segments.data_bytes(row);
     }
 
     #[inline]

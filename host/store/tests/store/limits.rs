@@ -124,7 +124,7 @@ fn large_rows_come_in_bounded_batches_and_are_not_copied_for_each_mention() {
         assert!(change.rows.bytes() <= BATCH_BYTES + 100);
         for row in 0..change.rows.len() {
             let ValueRef::Int(id) = change.rows.columns[0].get(row) else { panic!("an id is an int") };
-            assert!(change.rows.columns[2].get(row) == ValueRef::Text(&body(id)));
+            assert!(change.column(2).unwrap().get(row) == ValueRef::Text(&body(id)));
             ids.push(id);
         }
     }
@@ -157,4 +157,75 @@ fn a_grouped_scan_keeps_families_whole_across_segments_and_later_writes() {
         found.dedup();
         assert_eq!(found.len() as i64, (0..ROWS).map(source).max().unwrap() + 1);
     }
+}
+
+#[test]
+fn columns_that_hold_only_nulls_take_no_memory() {
+    const ROWS: i64 = 20_000;
+    let wide = |count| {
+        let columns: String = (0..count).map(|n| format!(", c{n} decimal(30,2)")).collect();
+        cache(1, "wide", &format!("id int, n int{columns}"), "id", None)
+    };
+    let (memory, few, many) = (Memory::unlimited(), wide(100), wide(500));
+    let store = partition(&memory, &[&few]);
+    let load = ints(&few, Put, (0..ROWS).map(|id| [id, id]));
+    assert!(store.growth(std::slice::from_ref(&load)) < 40 * ROWS as u64);
+    store.apply(&[load]);
+    store.set_caches(&shared(&[&many]));
+    store.apply(&[ints(&many, Put, (0..ROWS).map(|id| [id, -id]))]);
+    store.apply(&[change(&many, Put, &[0, 400], [[Value::Int(7), Value::Int(1)]])]);
+    store.upkeep();
+    let copy = partition(&memory, &[&many]);
+    store.snapshot().changes().for_each(|change| copy.apply(&[change]));
+    for store in [store, copy] {
+        assert!(store.bytes() < 70 * ROWS as u64, "{} bytes", store.bytes());
+        let cells = rows_of(store.snapshot().scan(many.id, &[1, 400], Rows::All).unwrap().batches());
+        let filled: Vec<_> = cells.iter().filter(|row| row[1] != Value::Null).map(|row| &row[0]).collect();
+        assert_eq!((cells.len() as i64, filled), (ROWS, vec![&Value::Int(-7)]));
+    }
+}
+
+#[test]
+fn a_table_that_fills_its_budget_is_compacted_a_part_at_a_time() {
+    const BUDGET: u64 = 64 << 20;
+    const ROWS: i64 = 2400;
+    for_seeds(2, |random| {
+        let (docs, memory) =
+            (cache(1, "docs", "id int, shelf int, n int, body text", "id,shelf", None), Memory::new(BUDGET));
+        let store = partition(&memory, &[&docs]);
+        let body = |id: i64| Value::Text((id % 10).to_string().repeat(20_000));
+        let mut model = std::collections::BTreeMap::new();
+        for id in 0..ROWS {
+            store.apply(&[change(
+                &docs,
+                Put,
+                &[0, 1, 2, 3],
+                [[Value::Int(id), Value::Int(id % 50), Value::Int(0), body(id)]],
+            )]);
+            model.insert(id, 0);
+        }
+        let mut rounds = 0;
+        for n in 1..60 {
+            let ids: Vec<i64> = model.keys().copied().filter(|_| random.u8(..100) == 0).collect();
+            let kind = random.choice([Put, Put, Put, Delete]).unwrap();
+            let write = [ints(&docs, kind, ids.iter().map(|&id| [id, id % 50, n]))];
+            assert!(kind == Delete || store.growth(&write) >= ids.len() as u64 * 20_000);
+            store.apply(&write);
+            ids.iter().for_each(|id| _ = if kind == Put { model.insert(*id, n) } else { model.remove(id) });
+            // It keeps the old table, so what is in use afterwards is the compaction's peak.
+            let pinned = store.snapshot();
+            rounds += u32::from(store.compact());
+            assert!(memory.used() <= BUDGET / 5 * 6, "{} bytes are in use", memory.used());
+            drop(pinned);
+            assert_eq!(memory.used(), store.bytes());
+        }
+        assert!(rounds > 5 && memory.used() < BUDGET / 5 * 4, "{} bytes after {rounds} rounds", memory.used());
+        let row = |(&id, &n): (&i64, &i64)| vec![Value::Int(id), Value::Int(id % 50), Value::Int(n), body(id)];
+        let mut found = scan(&store.snapshot(), &docs, Rows::Grouped);
+        assert_eq!(found.chunk_by(|a, b| a[1] == b[1]).count(), 50);
+        found.sort_by_key(|row| row[0].to_string().parse::<i64>().unwrap());
+        assert!(found == model.iter().map(row).collect::<Vec<_>>());
+        let on_shelf = model.keys().filter(|&id| id % 50 == 7).count() as u64;
+        assert_eq!(count(&store, &docs, Rows::Affinity(Value::Int(7))), on_shelf);
+    });
 }
