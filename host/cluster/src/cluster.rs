@@ -49,7 +49,7 @@ impl Cluster {
         let (me, pool, clock) = (Member { name, address, labels, ..Member::default() }, Pool::new(endpoint), env.clock);
         let membership = Membership::start(me, join, endpoint, pool.clone(), env.clone()).await?;
         let (disk, Recovery { copies, damaged, log_lost }) =
-            Disk::open(env.volume.clone(), &membership.map(), &memory, !membership.is_bound()).await?;
+            Disk::open(env.clone(), &membership.map(), &memory, !membership.is_bound()).await?;
         let vital = env.vital.clone();
         let replication =
             Replication::start(membership.clone(), (disk.clone(), copies), endpoint, pool.clone(), memory.clone(), env);

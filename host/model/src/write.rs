@@ -64,25 +64,6 @@ pub enum WriteId {
     },
 }
 
-/// One numbered, atomic write to a partition: the unit of replication and of the log.
-#[derive(
-    Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
-)]
-pub struct Record {
-    /// The epoch in which it was numbered.
-    pub epoch: u64,
-    /// Its place in the partition's log, from 1.
-    pub seq: u64,
-    /// The primary's time in microseconds, by which all copies forget old answers alike.
-    pub time: u64,
-    /// The write's id.
-    pub id: WriteId,
-    /// What a retry of the write is told.
-    pub answer: Vec<u8>,
-    /// What it changes, in order.
-    pub changes: Vec<Change>,
-}
-
 impl Change {
     /// The cells of the column at `position` in the schema, if the change names it.
     pub fn column(&self, position: u16) -> Option<&Column> {
@@ -123,14 +104,6 @@ impl Change {
             "a row of `{}` was sent to partition {number}, where it does not belong",
             cache.name
         )))
-    }
-}
-
-impl Record {
-    /// Roughly the bytes that it takes, in memory or on disk.
-    pub fn bytes(&self) -> usize {
-        const OVERHEAD_BYTES: usize = 96;
-        OVERHEAD_BYTES + self.answer.len() + self.changes.iter().map(|change| change.rows.bytes()).sum::<usize>()
     }
 }
 

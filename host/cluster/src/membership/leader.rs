@@ -153,7 +153,7 @@ mod tests {
     use super::*;
 
     const NODE: NodeId = NodeId(1);
-    const ROOM: Room = Room { memory_bytes: u64::MAX, disk_bytes: u64::MAX };
+    const ROOM: Room = Room { memory_bytes: u64::MAX, disk_bytes: u64::MAX, delete_bytes: u64::MAX };
 
     /// The first time in `times`, in milliseconds, at which the leader condemns the node.
     fn condemned_at(silences: &mut Silences, term: u64, times: std::ops::Range<u64>) -> Option<u64> {

@@ -19,8 +19,8 @@ const RENEW_INTERVAL: Duration = Duration::from_millis(200);
 const LEASE_TIME: Duration = Duration::from_millis(1800);
 /// How far its map may trail the leader's while a node keeps its lease. Taking a change up costs a few syncs.
 pub(super) const LAG_TIME_MAX: Duration = Duration::from_secs(6);
-/// With this much room a node can take any write, so nobody needs telling.
-const AMPLE_BYTES: u64 = 64 << 20;
+/// With this much room a node can take nearly any write, so nobody needs telling.
+const AMPLE_BYTES: u64 = 256 << 20;
 
 #[derive(Default)]
 pub(super) struct Lease {

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
-use wasmgrid_model::{Assignment, CacheDef, ClusterMap, Group, GroupId, NodeId, PartitionId, Record};
+use wasmgrid_model::{Assignment, CacheDef, ClusterMap, Group, GroupId, NodeId, PartitionId};
 use wasmgrid_net::message::CopyReport;
 
 use super::Replication;
-use super::copy::Copy;
+use super::driver::LocalCopy;
 use super::links::Links;
 use super::replica::Replica;
 use crate::storage::Recovered;
@@ -18,25 +18,27 @@ use crate::storage::State;
 
 #[derive(Default)]
 pub(super) struct Copies {
-    table: RwLock<BTreeMap<PartitionId, Arc<Copy>>>,
+    table: RwLock<BTreeMap<PartitionId, Arc<LocalCopy>>>,
     /// The map that the copies follow, locked while they take up another. None until the restart has been
     /// committed, since until then the map may count on copies that are gone.
     pub followed: Mutex<Option<Arc<ClusterMap>>>,
     pub links: Links,
-    /// Calls for tending before it is due.
+    /// Calls for steering before it is due.
     pub stirred: Notify,
+    /// Whether stores are being compacted, so that memory may soon be free.
+    pub compacting: AtomicBool,
     promotions: AtomicU64,
 }
 
 impl Replication {
     /// This node's copies of a group, or of all.
     pub fn copies(&self, group: Option<GroupId>) -> Vec<CopyReport> {
-        let report = |copy: Arc<Copy>| {
-            let inner = copy.inner.lock();
-            let (store, last) = (&inner.replica.state.store, inner.replica.last());
+        let report = |copy: Arc<LocalCopy>| {
+            let driven = copy.driven.lock();
+            let (store, last) = (&driven.replica.state.store, driven.replica.last());
             let snapshot = store.snapshot();
             let rows = snapshot.caches().iter().map(|cache| (cache.id, snapshot.len(cache.id))).collect();
-            CopyReport { at: copy.at, last, rows, bytes: store.bytes(), reads: inner.reads, writes: inner.writes }
+            CopyReport { at: copy.at, last, rows, bytes: store.bytes(), reads: driven.reads, writes: driven.writes }
         };
         self.copies_where(|copy| group.is_none_or(|group| copy.at.group == group)).into_iter().map(report).collect()
     }
@@ -46,18 +48,16 @@ impl Replication {
         self.0.copies.promotions.load(Relaxed)
     }
 
-    pub(super) fn copy(&self, at: PartitionId) -> Option<Arc<Copy>> {
+    pub(super) fn copy(&self, at: PartitionId) -> Option<Arc<LocalCopy>> {
         self.0.copies.table.read().get(&at).cloned()
     }
 
-    pub(super) fn copies_where(&self, wanted: impl Fn(&Copy) -> bool) -> Vec<Arc<Copy>> {
+    pub(super) fn copies_where(&self, wanted: impl Fn(&LocalCopy) -> bool) -> Vec<Arc<LocalCopy>> {
         self.0.copies.table.read().values().filter(|copy| wanted(copy)).cloned().collect()
     }
 
     pub(super) fn adopt(&self, recovered: Vec<Recovered>) {
-        for Recovered { at, state, pending } in recovered {
-            self.add_copy(at, true, state, pending);
-        }
+        recovered.into_iter().for_each(|recovered| _ = self.add_copy(recovered, true));
     }
 
     /// Lets the copies take their parts, now that the map knows of this start.
@@ -120,40 +120,37 @@ impl Replication {
                 return self.remove_copy(&copy);
             }
             Some(copy) => copy,
-            // An in-sync copy that the log has no trace of is one that never got a record.
-            None if needed => self.add_copy(at, !group.memory_only, State::new(self.memory(), caches), Vec::new()),
+            // An in-sync copy that the log has no trace of is one that never got an entry.
+            None if needed => {
+                let empty = Recovered { at, state: State::new(self.memory(), caches), pending: Vec::new() };
+                self.add_copy(empty, !group.memory_only)
+            }
             None => return,
         };
-        self.drive(&copy, |inner| {
-            let deposed = inner.replica.owners().primary().is_some_and(|old| old != self.id() && !map.is_up(old));
+        self.drive(&copy, |driven| {
+            let deposed = driven.replica.owners().primary().is_some_and(|old| old != self.id() && !map.is_up(old));
             if deposed && owners.primary() == Some(self.id()) {
                 self.0.copies.promotions.fetch_add(1, Relaxed);
             }
-            if inner.replica.owners().epoch != owners.epoch {
+            if driven.replica.owners().epoch != owners.epoch {
                 let names = |nodes: &[NodeId]| nodes.iter().map(|&node| map.name_of(node)).collect::<Vec<_>>().join(",");
-                tracing::debug!(epoch = owners.epoch, in_sync = names(&owners.in_sync), last = ?inner.replica.last(), "{}", map.describe(at));
+                tracing::debug!(epoch = owners.epoch, in_sync = names(&owners.in_sync), last = ?driven.replica.last(), "{}", map.describe(at));
             }
-            inner.replica.state.store.set_caches(caches);
-            inner.replica.set_owners(self.clock().now(), owners);
+            driven.replica.state.store.set_caches(caches);
+            driven.replica.set_owners(self.clock().now(), map.index, owners);
         });
         copy.written.store(true, Relaxed);
     }
 
-    fn add_copy(&self, at: PartitionId, durable: bool, state: State, log: Vec<Arc<Record>>) -> Arc<Copy> {
-        let copy = Copy::new(at, Replica::new(at, self.id(), durable, state, log), self.memory().reservation());
-        self.0.copies.table.write().insert(at, copy.clone());
+    fn add_copy(&self, recovered: Recovered, durable: bool) -> Arc<LocalCopy> {
+        let copy = LocalCopy::new(recovered.at, Replica::new(recovered, self.id(), durable, self.memory()));
+        self.0.copies.table.write().insert(copy.at, copy.clone());
         copy
     }
 
-    fn remove_copy(&self, copy: &Arc<Copy>) {
+    fn remove_copy(&self, copy: &Arc<LocalCopy>) {
         self.0.copies.table.write().remove(&copy.at);
-        self.drive(copy, |inner| {
-            inner.replica.set_owners(self.clock().now(), &Assignment { epoch: u64::MAX, ..Assignment::default() });
-            inner.removed = true;
-            if inner.replica.is_durable() {
-                self.0.disk.remove(copy.at);
-            }
-        });
+        self.drive(copy, |driven| driven.replica.retire(self.clock().now()));
     }
 }
 

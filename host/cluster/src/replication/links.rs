@@ -1,4 +1,4 @@
-//! Carries records to backups and to the disk, and their acknowledgements back.
+//! Carries entries to backups and to the disk, and their acknowledgements back.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use wasmgrid_net::message::{Append, PeerRequest, PeerResponse, unexpected};
 use wasmgrid_net::{Call, Lane, Reply, Target};
 
 use super::Replication;
-use super::copy::Copy;
+use super::driver::LocalCopy;
 use crate::peer::{from_peer, within};
 use crate::storage::Ticket;
 
@@ -28,21 +28,21 @@ pub(super) struct Links {
 }
 
 enum AfterSync {
-    Stored { copy: Arc<Copy>, reign: u64, seq: u64 },
+    Stored { copy: Arc<LocalCopy>, epoch: u64, seq: u64 },
     Acknowledge { last: Vec<Option<u64>>, reply: Reply },
 }
 
-type Queued = (Arc<Copy>, Append);
-/// Each append's copy and epoch.
-type Sent = Vec<(Arc<Copy>, u64)>;
+type Queued = (Arc<LocalCopy>, Append);
+/// Each append's copy and end.
+type Sent = Vec<(Arc<LocalCopy>, (u64, u64))>;
 
 impl Replication {
-    pub(super) fn send_append(&self, node: NodeId, copy: &Arc<Copy>, append: Append) {
+    pub(super) fn send_append(&self, node: NodeId, copy: &Arc<LocalCopy>, append: Append) {
         let mut queues = self.0.copies.links.queues.lock();
         // A node is first sent to from `reconcile` or `serve_follow`, so this runs on the I/O runtime.
         let queue = queues.entry(node).or_insert_with(|| {
             let (sender, receiver) = mpsc::unbounded_channel();
-            self.0.env.vital.spawn("sending records", self.clone().run_link(node, receiver));
+            self.0.env.vital.spawn("sending entries", self.clone().run_link(node, receiver));
             sender
         });
         let _ = queue.send((copy.clone(), append));
@@ -53,17 +53,17 @@ impl Replication {
         while let Some(first) = queue.recv().await {
             let (mut sent, mut appends, mut bytes, mut next) = (Vec::new(), Vec::new(), 0, Some(first));
             while let Some((copy, append)) = next {
-                bytes += size_of::<Append>() + append.records.iter().map(|record| record.bytes()).sum::<usize>();
-                sent.push((copy, append.epoch));
+                bytes += size_of::<Append>() + append.entries.iter().map(|entry| entry.bytes()).sum::<usize>();
+                sent.push((copy, append.end()));
                 appends.push(append);
                 next = if bytes < MESSAGE_BYTES_MAX { queue.try_recv().ok() } else { None };
             }
             match self.replicate(node, appends).await {
-                Ok(call) => self.0.env.vital.spawn("sending records", self.clone().await_held(node, sent, call)),
+                Ok(call) => self.0.env.vital.spawn("sending entries", self.clone().await_held(node, sent, call)),
                 Err(_) => {
                     // What has queued behind a failure would only leave gaps.
                     sent.extend(
-                        std::iter::from_fn(|| queue.try_recv().ok()).map(|(copy, append)| (copy, append.epoch)),
+                        std::iter::from_fn(|| queue.try_recv().ok()).map(|(copy, append)| (copy, append.end())),
                     );
                     self.report_held(node, sent, Vec::new());
                 }
@@ -72,7 +72,7 @@ impl Replication {
     }
 
     async fn replicate(&self, node: NodeId, appends: Vec<Append>) -> Result<Call> {
-        let (map, pool) = (self.0.membership.applied(), &self.0.record_pool);
+        let (map, pool) = (self.0.membership.applied(), &self.0.entry_pool);
         let member =
             map.members.get(&node).filter(|member| member.up).ok_or_else(|| Error::transient("the node is down"))?;
         let call = pool.open(Target::member(member, map.index), PeerRequest::Replicate(appends), Lane::Shared);
@@ -82,7 +82,7 @@ impl Replication {
     async fn await_held(self, node: NodeId, sent: Sent, mut call: Call) {
         let map = self.map();
         let address = map.members.get(&node).map_or("", |member| &member.address);
-        let answer = within(&self.0.record_pool, address, ANSWER_TIME_MAX, call.next()).await;
+        let answer = within(&self.0.entry_pool, address, ANSWER_TIME_MAX, call.next()).await;
         match answer.and_then(|answer| from_peer(answer.ok_or_else(unexpected)?)) {
             Ok(Some(PeerResponse::Held { last, room })) => {
                 self.0.membership.note_room(node, room);
@@ -94,26 +94,26 @@ impl Replication {
 
     fn report_held(&self, node: NodeId, sent: Sent, last: Vec<Option<u64>>) {
         let now = self.clock().now();
-        for ((copy, epoch), held) in sent.into_iter().zip(last.into_iter().chain(std::iter::repeat(None))) {
-            self.drive(&copy, |inner| inner.replica.handle_held(now, node, epoch, held));
+        for ((copy, end), held) in sent.into_iter().zip(last.into_iter().chain(std::iter::repeat(None))) {
+            self.drive(&copy, |driven| driven.replica.handle_held(now, node, end, held));
         }
     }
 
     pub(super) fn serve_replicate(&self, appends: Vec<Append>, reply: Reply) {
         let mut durable = false;
         let hold = |append: Append| {
-            self.drive(&self.copy(append.at)?, |inner| {
-                durable |= inner.replica.is_durable();
-                inner.replica.handle_append(append)
+            self.drive(&self.copy(append.at)?, |driven| {
+                durable |= driven.replica.is_durable();
+                driven.replica.handle_append(append)
             })
         };
         let acknowledge = AfterSync::Acknowledge { last: appends.into_iter().map(hold).collect(), reply };
-        // Also for records that it held already: they may not have reached the disk yet.
+        // Also for entries that it held already: they may not have reached the disk yet.
         if durable { self.after_sync(acknowledge) } else { self.synced(acknowledge) }
     }
 
-    pub(super) fn await_sync(&self, copy: &Arc<Copy>, reign: u64, seq: u64) {
-        self.after_sync(AfterSync::Stored { copy: copy.clone(), reign, seq });
+    pub(super) fn await_sync(&self, copy: &Arc<LocalCopy>, epoch: u64, seq: u64) {
+        self.after_sync(AfterSync::Stored { copy: copy.clone(), epoch, seq });
     }
 
     fn after_sync(&self, then: AfterSync) {
@@ -143,8 +143,8 @@ impl Replication {
 
     fn synced(&self, then: AfterSync) {
         match then {
-            AfterSync::Stored { copy, reign, seq } => {
-                self.drive(&copy, |inner| inner.replica.handle_stored(reign, seq))
+            AfterSync::Stored { copy, epoch, seq } => {
+                self.drive(&copy, |driven| driven.replica.handle_stored(epoch, seq))
             }
             AfterSync::Acknowledge { last, reply } => reply.finish(Ok(PeerResponse::Held { last, room: self.room() })),
         }

@@ -2,20 +2,19 @@
 //! [`Membership`], and keeps what must last in a [`Disk`].
 
 mod copies;
-mod copy;
+mod driver;
 mod links;
-mod locks;
 mod reads;
 mod replica;
-mod room;
-mod tending;
+mod steering;
 mod transfer;
+mod upkeep;
 mod writes;
 
 use std::sync::Arc;
 
 use wasmgrid_model::{ClusterMap, Memory, NodeId};
-use wasmgrid_net::message::{PeerRequest, Response};
+use wasmgrid_net::message::PeerRequest;
 use wasmgrid_net::{Endpoint, Pool, Reply};
 
 use self::copies::Copies;
@@ -32,8 +31,8 @@ struct Parts {
     env: Env,
     memory: Memory,
     disk: Disk,
-    /// For records alone, so that no transfer or scan delays a commit.
-    record_pool: Pool,
+    /// For entries alone, so that no transfer or scan delays a commit.
+    entry_pool: Pool,
     pool: Pool,
     copies: Copies,
 }
@@ -48,8 +47,8 @@ impl Replication {
         memory: Memory,
         env: Env,
     ) -> Self {
-        let (record_pool, copies) = (Pool::new(endpoint), Copies::default());
-        let replication = Self(Arc::new(Parts { membership, env, memory, disk, record_pool, pool, copies }));
+        let (entry_pool, copies) = (Pool::new(endpoint), Copies::default());
+        let replication = Self(Arc::new(Parts { membership, env, memory, disk, entry_pool, pool, copies }));
         replication.adopt(recovered);
         replication.0.env.vital.spawn("following the map", replication.clone().follow_map());
         replication
@@ -59,7 +58,7 @@ impl Replication {
     pub fn activate(&self) {
         self.activate_copies();
         self.0.env.vital.spawn("relaying syncs", self.clone().relay_syncs());
-        self.0.env.vital.spawn("keeping the partitions' owners in step", self.clone().tend());
+        self.0.env.vital.spawn("keeping the partitions' owners in step", self.clone().steer_primaries());
         self.0.env.vital.spawn("compacting", self.clone().keep_up());
         self.0.env.vital.spawn("writing checkpoints", self.clone().write_checkpoints());
         self.0.env.vital.spawn("fetching copies", self.clone().fetch_copies());
@@ -68,14 +67,11 @@ impl Replication {
     /// Serves another node's request without blocking, or hands it back if it is not about copies.
     pub fn serve(&self, request: PeerRequest, reply: Reply) -> Option<(PeerRequest, Reply)> {
         match request {
-            // Here and not in a task, because records must be taken in the order that they came.
-            PeerRequest::Replicate(appends) => {
-                self.0.env.vital.run("taking records", || self.serve_replicate(appends, reply))
-            }
-            PeerRequest::Fetch(joining) => drop(tokio::spawn(self.clone().serve_fetch(joining, reply))),
-            PeerRequest::Follow(joining, from) => {
-                reply.finish(self.serve_follow(joining, from).map(|()| Response::Done))
-            }
+            // Here and not in a task, because entries must be taken in the order that they came.
+            PeerRequest::Replicate(appends) => self.serve_replicate(appends, reply),
+            PeerRequest::Compare { copies, spare_bytes } => reply.finish(Ok(self.serve_compare(copies, spare_bytes))),
+            PeerRequest::Fetch(joinings) => drop(tokio::spawn(self.clone().serve_fetch(joinings, reply))),
+            PeerRequest::Follow(copies) => reply.finish(Ok(self.serve_follow(copies))),
             PeerRequest::CommitPoint(at) => {
                 let replication = self.clone();
                 tokio::spawn(async move { reply.finish(replication.commit_point(at).await) });

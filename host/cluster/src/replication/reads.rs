@@ -10,7 +10,7 @@ use wasmgrid_net::message::{PeerRequest, PeerResponse, unexpected};
 use wasmgrid_store::Snapshot;
 
 use super::Replication;
-use super::copy::{Copy, Inner};
+use super::driver::{Driven, LocalCopy};
 use crate::peer::ask;
 
 /// How long a request waits here for a lease, or for a new primary to settle, before its caller tries again.
@@ -65,16 +65,16 @@ impl Replication {
         let Some(PeerResponse::CommitPoint { epoch, seq }) = answer else { return Err(unexpected()) };
         let pinned = self
             .copy(at)
-            .and_then(|copy| self.drive(&copy, |inner| inner.replica.reach(epoch, seq).then(|| pin(&copy, inner))));
+            .and_then(|copy| self.drive(&copy, |driven| driven.replica.reach(epoch, seq).then(|| pin(&copy, driven))));
         pinned.ok_or_else(|| {
             Error::transient(format!("node `{}` is still copying {}", self.0.membership.name(), map.describe(at)))
         })
     }
 
     pub(super) async fn commit_point(&self, at: PartitionId) -> Result<PeerResponse> {
-        self.when_serving(at, |_, inner| PeerResponse::CommitPoint {
-            epoch: inner.replica.owners().epoch,
-            seq: inner.replica.committed(),
+        self.when_serving(at, |_, driven| PeerResponse::CommitPoint {
+            epoch: driven.replica.owners().epoch,
+            seq: driven.replica.committed(),
         })
         .await
     }
@@ -83,7 +83,7 @@ impl Replication {
     pub(super) async fn when_serving<T>(
         &self,
         at: PartitionId,
-        look: impl Fn(&Arc<Copy>, &mut Inner) -> T,
+        look: impl Fn(&Arc<LocalCopy>, &mut Driven) -> T,
     ) -> Result<T> {
         let mut patience = None;
         loop {
@@ -105,18 +105,18 @@ impl Replication {
         }
     }
 
-    fn if_serving<T>(&self, at: PartitionId, look: impl Fn(&Arc<Copy>, &mut Inner) -> T) -> Option<T> {
+    fn if_serving<T>(&self, at: PartitionId, look: impl Fn(&Arc<LocalCopy>, &mut Driven) -> T) -> Option<T> {
         self.0.membership.under_lease(|| {
             let copy = self.copy(at)?;
-            let mut inner = copy.inner.lock();
-            inner.replica.is_serving().then(|| look(&copy, &mut inner))
+            let mut driven = copy.driven.lock();
+            driven.replica.is_serving().then(|| look(&copy, &mut driven))
         })
     }
 }
 
-fn pin(_: &Arc<Copy>, inner: &mut Inner) -> Snapshot {
-    inner.reads += 1;
-    inner.replica.state.store.snapshot()
+fn pin(_: &Arc<LocalCopy>, driven: &mut Driven) -> Snapshot {
+    driven.reads += 1;
+    driven.replica.state.store.snapshot()
 }
 
 /// Paces a wait for something rare that sends no signal.

@@ -1,18 +1,19 @@
-//! A write at its primary: wait for its turn, check it, number it, and wait for the commit.
+//! A writer's side of a write: it waits for its turn, checks its changes against the rows, and waits for the commit.
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::sync::oneshot;
 use wasmgrid_model::limits::WRITE_BYTES_MAX;
-use wasmgrid_model::{Change, ChangeKind, Error, PartitionId, Result, WriteId, affinity_hash};
+use wasmgrid_model::{Change, Error, NodeId, PartitionId, Result, Retry, WriteId, affinity_hash};
+use wasmgrid_net::message::Room;
 use wasmgrid_record::ValueRef;
 use wasmgrid_store::{Partition, Snapshot};
 
 use super::Replication;
-use super::copy::{Copy, Inner, Numbered};
-use super::locks::{Claim, Scope};
+use super::driver::LocalCopy;
+use super::replica::{Keys, Refusal, TurnId, Write};
 
 const TURN_WAIT_MAX: Duration = Duration::from_secs(5);
 
@@ -20,38 +21,39 @@ const TURN_WAIT_MAX: Duration = Duration::from_secs(5);
 pub enum Begun {
     /// It was committed before, with this answer.
     Done(Vec<u8>),
-    /// It is new, and no other write can touch its scope until it ends.
+    /// It is new, and no other write can touch its keys until it ends.
     Turn(Turn),
 }
 
-/// A write's hold on its scope. Dropping it leaves nothing behind.
+/// A write's hold on its keys. Dropping it leaves nothing behind.
 pub struct Turn {
-    held: Held,
+    claim: Claim,
     store: Arc<Partition>,
     id: WriteId,
 }
 
-/// A claim that is released when dropped, unless a numbered write has taken it over.
-struct Held {
+/// A turn that is held or waited for, and is given up when dropped.
+struct Claim {
     replication: Replication,
-    copy: Arc<Copy>,
-    reign: u64,
-    claim: Option<Claim>,
+    copy: Arc<LocalCopy>,
+    turn: TurnId,
+    /// Once its write is numbered, the replica ends the turn.
+    numbered: bool,
 }
 
 impl Replication {
     /// Applies a change once, and returns how many rows it wrote or removed.
     pub async fn write(&self, number: u32, id: WriteId, change: Change) -> Result<u64> {
-        let (at, scope) = {
+        let (at, keys) = {
             let map = self.map();
             let cache = map.cache(change.cache)?;
             let at = PartitionId::new(cache.group, number);
             self.check_change(at, &change)?;
-            let only = change.column(cache.schema.affinity).filter(|cells| cells.len() == 1);
-            (at, only.map(|cells| affinity_hash(cells.get(0))))
+            let cells = change.column(cache.schema.affinity).expect("a checked change has its key");
+            (at, Keys::of((0..cells.len()).map(|row| affinity_hash(cells.get(row)))))
         };
-        let holder = Cow::Borrowed(if scope.is_some() { "a write of one row" } else { "a write of several rows" });
-        match self.take_turn(at, scope, id, holder).await? {
+        let holder = if change.rows.len() == 1 { "a write of one row" } else { "a write of several rows" };
+        match self.take_turn(at, keys, id, holder.into()).await? {
             Begun::Done(answer) => {
                 answer.try_into().map(u64::from_le_bytes).map_err(|_| Error::refused("that id belongs to a job"))
             }
@@ -63,8 +65,7 @@ impl Replication {
         }
     }
 
-    /// Waits for the turn to write the rows of one affinity key, or with `None` a whole partition.
-    /// Those who wait too long behind it are told `holder`.
+    /// See [`Cluster::begin`](crate::Cluster::begin).
     pub async fn begin(
         &self,
         at: PartitionId,
@@ -72,20 +73,27 @@ impl Replication {
         id: WriteId,
         holder: &str,
     ) -> Result<Begun> {
-        self.take_turn(at, affinity.map(affinity_hash), id, Cow::Owned(holder.into())).await
+        let keys = affinity.map_or(Keys::All, |key| Keys::One(affinity_hash(key)));
+        self.take_turn(at, keys, id, Cow::Owned(holder.into())).await
     }
 
-    async fn take_turn(&self, at: PartitionId, scope: Scope, id: WriteId, holder: Cow<'static, str>) -> Result<Begun> {
+    /// How much more this node can take.
+    pub fn room(&self) -> Room {
+        let (disk_bytes, delete_bytes) = self.0.disk.room();
+        Room { memory_bytes: self.memory().room_for_writes(), disk_bytes, delete_bytes }
+    }
+
+    async fn take_turn(&self, at: PartitionId, keys: Keys, id: WriteId, holder: Cow<'static, str>) -> Result<Begun> {
         let copy = self.when_serving(at, |copy, _| copy.clone()).await?;
-        let (reign, (claim, wait)) = {
-            let mut inner = copy.inner.lock();
-            (inner.replica.reign(), inner.locks.claim(scope, holder))
-        };
-        let held = Held { replication: self.clone(), copy, reign, claim: Some(claim) };
+        let claimed = self.drive(&copy, |driven| {
+            driven.replica.claim(keys, holder).map(|(turn, come)| (turn, (!come).then(|| driven.wait(turn))))
+        });
+        let (turn, wait) = claimed.map_err(|refusal| self.explain(at, refusal))?;
+        let claim = Claim { replication: self.clone(), copy, turn, numbered: false };
         if let Some(wait) = wait
             && Box::pin(tokio::time::timeout(TURN_WAIT_MAX, wait)).await.is_err()
         {
-            let holder = held.copy.inner.lock().locks.holder_before(claim).to_owned();
+            let holder = claim.copy.driven.lock().replica.holder_before(turn).to_owned();
             return Err(Error::unavailable(format!(
                 "waited {TURN_WAIT_MAX:?} to write to {}, which is held by {holder}; try again, or see `wasmgrid ps`",
                 self.map().describe(at)
@@ -93,13 +101,15 @@ impl Replication {
         }
         // Under a lease again, since even a refusal tells the caller something about the rows.
         let (store, answer) = self
-            .when_serving(at, |copy, inner| {
-                held.check_reign(copy, inner)?;
-                let state = &mut inner.replica.state;
-                Ok::<_, Error>((state.store.clone(), state.answers.recall(&id, self.clock().wall_micros())?))
+            .when_serving(at, |copy, driven| {
+                if !Arc::ptr_eq(copy, &claim.copy) || driven.replica.check_turn(turn).is_err() {
+                    return Err(self.explain(at, Refusal::NotPrimary));
+                }
+                let state = &mut driven.replica.state;
+                Ok((state.store.clone(), state.answers.recall(&id, self.clock().wall_micros())?))
             })
             .await??;
-        Ok(answer.map_or_else(|| Begun::Turn(Turn { held, store, id }), Begun::Done))
+        Ok(answer.map_or_else(|| Begun::Turn(Turn { claim, store, id }), Begun::Done))
     }
 
     fn check_change(&self, at: PartitionId, change: &Change) -> Result<()> {
@@ -111,6 +121,38 @@ impl Replication {
         change.check(cache)?;
         change.check_placed(cache, at.number, group.partition_count())
     }
+
+    fn room_of(&self, node: NodeId) -> Option<Room> {
+        if node == self.id() { Some(self.room()) } else { self.0.membership.tight_room(node) }
+    }
+
+    fn explain(&self, at: PartitionId, refusal: Refusal) -> Error {
+        let map = self.map();
+        let partition = map.describe(at);
+        let not_now = |cause: &str| Error::transient(format!("{partition} takes no writes now: {cause}"));
+        let out_of = |node, lack: &str, fix: &str| {
+            Error::unavailable(format!("node `{}` is out of {lack}; {fix}", map.name_of(node)))
+        };
+        match refusal {
+            Refusal::NotPrimary => Error::transient(format!("the primary of {partition} has changed")),
+            Refusal::OneCopyLeft => {
+                not_now("it has one up-to-date copy left, and a write needs two; start the nodes that are down")
+            }
+            Refusal::BackupsBehind => not_now("its backups are behind"),
+            Refusal::Memory(node) => out_of(
+                node,
+                "memory for writes",
+                "delete rows, write fewer at a time, add nodes, or raise its --max-memory",
+            ),
+            Refusal::Disk(node) => {
+                out_of(node, "disk space for writes", "delete rows, add nodes, or free some of its disk")
+            }
+            Refusal::DiskForDeletes(node) => {
+                out_of(node, "disk space, even for deletes", "drop a cache, or free some of its disk")
+                    .with_retry(Retry::Soon)
+            }
+        }
+    }
 }
 
 impl Turn {
@@ -121,7 +163,7 @@ impl Turn {
 
     /// Commits the changes whole, or not at all. A retry of the write will be told `answer`.
     pub async fn commit(self, changes: Vec<Change>, answer: Vec<u8>) -> Result<()> {
-        changes.iter().try_for_each(|change| self.held.replication.check_change(self.held.copy.at, change))?;
+        changes.iter().try_for_each(|change| self.claim.replication.check_change(self.claim.copy.at, change))?;
         if answer.len() + changes.iter().map(|change| change.rows.bytes()).sum::<usize>() > WRITE_BYTES_MAX {
             return Err(Error::refused(format!(
                 "the job's writes and result are larger than the limit of {} MiB per partition; write less in one call",
@@ -133,64 +175,34 @@ impl Turn {
     }
 
     async fn number(self, changes: Vec<Change>, answer: Vec<u8>) -> Result<()> {
-        let Self { mut held, id, .. } = self;
-        let (replication, copy) = (held.replication.clone(), held.copy.clone());
-        let added = changes
-            .iter()
-            .filter(|change| change.kind != ChangeKind::Delete)
-            .map(|change| change.rows.bytes() as u64)
-            .sum();
-        let (sender, committed) = oneshot::channel();
+        let Self { mut claim, store, id } = self;
+        let (replication, copy, turn) = (&claim.replication, &claim.copy, claim.turn);
+        let (growth_bytes, clock) = (store.growth(&changes), replication.clock());
+        let write = Write { id, answer, changes, growth_bytes, time: clock.wall_micros() };
         // A lease that has just run out does no harm here: any new primary makes this epoch unable to commit.
-        replication.drive(&copy, |inner| {
-            held.check_reign(&copy, inner)?;
-            replication.check_writable(copy.at, inner, added)?;
-            let (now, time) = (replication.clock().now(), replication.clock().wall_micros());
-            let seq = inner.replica.number(now, time, id, answer, changes);
-            inner.numbered.extend(held.claim.take().map(|claim| Numbered {
-                seq,
-                claim,
-                since: now,
-                committed: Some(sender),
-            }));
-            Ok::<_, Error>(())
+        let numbered = replication.drive(copy, |driven| {
+            driven.replica.write(clock.now(), turn, write, |node| replication.room_of(node)).map(|()| driven.wait(turn))
+        });
+        let committed = numbered.map_err(|refusal| {
+            // Compaction is about to make room. The other copies have the same dead rows as this one.
+            let passing = matches!(refusal, Refusal::Memory(_))
+                && (replication.0.copies.compacting.load(Relaxed) || store.needs_upkeep());
+            let error = replication.explain(copy.at, refusal);
+            if passing { error.with_retry(Retry::Soon) } else { error }
         })?;
+        drop(store);
+        claim.numbered = true;
         committed.await.map_err(|_| {
-            Error::unanswered(format!(
-                "{} lost its primary or its backups during the write",
-                replication.map().describe(copy.at)
-            ))
+            let partition = replication.map().describe(copy.at);
+            Error::unanswered(format!("{partition} lost its primary or its backups during the write"))
         })
     }
 }
 
-impl Replication {
-    fn check_writable(&self, at: PartitionId, inner: &Inner, added_bytes: u64) -> Result<()> {
-        let replica = &inner.replica;
-        let cause = if !replica.has_quorum() {
-            "it has one up-to-date copy left, and a write needs two; start the nodes that are down"
-        } else if !replica.has_log_room() {
-            "its backups are behind"
-        } else {
-            return self.check_room(&replica.owners().in_sync, added_bytes, replica.is_durable());
-        };
-        Err(Error::transient(format!("{} takes no writes now: {cause}", self.map().describe(at))))
-    }
-}
-
-impl Held {
-    fn check_reign(&self, copy: &Arc<Copy>, inner: &Inner) -> Result<()> {
-        if Arc::ptr_eq(copy, &self.copy) && inner.replica.reign() == self.reign && inner.replica.is_serving() {
-            return Ok(());
-        }
-        Err(Error::transient(format!("the primary of {} has changed", self.replication.map().describe(copy.at))))
-    }
-}
-
-impl Drop for Held {
+impl Drop for Claim {
     fn drop(&mut self) {
-        if let Some(claim) = self.claim {
-            self.copy.inner.lock().locks.release(claim);
+        if !self.numbered {
+            self.replication.drive(&self.copy, |driven| driven.release(self.turn));
         }
     }
 }

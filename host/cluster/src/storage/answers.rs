@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use wasmgrid_model::limits::REQUEST_ID_BYTES_MAX;
-use wasmgrid_model::{Error, Record, Result, Retry, WriteId};
+use wasmgrid_model::{Error, Result, Retry, WriteId};
 
 const SECOND_MICROS: u64 = 1_000_000;
 const AUTO_KEPT_MICROS: u64 = 60 * SECOND_MICROS;
@@ -14,13 +14,13 @@ const STAMP_LEAD_MICROS_MAX: u64 = 3600 * SECOND_MICROS;
 const AUTO_BYTES_MAX: usize = 1 << 20;
 /// Past this new ids are refused, since these may not be forgotten early.
 const CHOSEN_BYTES_MAX: usize = 64 << 20;
-const ENTRY_OVERHEAD_BYTES: usize = 96;
+const KEPT_OVERHEAD_BYTES: usize = 96;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Answers {
     /// By caller.
-    auto: HashMap<u64, Entry>,
-    chosen: HashMap<String, Entry>,
+    auto: HashMap<u64, Kept>,
+    chosen: HashMap<String, Kept>,
     /// The highest stamp forgotten.
     floor: u64,
     auto_bytes: usize,
@@ -29,7 +29,7 @@ pub(crate) struct Answers {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Entry {
+struct Kept {
     /// The stamp or fingerprint.
     tag: u64,
     time: u64,
@@ -44,10 +44,9 @@ impl Answers {
             WriteId::Auto { caller, stamp } => {
                 let present = now.max(self.floor + 1);
                 match self.auto.get(caller) {
-                    Some(entry) if entry.tag == *stamp => Ok(Some(entry.answer.clone())),
-                    entry
-                        if *stamp > entry.map_or(self.floor, |entry| entry.tag)
-                            && *stamp <= present + STAMP_LEAD_MICROS_MAX =>
+                    Some(kept) if kept.tag == *stamp => Ok(Some(kept.answer.clone())),
+                    kept if *stamp > kept.map_or(self.floor, |kept| kept.tag)
+                        && *stamp <= present + STAMP_LEAD_MICROS_MAX =>
                     {
                         Ok(None)
                     }
@@ -56,7 +55,7 @@ impl Answers {
                 }
             }
             WriteId::Chosen { id, fingerprint } => match self.chosen.get(id) {
-                Some(entry) if entry.tag == *fingerprint => Ok(Some(entry.answer.clone())),
+                Some(kept) if kept.tag == *fingerprint => Ok(Some(kept.answer.clone())),
                 Some(_) => Err(Error::refused(
                     "that request id was used within a day for another job or other arguments; pick a new one",
                 )),
@@ -73,24 +72,24 @@ impl Answers {
         }
     }
 
-    pub fn remember(&mut self, record: &Record) {
-        self.sweep(record.time);
-        let entry = |tag| Entry { tag, time: record.time, answer: record.answer.clone() };
-        let added = ENTRY_OVERHEAD_BYTES + record.answer.len();
-        match &record.id {
+    pub fn remember(&mut self, id: &WriteId, answer: &[u8], time: u64) {
+        self.sweep(time);
+        let kept = |tag| Kept { tag, time, answer: answer.to_vec() };
+        let added = KEPT_OVERHEAD_BYTES + answer.len();
+        match id {
             WriteId::Auto { caller, stamp } => {
                 if self.auto_bytes > AUTO_BYTES_MAX {
-                    let mut times: Vec<u64> = self.auto.values().map(|entry| entry.time).collect();
+                    let mut times: Vec<u64> = self.auto.values().map(|kept| kept.time).collect();
                     let middle = times.len().saturating_sub(1) / 2;
                     self.forget_auto(*times.select_nth_unstable(middle).1);
                 }
                 self.auto_bytes += added;
-                self.auto_bytes -= self.auto.insert(*caller, entry(*stamp)).map_or(0, |old| old.bytes());
+                self.auto_bytes -= self.auto.insert(*caller, kept(*stamp)).map_or(0, |old| old.bytes());
             }
             WriteId::Chosen { id, fingerprint } => {
                 self.chosen_bytes += added + id.len();
                 self.chosen_bytes -=
-                    self.chosen.insert(id.clone(), entry(*fingerprint)).map_or(0, |old| old.bytes() + id.len());
+                    self.chosen.insert(id.clone(), kept(*fingerprint)).map_or(0, |old| old.bytes() + id.len());
             }
         }
     }
@@ -114,26 +113,26 @@ impl Answers {
     fn sweep(&mut self, now: u64) {
         if now.abs_diff(self.swept) >= AUTO_KEPT_MICROS {
             self.swept = now;
-            self.chosen.retain(|_, entry| now.saturating_sub(entry.time) < CHOSEN_KEPT_MICROS);
+            self.chosen.retain(|_, kept| now.saturating_sub(kept.time) < CHOSEN_KEPT_MICROS);
             self.forget_auto(now.saturating_sub(AUTO_KEPT_MICROS));
         }
     }
 
     fn forget_auto(&mut self, until: u64) {
-        let forgotten = self.auto.extract_if(|_, entry| entry.time <= until);
-        self.floor = forgotten.fold(self.floor, |floor, (_, entry)| floor.max(entry.tag));
+        let forgotten = self.auto.extract_if(|_, kept| kept.time <= until);
+        self.floor = forgotten.fold(self.floor, |floor, (_, kept)| floor.max(kept.tag));
         self.count_bytes();
     }
 
     fn count_bytes(&mut self) {
-        self.auto_bytes = self.auto.values().map(Entry::bytes).sum();
-        self.chosen_bytes = self.chosen.iter().map(|(id, entry)| id.len() + entry.bytes()).sum();
+        self.auto_bytes = self.auto.values().map(Kept::bytes).sum();
+        self.chosen_bytes = self.chosen.iter().map(|(id, kept)| id.len() + kept.bytes()).sum();
     }
 }
 
-impl Entry {
+impl Kept {
     fn bytes(&self) -> usize {
-        ENTRY_OVERHEAD_BYTES + self.answer.len()
+        KEPT_OVERHEAD_BYTES + self.answer.len()
     }
 }
 
@@ -143,10 +142,6 @@ mod tests {
 
     const START: u64 = 1000 * SECOND_MICROS;
 
-    fn record(id: &WriteId, time: u64) -> Record {
-        Record { epoch: 1, seq: 1, time, id: id.clone(), answer: vec![7], changes: vec![] }
-    }
-
     #[test]
     fn a_committed_write_is_never_taken_for_a_new_one() {
         let mut random = fastrand::Rng::with_seed(1);
@@ -155,7 +150,7 @@ mod tests {
             now += if step % 25_000 == 0 { 2 * AUTO_KEPT_MICROS } else { random.u64(1..100) };
             let id = WriteId::Auto { caller: random.u64(..40_000), stamp: now };
             assert_eq!(answers.recall(&id, now), Ok(None), "step {step}");
-            answers.remember(&record(&id, now));
+            answers.remember(&id, &[7], now);
             assert_eq!(answers.recall(&id, now), Ok(Some(vec![7])), "step {step}");
             done.push(id);
             assert_ne!(answers.recall(&done[random.usize(..done.len())], now), Ok(None), "step {step}");
@@ -175,7 +170,7 @@ mod tests {
     fn a_chosen_id_holds_for_a_day_and_for_one_request() {
         let id = |fingerprint| WriteId::Chosen { id: "january".into(), fingerprint };
         let mut answers = Answers::default();
-        answers.remember(&record(&id(1), START));
+        answers.remember(&id(1), &[7], START);
         assert!(answers.recall(&id(2), START).is_err());
         assert_eq!(answers.recall(&id(1), START + CHOSEN_KEPT_MICROS - 1), Ok(Some(vec![7])));
         assert_eq!(answers.recall(&id(1), START + CHOSEN_KEPT_MICROS + AUTO_KEPT_MICROS), Ok(None));

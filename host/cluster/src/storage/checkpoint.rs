@@ -6,8 +6,7 @@ use std::sync::Arc;
 use wasmgrid_model::{Change, GroupId, PartitionId};
 
 use super::Image;
-use super::format::corrupt;
-use super::log::{from_bytes, to_bytes};
+use super::format::{corrupt, from_bytes, to_bytes};
 use super::volume::{Appender, Scanner};
 use super::{RowsReader, RowsWriter, Volume};
 
@@ -24,16 +23,16 @@ pub(super) struct Stored {
     pub at: PartitionId,
     /// Rises with each checkpoint of the node.
     pub number: u64,
-    /// The epoch and number of its last record.
+    /// The epoch and number of its last entry.
     pub last: (u64, u64),
     pub bytes: u64,
 }
 
-/// What a checkpoint's file starts with: its partition, its last record, and its answers.
+/// What a checkpoint's file starts with: its partition, its last entry, and its answers.
 type Description = (PartitionId, (u64, u64), Vec<u8>);
 
 impl Checkpoint {
-    /// Writes and syncs it, unless that would leave the disk less than `spare_bytes`.
+    /// Writes it and syncs its contents, unless that would leave the disk less than `spare_bytes`.
     pub(super) fn write(
         volume: Arc<dyn Volume>,
         at: PartitionId,
@@ -53,9 +52,13 @@ impl Checkpoint {
         }
         let out = rows.finish()?.into_inner()?;
         out.file.sync()?;
-        volume.sync()?;
         checkpoint.stored.bytes = out.offset;
         Ok(checkpoint)
+    }
+
+    /// Its partition.
+    pub fn at(&self) -> PartitionId {
+        self.stored.at
     }
 
     /// Hands the file over to the log.

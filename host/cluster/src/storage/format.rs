@@ -5,8 +5,12 @@
 
 use std::io::{self, Read, Write};
 
-/// Raised whenever a release writes something that the one before cannot read.
+/// The format of `raft` and of files of rows. It is raised whenever a release writes something that the one before
+/// cannot read. The log and `identity` have [`FOLDER_VERSION`].
 pub(super) const VERSION: u32 = 1;
+/// The format of a node's folder as a whole. `identity` is read first and written first, so an earlier release stops
+/// at it before it changes anything.
+pub(super) const FOLDER_VERSION: u32 = 2;
 /// The magic, the version, and the checksum of both.
 pub(super) const HEADER_BYTES: usize = 16;
 const MAGIC: &[u8; 8] = b"wasmgrid";
@@ -20,16 +24,29 @@ pub(super) fn header(version: u32) -> Vec<u8> {
 
 /// Refuses the start of a file that is not ours, or is too new.
 pub(super) fn check_header(bytes: &[u8; HEADER_BYTES]) -> io::Result<()> {
+    version_of(bytes, VERSION).map(drop)
+}
+
+/// As [`check_header`], for a kind of file whose formats go up to `newest`. Gives its format.
+pub(super) fn version_of(bytes: &[u8; HEADER_BYTES], newest: u32) -> io::Result<u32> {
     let version = unseal(bytes).and_then(|bytes| bytes.strip_prefix(MAGIC)?.try_into().ok()).map(u32::from_le_bytes);
     match version.ok_or_else(|| corrupt("its header is not that of a wasmgrid file"))? {
-        ..=VERSION => Ok(()),
+        version if version <= newest => Ok(version),
         newer => Err(io::Error::new(
             io::ErrorKind::Unsupported,
             format!(
-                "it has the newer format {newer}, and this release reads up to {VERSION}; run the release that wrote it"
+                "it has the newer format {newer}, and this release reads up to {newest}; run the release that wrote it"
             ),
         )),
     }
+}
+
+pub(super) fn to_bytes(value: &impl serde::Serialize) -> io::Result<Vec<u8>> {
+    postcard::to_stdvec(value).map_err(io::Error::other)
+}
+
+pub(super) fn from_bytes<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    postcard::from_bytes(bytes).map_err(corrupt)
 }
 
 /// The bytes, then their checksum.
@@ -70,8 +87,8 @@ pub(super) struct FrameWriter<W> {
 }
 
 impl<W: Write> FrameWriter<W> {
-    pub fn new(mut out: W) -> io::Result<Self> {
-        out.write_all(&header(VERSION))?;
+    pub fn new(mut out: W, version: u32) -> io::Result<Self> {
+        out.write_all(&header(version))?;
         Ok(Self { out, checksum: crc32fast::Hasher::new() })
     }
 
@@ -101,8 +118,8 @@ pub(super) struct FrameReader<R> {
 }
 
 impl<R: Read> FrameReader<R> {
-    pub fn new(mut input: R) -> io::Result<Self> {
-        check_header(&read_array(&mut input)?)?;
+    pub fn new(mut input: R, newest: u32) -> io::Result<Self> {
+        version_of(&read_array(&mut input)?, newest)?;
         Ok(Self { input, checksum: crc32fast::Hasher::new() })
     }
 
@@ -132,7 +149,7 @@ impl<R: Read> FrameReader<R> {
     }
 }
 
-fn read_array<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {
+pub(super) fn read_array<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     input.read_exact(&mut bytes)?;
     Ok(bytes)

@@ -4,7 +4,7 @@ use std::io;
 
 use wasmgrid_model::{Error, NodeId, Result};
 
-use super::format::{FrameReader, FrameWriter, corrupt, describe, is_damage};
+use super::format::{FOLDER_VERSION, FrameReader, FrameWriter, corrupt, describe, is_damage};
 use super::volume::{Appender, Scanner};
 use super::{LOG_FILE, RAFT_FILE, Volume};
 
@@ -31,7 +31,7 @@ impl Identity {
             if !volume.list()?.iter().any(|name| [FILE, RAFT_FILE, LOG_FILE].contains(&name.as_str())) {
                 return Ok(None);
             }
-            let mut frames = FrameReader::new(Scanner::open(volume, FILE)?)?;
+            let mut frames = FrameReader::new(Scanner::open(volume, FILE)?, FOLDER_VERSION)?;
             let identity = serde_json::from_slice(&frames.expect()?).map_err(corrupt)?;
             frames.read()?;
             Ok(Some(identity))
@@ -42,7 +42,7 @@ impl Identity {
     /// Writes it, durably and atomically.
     pub fn save(&self, volume: &dyn Volume) -> Result<()> {
         let write = || {
-            let mut frames = FrameWriter::new(Appender::create(volume, DRAFT_FILE)?)?;
+            let mut frames = FrameWriter::new(Appender::create(volume, DRAFT_FILE)?, FOLDER_VERSION)?;
             frames.write(&serde_json::to_vec(self)?)?;
             frames.finish()?.file.sync()?;
             volume.rename(DRAFT_FILE, FILE)?;

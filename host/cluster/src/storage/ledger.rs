@@ -20,16 +20,19 @@ const LOG_SHARE: u64 = 2;
 /// What the disk holds, or will once the queue is written.
 #[derive(Default)]
 pub(super) struct Ledger {
-    copies: BTreeMap<PartitionId, Copy>,
+    accounts: BTreeMap<PartitionId, Account>,
     /// The last ticket given out. Tickets rise by the size of what is logged, so they measure the log.
     pub last: Ticket,
 }
 
+/// What it holds of one copy.
 #[derive(Default)]
-struct Copy {
+struct Account {
     checkpoint: Option<Stored>,
-    /// The records after the checkpoint: their numbers, and where they are.
-    records: VecDeque<(u64, Ticket)>,
+    /// The entries after the checkpoint: their numbers, and where they are.
+    entries: VecDeque<(u64, Ticket)>,
+    /// Whether it is due a checkpoint however short the log is.
+    hastened: bool,
 }
 
 impl Ledger {
@@ -39,75 +42,81 @@ impl Ledger {
         self.last
     }
 
-    /// Notes a record, in place of any from its number on.
+    /// Notes an entry, in place of any from its number on.
     pub fn append(&mut self, at: PartitionId, seq: u64, ticket: Ticket) {
-        let copy = self.copies.entry(at).or_default();
-        copy.truncate(seq.saturating_sub(1));
-        copy.records.push_back((seq, ticket));
+        let account = self.accounts.entry(at).or_default();
+        account.truncate(seq.saturating_sub(1));
+        account.entries.push_back((seq, ticket));
     }
 
     pub fn truncate(&mut self, at: PartitionId, after: u64) {
-        self.copies.entry(at).and_modify(|copy| copy.truncate(after));
+        self.accounts.entry(at).and_modify(|account| account.truncate(after));
     }
 
     /// Forgets a copy, and returns its checkpoint.
     pub fn remove(&mut self, at: PartitionId) -> Option<Stored> {
-        self.copies.remove(&at)?.checkpoint
+        self.accounts.remove(&at)?.checkpoint
     }
 
     /// Notes a checkpoint, and returns the one that it replaces.
     pub fn rebase(&mut self, checkpoint: Stored) -> Option<Stored> {
-        let copy = self.copies.entry(checkpoint.at).or_default();
-        copy.records.retain(|&(seq, _)| seq > checkpoint.last.1);
-        copy.checkpoint.replace(checkpoint)
+        let account = self.accounts.entry(checkpoint.at).or_default();
+        account.entries.retain(|&(seq, _)| seq > checkpoint.last.1);
+        account.entries.shrink_to_fit();
+        account.checkpoint.replace(checkpoint)
     }
 
-    /// Where the oldest record of a copy is.
-    pub fn oldest_of(&self, at: PartitionId) -> Option<Ticket> {
-        self.copies.get(&at)?.oldest()
-    }
-
-    /// Notes that a copy's records were logged again.
-    pub fn moved(&mut self, at: PartitionId, to: Ticket) {
-        self.copies.entry(at).or_default().records.iter_mut().for_each(|(_, ticket)| *ticket = to);
+    pub fn hasten(&mut self, at: PartitionId) {
+        self.accounts.entry(at).and_modify(|account| account.hastened = true);
     }
 
     /// The log before this is not needed.
     pub fn oldest(&self) -> Ticket {
-        self.copies.values().filter_map(Copy::oldest).min().unwrap_or(self.last)
+        self.accounts.values().filter_map(Account::oldest).min().unwrap_or(self.last + 1)
     }
 
-    pub fn largest_checkpoint_bytes(&self) -> u64 {
-        self.checkpoint_sizes().max().unwrap_or(0)
+    /// The room that it takes to checkpoint every copy, one at a time. The log goes only once most are done, so until
+    /// then its rows are on the disk twice.
+    pub fn checkpoints_need_bytes(&self) -> u64 {
+        self.checkpoint_sizes().max().unwrap_or(0) + self.log_bytes()
     }
 
-    /// The copies that hold on to the older half of a log that is too long, oldest first. On a full disk any log is
-    /// too long, since only a checkpoint frees what was deleted.
-    pub fn due(&self, disk_bytes: u64, disk_full: bool) -> Vec<PartitionId> {
-        let mut logged: Vec<_> = self.copies.iter().filter_map(|(&at, copy)| Some((copy.oldest()?, at))).collect();
-        let floor = LOG_BYTES_MIN.max(logged.len() as u64 * LOG_BYTES_PER_PARTITION).min(disk_bytes / DISK_SHARE);
-        let limit = floor.max(self.checkpoint_sizes().sum::<u64>() / LOG_SHARE);
-        if !disk_full {
-            if self.last - self.oldest() <= limit {
-                return Vec::new();
-            }
-            logged.retain(|&(oldest, _)| self.last - oldest > limit / 2);
-        }
-        logged.sort_unstable();
-        logged.into_iter().map(|(_, at)| at).collect()
+    /// How long the log may be.
+    pub fn log_bytes_max(&self, disk_bytes: u64) -> u64 {
+        let logged = self.accounts.values().filter_map(Account::oldest).count() as u64;
+        let floor = LOG_BYTES_MIN.max(logged * LOG_BYTES_PER_PARTITION).min(disk_bytes / DISK_SHARE);
+        floor.max(self.checkpoint_sizes().sum::<u64>() / LOG_SHARE)
+    }
+
+    pub fn log_bytes(&self) -> u64 {
+        self.last + 1 - self.oldest()
+    }
+
+    /// The copies that were hastened, each once, then those that hold on to the older half of a log that is too long,
+    /// oldest first. On a full disk any log is too long, since only a checkpoint frees what was deleted.
+    pub fn take_due(&mut self, disk_bytes: u64, disk_full: bool) -> Vec<PartitionId> {
+        let limit = if disk_full { 0 } else { self.log_bytes_max(disk_bytes) };
+        let before = if self.log_bytes() > limit { self.last + 1 - limit / 2 } else { 0 };
+        let urgency = |(&at, account): (&PartitionId, &mut Account)| {
+            let hastened = std::mem::take(&mut account.hastened).then_some(0);
+            Some((hastened.or(account.oldest().filter(|&oldest| oldest < before))?, at))
+        };
+        let mut due: Vec<_> = self.accounts.iter_mut().filter_map(urgency).collect();
+        due.sort_unstable();
+        due.into_iter().map(|(_, at)| at).collect()
     }
 
     fn checkpoint_sizes(&self) -> impl Iterator<Item = u64> {
-        self.copies.values().filter_map(|copy| Some(copy.checkpoint?.bytes))
+        self.accounts.values().filter_map(|account| Some(account.checkpoint?.bytes))
     }
 }
 
-impl Copy {
+impl Account {
     fn oldest(&self) -> Option<Ticket> {
-        self.records.front().map(|&(_, ticket)| ticket)
+        self.entries.front().map(|&(_, ticket)| ticket)
     }
 
     fn truncate(&mut self, after: u64) {
-        while self.records.pop_back_if(|(seq, _)| *seq > after).is_some() {}
+        while self.entries.pop_back_if(|(seq, _)| *seq > after).is_some() {}
     }
 }

@@ -1,7 +1,7 @@
 //! A node's folder: one log that all its partitions share, and a checkpoint of each.
 //!
-//! A copy is its checkpoint and the records after it. The log also says which checkpoint is current, so a change of
-//! checkpoint is atomic, and in order with the records.
+//! A copy is its checkpoint and the entries after it. The log also says which checkpoint is current, so a change of
+//! checkpoint is atomic, and in order with the entries.
 
 mod answers;
 mod checkpoint;
@@ -11,6 +11,8 @@ mod identity;
 mod ledger;
 mod log;
 mod recovery;
+mod replay;
+mod room;
 mod rows;
 mod simulated;
 mod state;
@@ -19,7 +21,6 @@ pub(crate) mod tests;
 mod volume;
 mod writer;
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -28,7 +29,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
-use wasmgrid_model::{ClusterMap, Error, Memory, PartitionId, Record, Result};
+use wasmgrid_model::{ClusterMap, Entry, Error, Memory, PartitionId, Result};
 
 pub(crate) use answers::Answers;
 pub(crate) use checkpoint::Checkpoint;
@@ -38,8 +39,9 @@ pub(crate) use format::{corrupt, describe};
 pub use identity::Identity;
 pub(crate) use identity::cannot_start;
 use ledger::Ledger;
-use log::{Losses, Step, Write};
+use log::{Losses, Write};
 pub(crate) use recovery::{Recovered, Recovery};
+use room::Room;
 pub use rows::{RowsReader, RowsWriter};
 pub use simulated::SimulatedDisk;
 pub(crate) use state::{Image, State};
@@ -47,12 +49,10 @@ pub(crate) use volume::blocking;
 pub use volume::{Folder, Space, Urgency, Volume, VolumeFile};
 pub(crate) use writer::unless_stalled;
 
+use crate::Env;
+
 const LOG_FILE: &str = "log";
 pub(crate) const RAFT_FILE: &str = "raft";
-
-/// Writes leave a tenth of the disk free, within these bounds, for deletes, Raft and writes already accepted.
-const RESERVE_BYTES_MIN: u64 = 4 << 20;
-const RESERVE_BYTES_MAX: u64 = 256 << 20;
 
 /// A place in the log. What was given a ticket is durable once [`Disk::synced`] has reached it.
 pub(crate) type Ticket = u64;
@@ -78,25 +78,20 @@ struct Shared {
 
 #[derive(Default)]
 struct Queue {
-    writes: Vec<Write>,
+    writes: Vec<(Ticket, Write)>,
     /// The checkpoints that `writes` replace.
     obsolete: Vec<Stored>,
     ledger: Ledger,
     /// Whether `writes` may free the start of the log.
     freed: bool,
-    /// For each copy, where its oldest record was after its last checkpoint.
-    left_over: BTreeMap<PartitionId, Ticket>,
-    /// The ticket at which the disk is full, as last measured.
-    full_at: Ticket,
-    reserve_bytes: u64,
-    disk_bytes: u64,
+    room: Room,
 }
 
 impl Disk {
     /// Reads the folder back. `map` holds all that this node ever knew to be committed. If `fresh`, the node has
     /// never held a copy, so a missing log is no loss.
     pub async fn open(
-        volume: Arc<dyn Volume>,
+        Env { volume, vital, .. }: Env,
         map: &ClusterMap,
         memory: &Memory,
         fresh: bool,
@@ -119,8 +114,8 @@ impl Disk {
         for at in found.useless {
             ticket = disk.remove(at);
         }
-        shared.tasks.spawn(writer::write_log(shared.clone(), found.database));
-        shared.tasks.spawn(writer::watch_space(shared.clone()));
+        shared.tasks.spawn(vital.guard("writing the log", writer::write_log(shared.clone(), found.log)));
+        shared.tasks.spawn(vital.guard("measuring the disk", writer::watch_space(shared.clone())));
         disk.reach(ticket).await?;
         let Losses { damaged, log_lost } = found.losses;
         Ok((disk, Recovery { copies: found.copies, damaged, log_lost }))
@@ -131,53 +126,62 @@ impl Disk {
         self.reach(self.enqueue(|queue| queue.push(Write::Losses(Losses::default()), 0))).await
     }
 
-    /// Logs a copy's next record, and that those up to `committed` are committed.
-    pub fn append(&self, at: PartitionId, record: Arc<Record>, committed: u64) -> Ticket {
-        let (seq, bytes) = (record.seq, record.bytes() as u64);
+    /// Logs a copy's next entry, and that those up to `committed` are committed.
+    pub fn append(&self, at: PartitionId, entry: Arc<Entry>, committed: u64) -> Ticket {
+        let (seq, bytes) = (entry.seq, entry.bytes() as u64);
         self.enqueue(|queue| {
-            let ticket = queue.push(Write::Step(Step::Append { at, committed, record }), bytes);
+            let ticket = queue.push(Write::Append { at, entry, committed }, bytes);
             queue.ledger.append(at, seq, ticket);
             ticket
         })
     }
 
-    /// Drops a copy's records after this one. None of them is in its checkpoint.
+    /// Drops a copy's entries after this one. None of them is in its checkpoint.
     pub fn truncate(&self, at: PartitionId, after: u64) -> Ticket {
-        self.enqueue(|queue| queue.truncate(at, after))
+        self.enqueue(|queue| {
+            queue.freed = true;
+            queue.ledger.truncate(at, after);
+            queue.push(Write::Truncate { at, after }, 0)
+        })
     }
 
     /// Drops a copy.
     pub fn remove(&self, at: PartitionId) -> Ticket {
         self.enqueue(|queue| {
-            queue.truncate(at, 0);
-            queue.left_over.remove(&at);
+            queue.freed = true;
             queue.obsolete.extend(queue.ledger.remove(at));
-            queue.push(Write::Checkpoint(at, None), 0)
+            queue.push(Write::Rebase { at, checkpoint: None, later: Some(Vec::new()) }, 0)
         })
     }
 
-    /// Writes a checkpoint, in the background. It has no effect until [`Disk::rebase`]. A failure loses nothing.
-    pub async fn write_checkpoint(&self, at: PartitionId, image: Image) -> Result<Checkpoint> {
+    /// Writes checkpoints, in the background. Each has no effect until [`Disk::rebase`]. A failure loses nothing.
+    pub async fn write_checkpoints(&self, images: Vec<(PartitionId, Image)>) -> Result<Vec<Checkpoint>> {
         let Shared { volume, checkpoints, queue, .. } = &*self.shared;
-        let number = checkpoints.fetch_add(1, Relaxed) + 1;
-        let (folder, spare_bytes) = (volume.clone(), queue.lock().reserve_bytes / 4);
-        let write = move || Checkpoint::write(folder, at, number, image, spare_bytes);
+        let Some(&(first, _)) = images.first() else { return Ok(Vec::new()) };
+        let from = checkpoints.fetch_add(images.len() as u64, Relaxed) + 1;
+        let (folder, spare_bytes) = (volume.clone(), queue.lock().room.spare_bytes());
+        let write = move || {
+            let write = |((at, image), number)| Checkpoint::write(folder.clone(), at, number, image, spare_bytes);
+            let written = images.into_iter().zip(from..).map(write).collect::<io::Result<_>>()?;
+            folder.sync().map(|()| written)
+        };
         let written = blocking(&**volume, Urgency::Background, write).await;
-        written.map_err(|error| Error::unavailable(describe(&volume.path(&file_name(at, number)), &error)))
+        written.map_err(|error| Error::unavailable(describe(&volume.path(&file_name(first, from)), &error)))
     }
 
-    /// Makes the copy start from this checkpoint. Its records after that stay only if `keep_later_records`.
-    pub fn rebase(&self, at: PartitionId, checkpoint: Checkpoint, keep_later_records: bool) -> Ticket {
-        let stored = checkpoint.keep();
-        assert_eq!(stored.at, at, "a checkpoint of another partition");
+    /// Makes its copy start from this checkpoint. With `later`, those are logged anew as all its entries after that.
+    pub fn rebase(&self, checkpoint: Checkpoint, later: Option<Vec<Arc<Entry>>>) -> Ticket {
+        let stored @ Stored { at, .. } = checkpoint.keep();
+        let bytes = later.iter().flatten().map(|entry| entry.bytes() as u64).sum();
         self.enqueue(|queue| {
-            if !keep_later_records {
-                queue.truncate(at, 0);
+            let ticket = queue.push(Write::Rebase { at, checkpoint: Some(stored), later: later.clone() }, bytes);
+            if let Some(later) = later {
+                queue.ledger.truncate(at, 0);
+                later.iter().for_each(|entry| queue.ledger.append(at, entry.seq, ticket));
             }
             queue.freed = true;
             queue.obsolete.extend(queue.ledger.rebase(stored));
-            queue.carry_if_stuck(at, stored.last.1);
-            queue.push(Write::Checkpoint(at, Some(stored)), 0)
+            ticket
         })
     }
 
@@ -201,15 +205,32 @@ impl Disk {
         }
     }
 
-    /// The copies whose checkpoints would let the log shrink, most urgent first. None while it is short.
+    /// The copies whose checkpoints would free the disk, most urgent first. None while the log is short.
     pub fn due_checkpoints(&self) -> Vec<PartitionId> {
-        let queue = self.shared.queue.lock();
-        queue.ledger.due(queue.disk_bytes, queue.room() < queue.reserve_bytes / 4)
+        let Queue { ledger, room, .. } = &mut *self.shared.queue.lock();
+        ledger.take_due(room.disk_bytes, room.is_nearly_full(ledger.last))
     }
 
-    /// The bytes that writes may still add. Deletes and checkpoints have room beyond that.
-    pub fn room(&self) -> u64 {
-        self.shared.queue.lock().room()
+    /// Makes a copy due a checkpoint, once, because it has far fewer rows than the disk holds of it.
+    pub fn hasten_checkpoint(&self, at: PartitionId) {
+        self.shared.queue.lock().ledger.hasten(at);
+    }
+
+    /// The bytes that writes may still add, and deletes. Checkpoints have room beyond that.
+    pub fn room(&self) -> (u64, u64) {
+        let queue = self.shared.queue.lock();
+        queue.room.left(queue.ledger.last)
+    }
+
+    /// The bytes that the checkpoints of new copies may take.
+    pub fn room_for_new_copies(&self) -> u64 {
+        self.shared.queue.lock().room.for_new_copies()
+    }
+
+    /// Whether writes have little room left, or none.
+    pub fn is_nearly_full(&self) -> bool {
+        let queue = self.shared.queue.lock();
+        queue.room.is_nearly_full(queue.ledger.last)
     }
 
     /// Waits for a write to fail or stall. Nothing is synced after that, and the process must end.
@@ -238,38 +259,20 @@ impl Shared {
         let (volume, written) = (self.volume.clone(), *self.synced.borrow());
         let space = blocking(&*self.volume, Urgency::Now, move || volume.space()).await?;
         let mut queue = self.queue.lock();
-        queue.reserve_bytes = (space.total_bytes / 10).clamp(RESERVE_BYTES_MIN, RESERVE_BYTES_MAX);
-        queue.disk_bytes = space.total_bytes;
-        let kept = queue.reserve_bytes + queue.ledger.largest_checkpoint_bytes();
-        // A record takes room in the log, and then again in a checkpoint.
-        queue.full_at = written + space.free_bytes.saturating_sub(kept) / 2;
+        let room = Room::new(space, written, &queue.ledger);
+        let before = std::mem::replace(&mut queue.room, room);
+        // The log's last file may now be too large, and hold nothing that is needed.
+        if queue.room.log_file_bytes(written) < before.log_file_bytes(written) {
+            self.queued.notify_one();
+        }
         Ok(())
     }
 }
 
 impl Queue {
     fn push(&mut self, write: Write, bytes: u64) -> Ticket {
-        self.writes.push(write);
-        self.ledger.issue(bytes)
-    }
-
-    fn truncate(&mut self, at: PartitionId, after: u64) -> Ticket {
-        self.freed = true;
-        self.ledger.truncate(at, after);
-        self.push(Write::Step(Step::Truncate { at, after }), 0)
-    }
-
-    /// Records that cannot commit, say while their partition has one copy, would pin the log for ever. If they
-    /// outlast two checkpoints, they move to its end.
-    fn carry_if_stuck(&mut self, at: PartitionId, after: u64) {
-        let Some(from) = self.ledger.oldest_of(at) else { return };
-        if self.left_over.insert(at, from) == Some(from) {
-            let ticket = self.push(Write::Carry { at, after, from }, 0);
-            self.ledger.moved(at, ticket);
-        }
-    }
-
-    fn room(&self) -> u64 {
-        self.full_at.saturating_sub(self.ledger.last)
+        let ticket = self.ledger.issue(bytes);
+        self.writes.push((ticket, write));
+        ticket
     }
 }

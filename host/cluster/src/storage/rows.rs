@@ -10,8 +10,7 @@ use wasmgrid_model::{CacheId, Change, ChangeKind};
 use wasmgrid_record::{Column, Type};
 use wasmgrid_store::arrow::{from_record_batch, to_array};
 
-use super::format::{FrameReader, FrameWriter, corrupt};
-use super::log::to_bytes;
+use super::format::{FrameReader, FrameWriter, VERSION, corrupt, to_bytes};
 
 /// What precedes a batch's Arrow stream: its cache, and each column's position and type.
 type Layout = (CacheId, Vec<u16>, Vec<Type>);
@@ -30,7 +29,7 @@ pub struct RowsReader<R> {
 impl<W: Write> RowsWriter<W> {
     /// Starts a file with whatever its reader needs to know first.
     pub fn new(out: W, description: &[u8]) -> io::Result<Self> {
-        let mut frames = FrameWriter::new(out)?;
+        let mut frames = FrameWriter::new(out, VERSION)?;
         frames.write(description)?;
         Ok(Self { frames })
     }
@@ -60,7 +59,7 @@ impl<W: Write> RowsWriter<W> {
 impl<R: Read> RowsReader<R> {
     /// Opens a file, and gives its description.
     pub fn new(input: R) -> io::Result<(Self, Vec<u8>)> {
-        let mut frames = FrameReader::new(input)?;
+        let mut frames = FrameReader::new(input, VERSION)?;
         let description = frames.expect()?;
         Ok((Self { frames }, description))
     }

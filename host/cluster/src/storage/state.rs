@@ -1,8 +1,8 @@
-//! What a copy of a partition holds once its records are committed.
+//! What a copy of a partition holds once its entries are committed.
 
 use std::sync::Arc;
 
-use wasmgrid_model::{CacheDef, Memory, Record};
+use wasmgrid_model::{CacheDef, Entry, EntryKind, Memory};
 use wasmgrid_store::{Partition, Snapshot};
 
 use super::Answers;
@@ -11,7 +11,7 @@ use super::Answers;
 pub(crate) struct State {
     pub store: Arc<Partition>,
     pub answers: Answers,
-    /// The epoch and number of the last record applied.
+    /// The epoch and number of the last entry applied.
     pub last: (u64, u64),
 }
 
@@ -29,10 +29,11 @@ impl State {
         Self { store, answers: Answers::default(), last: (0, 0) }
     }
 
-    pub fn apply(&mut self, record: &Record) {
-        self.store.apply(&record.changes);
-        self.answers.remember(record);
-        self.last = (record.epoch, record.seq);
+    pub fn apply(&mut self, entry: &Entry) {
+        let EntryKind::Write { id, answer, changes } = &entry.kind;
+        self.store.apply(changes);
+        self.answers.remember(id, answer, entry.time);
+        self.last = entry.position();
     }
 
     pub fn image(&self) -> Image {

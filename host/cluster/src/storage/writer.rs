@@ -9,10 +9,10 @@ use tokio::time::{MissedTickBehavior, interval, timeout};
 use wasmgrid_model::Error;
 
 use super::checkpoint::discard;
-use super::database::Database;
 use super::format::describe;
+use super::log::Log;
 use super::volume::{Urgency, blocking};
-use super::{LOG_FILE, Queue, Shared, log};
+use super::{LOG_FILE, Queue, Shared, Volume};
 
 /// A write that takes this long means a broken disk.
 const STALL_SECONDS_MAX: u32 = 30;
@@ -20,41 +20,60 @@ const STALL_SECONDS_MAX: u32 = 30;
 const SPACE_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Runs until the disk is closed and the queue is written, or a write fails.
-pub(super) async fn write_log(shared: Arc<Shared>, database: Database) {
-    let database = Arc::new(database);
-    let (mut oldest, mut trimming) = (0, false);
+pub(super) async fn write_log(shared: Arc<Shared>, log: Log) {
+    if let Err(error) = write_until_closed(&shared, log).await {
+        fail(&shared, &error);
+    }
+}
+
+async fn write_until_closed(shared: &Shared, mut log: Log) -> io::Result<()> {
+    let mut oldest = 0;
     loop {
         let closing = shared.closing.is_cancelled();
-        let (writes, obsolete, last) = {
-            let Queue { writes, obsolete, ledger, freed, .. } = &mut *shared.queue.lock();
+        let (writes, obsolete, last, file_bytes) = {
+            let Queue { writes, obsolete, ledger, freed, room } = &mut *shared.queue.lock();
             if std::mem::take(freed) {
                 oldest = ledger.oldest();
             }
-            (std::mem::take(writes), std::mem::take(obsolete), ledger.last)
+            (std::mem::take(writes), std::mem::take(obsolete), ledger.last, room.log_file_bytes(ledger.last))
         };
-        if writes.is_empty() && (closing || !trimming) {
-            if closing {
-                break;
-            }
+        let idle = writes.is_empty();
+        if !idle {
+            (log, ()) = with_log(shared, log, move |log, volume| log.commit(volume, writes, file_bytes)).await?;
+            shared.synced.send_replace(last);
+            remove(shared, obsolete.iter().map(|checkpoint| checkpoint.name()).collect());
+        }
+        if log.needs_trim(oldest, file_bytes) {
+            let unneeded;
+            (log, unneeded) = with_log(shared, log, move |log, volume| log.trim(volume, oldest, file_bytes)).await?;
+            remove(shared, unneeded);
+        }
+        if idle && closing {
+            return Ok(());
+        } else if idle {
             shared.closing.run_until_cancelled(shared.queued.notified()).await;
-            continue;
-        }
-        let database = database.clone();
-        let commit = move || database.commit(last, |transaction| log::write(transaction, writes, last, oldest));
-        match unless_stalled(blocking(&*shared.volume, Urgency::Now, commit)).await {
-            Ok(more) => trimming = more,
-            Err(error) => return fail(&shared, &error),
-        }
-        shared.synced.send_replace(last);
-        if !obsolete.is_empty() {
-            let volume = shared.volume.clone();
-            let remove = move || obsolete.iter().for_each(|checkpoint| discard(&*volume, &checkpoint.name()));
-            // The next checkpoint may need the room.
-            shared.tasks.spawn(shared.volume.run(Urgency::Now, Box::new(remove)));
         }
     }
-    // redb commits once more as it closes.
-    shared.volume.run(Urgency::Now, Box::new(move || drop(database))).await;
+}
+
+/// Lends the log to a thread that may block.
+async fn with_log<T: Send + 'static>(
+    shared: &Shared,
+    mut log: Log,
+    work: impl FnOnce(&mut Log, &dyn Volume) -> io::Result<T> + Send + 'static,
+) -> io::Result<(Log, T)> {
+    let volume = shared.volume.clone();
+    let lend = move || work(&mut log, &*volume).map(|result| (log, result));
+    unless_stalled(blocking(&*shared.volume, Urgency::Now, lend)).await
+}
+
+/// Removes files beside the commits, which it would hold up, but not at low priority: a checkpoint may need the room.
+fn remove(shared: &Shared, names: Vec<String>) {
+    if !names.is_empty() {
+        let volume = shared.volume.clone();
+        let remove = move || names.iter().for_each(|name| discard(&*volume, name));
+        shared.tasks.spawn(shared.volume.run(Urgency::Now, Box::new(remove)));
+    }
 }
 
 /// Keeps the count of free bytes fresh.

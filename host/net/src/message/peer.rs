@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wasmgrid_model::{Change, NodeId, PartitionId, Record};
+use wasmgrid_model::{Change, Entry, NodeId, PartitionId};
 
 /// A request that only a node may send.
 #[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
@@ -36,13 +36,20 @@ pub enum PeerRequest {
     },
     /// Does nothing, which shows that the receiver has reached the sender's map.
     Ping,
-    /// Records for backups. Answered by [`PeerResponse::Held`].
+    /// Entries for backups. Answered by [`PeerResponse::Held`].
     Replicate(Vec<Append>),
-    /// Asks a primary for a copy. Answered by [`PeerResponse::Applied`] for the map that it
-    /// needs, any number of [`PeerResponse::Rows`], then [`PeerResponse::Copied`].
-    Fetch(Joining),
-    /// Tells a primary that the copy up to this record is stored, and the log can follow.
-    Follow(Joining, u64),
+    /// Asks a primary how to get these copies in sync. Answered by [`PeerResponse::Ways`].
+    Compare {
+        /// Each with the epochs and numbers of entries from which it could go on.
+        copies: Vec<(Joining, Vec<(u64, u64)>)>,
+        /// The memory that the node can spare for entries.
+        spare_bytes: u64,
+    },
+    /// Asks a primary for snapshots. Each that it still gives is a [`PeerResponse::Copying`], any number of
+    /// [`PeerResponse::Rows`], and a [`PeerResponse::Copied`].
+    Fetch(Vec<Joining>),
+    /// Tells a primary that each copy is stored up to an entry, and the log can follow.
+    Follow(Vec<(Joining, u64)>),
     /// Asks a primary how far it has committed. Answered by [`PeerResponse::CommitPoint`].
     CommitPoint(PartitionId),
 }
@@ -69,16 +76,25 @@ pub enum PeerResponse {
     Lease(Lease),
     /// What the backup holds.
     Held {
-        /// For each [`Append`], the last record that it holds, or none if it refused.
+        /// For each [`Append`], the last entry that it holds, or none if it refused.
         last: Vec<Option<u64>>,
         /// Its room.
         room: Room,
+    },
+    /// For each copy that was compared, how it gets in sync, or none if its epoch is over.
+    Ways(Vec<Option<Way>>),
+    /// The start of a copy.
+    Copying {
+        /// Which.
+        joining: Joining,
+        /// The map that its rows need.
+        map_index: u64,
     },
     /// Some rows of a copy.
     Rows(Change),
     /// The end of a copy.
     Copied {
-        /// The epoch and number of the last record in it.
+        /// The epoch and number of the last entry in it.
         last: (u64, u64),
         /// The answers that it remembers, in the form that checkpoints hold.
         answers: Vec<u8>,
@@ -87,7 +103,7 @@ pub enum PeerResponse {
     CommitPoint {
         /// Its epoch.
         epoch: u64,
-        /// The last record committed.
+        /// The last entry committed.
         seq: u64,
     },
 }
@@ -136,6 +152,8 @@ pub struct Room {
     pub memory_bytes: u64,
     /// On disk.
     pub disk_bytes: u64,
+    /// On disk, of deletes.
+    pub delete_bytes: u64,
 }
 
 /// A run of a partition's log, from its primary.
@@ -145,12 +163,19 @@ pub struct Append {
     pub at: PartitionId,
     /// The primary's epoch.
     pub epoch: u64,
-    /// The last record that the primary has committed.
+    /// The last entry that the primary has committed.
     pub committed: u64,
-    /// Whether `records` is all of the primary's log past `committed`, so that the backup can make its own equal.
+    /// Whether `entries` is all of the primary's log past `committed`, so that the backup can make its own equal.
     pub whole: bool,
-    /// The records, without gaps.
-    pub records: Vec<Arc<Record>>,
+    /// The entries, without gaps.
+    pub entries: Vec<Arc<Entry>>,
+}
+
+impl Append {
+    /// Its epoch, and the number of its last entry or 0.
+    pub fn end(&self) -> (u64, u64) {
+        (self.epoch, self.entries.last().map_or(0, |entry| entry.seq))
+    }
 }
 
 /// A node that is getting a copy of a partition.
@@ -162,4 +187,19 @@ pub struct Joining {
     pub epoch: u64,
     /// The node.
     pub node: NodeId,
+}
+
+/// How a copy gets in sync.
+#[derive(Clone, Copy, Debug, PartialEq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub enum Way {
+    /// It keeps what it has, and the primary's log gives it the rest.
+    Log {
+        /// The epoch and number of the last entry that it keeps.
+        from: (u64, u64),
+    },
+    /// It fetches a snapshot.
+    Snapshot {
+        /// About the memory that it needs for that.
+        bytes: u64,
+    },
 }

@@ -7,6 +7,7 @@
 //! `WASMGRID_SEEDS=7..8` picks the random runs, and `WASMGRID_LOG=debug` says more in the journal, and prints
 //! it for every run.
 
+mod catch_up;
 mod certificates;
 mod entropy;
 mod history;

@@ -226,11 +226,11 @@ impl Storm {
         self.sim.crash(node);
         let disk = self.sim.disk(node);
         let mut files = disk.files();
-        files.retain(|name, _| name == "log" || name.starts_with("checkpoint"));
+        files.retain(|name, _| name.starts_with("log") || name.starts_with("checkpoint"));
         if let Some(file) = self.sim.random.choice(files.into_keys()).filter(|_| !self.vandalised) {
             self.sim.note(format_args!("destroy {file} of n{node}"));
             self.vandalised = true;
-            if self.sim.random.bool() { disk.delete(&file) } else { disk.damage(&file, |bytes| bytes.truncate(40)) }
+            if self.sim.random.bool() { disk.delete(&file) } else { disk.damage(&file, |bytes| bytes.truncate(20)) }
         }
         restart(vec![node])
     }

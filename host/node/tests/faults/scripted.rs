@@ -142,12 +142,12 @@ fn a_lost_partition_is_unavailable_by_name_until_it_is_recovered() {
 
 #[test]
 fn a_damaged_file_is_named_and_its_rows_are_copied_again() {
-    for prefix in ["checkpoint", "log"] {
+    for prefix in ["checkpoint", "log", "log-"] {
         let (mut sim, table) = cluster();
         let rows = fill(&mut sim, &table);
         sim.crash(1);
-        let file = sim.disk(1).files().into_keys().rfind(|name| name.starts_with(prefix)).unwrap();
-        sim.disk(1).damage(&file, |bytes| bytes.truncate(bytes.len() / 2));
+        let file = sim.disk(1).files().into_keys().find(|name| name.starts_with(prefix)).unwrap();
+        sim.disk(1).damage(&file, |bytes| bytes.truncate(20));
         sim.start(1);
         sim.settle();
         assert!(crate::journal::text().contains(&format!("{file} is corrupt")));

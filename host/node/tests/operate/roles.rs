@@ -11,7 +11,7 @@ use super::*;
 fn requests() -> Vec<(Role, Request)> {
     let (cache, group, node, id) = (CacheId(999), GroupId(999), NodeId(999), CallId(999));
     let (at, write) = (PartitionId::new(group, 0), || WriteId::Auto { caller: 1, stamp: 1 });
-    let (joining, room) = (|| Joining { at, epoch: 1, node }, Room { memory_bytes: 0, disk_bytes: 0 });
+    let (joining, room) = (|| Joining { at, epoch: 1, node }, Room { memory_bytes: 0, disk_bytes: 0, delete_bytes: 0 });
     let (module, none) = (ModuleHash([9; 32]), String::new);
     let call = || JobCall { id, module, job: none(), group, args: none(), timeout_micros: 1000, memory_bytes: 1 << 20 };
     let jobs = |write: &dyn Fn() -> Option<WriteId>| {
@@ -66,7 +66,7 @@ fn requests() -> Vec<(Role, Request)> {
         AdminRequest::Recover(group),
         AdminRequest::RemoveNode(node),
     ];
-    let peer: [Request; 13] = [
+    let peer: [Request; 14] = [
         SqlRequest::Join(terms.clone()).into(),
         SqlRequest::Read { query: id, stage: 0, queue: 0, terms: Some(terms) }.into(),
         SqlRequest::Work(id).into(),
@@ -77,8 +77,9 @@ fn requests() -> Vec<(Role, Request)> {
         PeerRequest::Renew { node, room }.into(),
         PeerRequest::Ping.into(),
         PeerRequest::Replicate(Vec::new()).into(),
-        PeerRequest::Fetch(joining()).into(),
-        PeerRequest::Follow(joining(), 0).into(),
+        PeerRequest::Fetch(vec![joining()]).into(),
+        PeerRequest::Follow(vec![(joining(), 0)]).into(),
+        PeerRequest::Compare { copies: Vec::new(), spare_bytes: 0 }.into(),
         PeerRequest::CommitPoint(at).into(),
     ];
     let needing = |role| move |request| (role, request);

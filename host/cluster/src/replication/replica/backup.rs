@@ -1,12 +1,18 @@
 //! A backup's part: hold what the primary sends, and apply what it has committed.
 
+use wasmgrid_model::{Entry, Memory};
 use wasmgrid_net::message::Append;
 
-use super::{Action, Replica, Role};
-use crate::storage::State;
+use super::{Replica, Role};
+
+/// To hold what a primary has admitted, a node passes its budget by up to the budget over this.
+const OVERDRAFT_SHARE: u64 = 10;
+/// Past that it still holds an entry that adds up to this many times its own size.
+const WIDENING_MIN: u64 = 3;
 
 impl Replica {
-    /// Returns the last record held, to be acknowledged once synced, or `None` to refuse.
+    /// Returns the last entry held, to be acknowledged once synced, or `None` to refuse. It stops early at an entry
+    /// for which it has no room.
     pub fn handle_append(&mut self, append: Append) -> Option<u64> {
         let Role::Backup { matched } = self.role else { return None };
         if append.epoch != self.owners.epoch || !(matched || append.whole) {
@@ -16,19 +22,30 @@ impl Replica {
             self.drop_what_primary_lacks(&append);
         }
         // An in-sync copy holds all that is committed, so a whole log always connects.
-        let next = append.records.first().map_or(append.committed + 1, |record| record.seq);
+        let next = append.entries.first().map_or(append.committed + 1, |entry| entry.seq);
         if next > self.last().1 + 1 {
             return None;
         }
         self.role = Role::Backup { matched: true };
-        for record in append.records {
-            if record.seq > self.last().1 {
-                let committed = append.committed.min(record.seq);
-                self.push(record, committed);
+        self.commit_to(append.committed);
+        for entry in append.entries {
+            if entry.seq > self.last().1 {
+                // Primaries admit by the room that they last heard of, so several together can send too much.
+                self.count_memory();
+                if needed_bytes(&entry) > Self::spare_bytes(&self.memory) {
+                    break;
+                }
+                let committed = append.committed.min(entry.seq);
+                self.push(entry, committed);
+                self.commit_to(committed);
             }
         }
-        self.commit_to(append.committed);
         Some(self.last().1)
+    }
+
+    /// How much more the backups on a node with this budget would hold.
+    pub fn spare_bytes(memory: &Memory) -> u64 {
+        memory.max().saturating_add(memory.max() / OVERDRAFT_SHARE).saturating_sub(memory.used())
     }
 
     /// Catches up with a commit point that the primary gave, and says whether it could.
@@ -45,26 +62,19 @@ impl Replica {
         self.owners.epoch == epoch && matches!(self.role, Role::Backup { matched: true })
     }
 
-    /// Replaces an outside copy with one fetched in this epoch, unless that is over.
-    pub fn install(&mut self, epoch: u64, state: State) -> bool {
-        let fits = self.owners.epoch == epoch && matches!(self.role, Role::Outside);
-        if fits {
-            (self.state, self.role, self.log_bytes) = (state, Role::Backup { matched: true }, 0);
-            self.log.clear();
-        }
-        fits
-    }
-
     fn drop_what_primary_lacks(&mut self, whole: &Append) {
         let primary_has = |seq: u64, epoch: u64| match seq.checked_sub(whole.committed + 1) {
-            Some(at) => whole.records.get(at as usize).is_some_and(|record| record.epoch == epoch),
+            Some(at) => whole.entries.get(at as usize).is_some_and(|entry| entry.epoch == epoch),
             None => true,
         };
-        if let Some(first) = self.log.iter().position(|record| !primary_has(record.seq, record.epoch)) {
-            self.log_bytes -= self.log.drain(first..).map(|record| record.bytes()).sum::<usize>();
-            if self.durable {
-                self.actions.push_back(Action::Truncate { after: self.last().1 });
-            }
+        if let Some(first) = self.log.entries.iter().find(|entry| !primary_has(entry.seq, entry.epoch)) {
+            self.truncate(first.seq - 1);
         }
     }
+}
+
+/// The spare memory that a backup must have to hold an entry. Refusing one that adds little more than it has brought
+/// would save little, and nodes that are full of each other's entries would then wait for each other.
+pub(super) fn needed_bytes(entry: &Entry) -> u64 {
+    if entry.growth_bytes > WIDENING_MIN * entry.bytes() as u64 { entry.growth_bytes } else { 0 }
 }

@@ -1,33 +1,48 @@
-//! One copy of a partition in the replication protocol. It is told the time and does no I/O: it asks for [`Action`]s.
+//! One copy of a partition, as a machine that is told the time and does no I/O: it asks for [`Action`]s.
+//!
+//! | File | Its part |
+//! | --- | --- |
+//! | `turns` | Which writers may go, and which must wait |
+//! | `writes` | A write's way from its turn, through admission, to its commit |
+//! | `primary`, `backup` | The log, as each sends or holds it |
+//! | `transfers` | How a copy that is outside gets in sync |
 
 mod backup;
 mod primary;
 #[cfg(test)]
 mod tests;
+mod transfers;
+mod turns;
+mod writes;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use wasmgrid_model::{Assignment, NodeId, PartitionId, Record};
+use wasmgrid_model::{Assignment, Entry, Memory, NodeId, PartitionId, Reservation, Stamp};
 use wasmgrid_net::message::Append;
 
 use self::primary::Primary;
-use crate::storage::State;
+use self::transfers::History;
+pub(super) use self::turns::{Keys, TurnId};
+pub(super) use self::writes::{Refusal, Write};
+use crate::storage::{Recovered, State};
 
-pub(crate) struct Replica {
+pub(super) struct Replica {
     at: PartitionId,
     me: NodeId,
     durable: bool,
     pub state: State,
-    /// The records past the committed ones, without gaps.
-    log: VecDeque<Arc<Record>>,
-    log_bytes: usize,
+    log: Log,
+    history: History,
     owners: Assignment,
     role: Role,
-    /// Raised whenever it gains or loses the lead.
-    reign: u64,
+    /// Above or at the stamp of every entry that this partition has had.
+    stamp: Stamp,
+    last_turn: TurnId,
     actions: VecDeque<Action>,
+    memory: Memory,
+    reserved: Reservation,
 }
 
 enum Role {
@@ -37,28 +52,48 @@ enum Role {
     Backup {
         matched: bool,
     },
-    Primary(Primary),
+    Primary(Box<Primary>),
 }
 
 /// What the replica needs done, in order.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Action {
+pub(super) enum Action {
     /// Send this, then call `handle_held`.
     Send(NodeId, Append),
-    /// Write the record to the log on disk.
-    Log { record: Arc<Record>, committed: u64 },
-    /// Drop the records past this one from the log on disk.
+    /// Write the entry to the log on disk.
+    Log { entry: Arc<Entry>, committed: u64 },
+    /// Drop the entries past this one from the log on disk.
     Truncate { after: u64 },
+    /// Drop all that the disk has of this copy.
+    Erase,
     /// Call `handle_stored` once all that was logged so far is synced.
-    Sync { reign: u64, seq: u64 },
+    Sync { epoch: u64, seq: u64 },
+    /// What this writer waited for has happened: its turn has come, or its write has committed.
+    Proceed(TurnId),
+    /// It will not hear of either.
+    Abandon(TurnId),
+}
+
+/// The entries past the committed ones, without gaps.
+#[derive(Default)]
+struct Log {
+    entries: VecDeque<Arc<Entry>>,
+    bytes: usize,
+    /// What applying them will add to the store.
+    growth_bytes: u64,
 }
 
 impl Replica {
     /// A copy that takes no part until it is told its owners.
-    pub fn new(at: PartitionId, me: NodeId, durable: bool, state: State, log: Vec<Arc<Record>>) -> Self {
-        let log_bytes = log.iter().map(|record| record.bytes()).sum();
-        let (owners, actions) = Default::default();
-        Self { at, me, durable, state, log: log.into(), log_bytes, owners, role: Role::Outside, reign: 0, actions }
+    pub fn new(Recovered { at, state, pending }: Recovered, me: NodeId, durable: bool, memory: &Memory) -> Self {
+        let mut log = Log::default();
+        pending.into_iter().for_each(|entry| log.push(entry));
+        let (history, owners, stamp, last_turn, actions) = Default::default();
+        let (role, reserved, memory) = (Role::Outside, memory.reservation(), memory.clone());
+        let mut replica =
+            Self { at, me, durable, state, log, history, owners, role, stamp, last_turn, actions, memory, reserved };
+        replica.count_memory();
+        replica
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
@@ -73,26 +108,30 @@ impl Replica {
         self.durable
     }
 
-    pub fn reign(&self) -> u64 {
-        self.reign
-    }
-
     pub fn committed(&self) -> u64 {
         self.state.last.1
     }
 
-    /// The epoch and number of the last record, committed or not.
+    /// The epoch and number of the last entry, committed or not.
     pub fn last(&self) -> (u64, u64) {
-        self.log.back().map_or(self.state.last, |record| (record.epoch, record.seq))
+        self.log.entries.back().map_or(self.state.last, |entry| entry.position())
     }
 
-    /// The memory that it takes beside the store's.
-    pub fn bytes(&self) -> usize {
-        self.log_bytes + self.state.answers.bytes() + self.backlog_bytes()
+    /// The entries that are not committed yet.
+    pub fn pending(&self) -> Vec<Arc<Entry>> {
+        self.log.entries.iter().cloned().collect()
     }
 
-    /// Takes up its part in a new epoch.
-    pub fn set_owners(&mut self, now: Duration, owners: &Assignment) {
+    /// Brings the memory budget up to date with what it takes beside the store, or has promised to the store.
+    pub fn count_memory(&mut self) {
+        let bytes = self.log.bytes + self.state.answers.bytes() + self.history.bytes + self.backlog_bytes();
+        self.reserved.set(bytes as u64 + self.log.growth_bytes);
+    }
+
+    /// Takes up its part by the map with this index.
+    pub fn set_owners(&mut self, now: Duration, map_index: u64, owners: &Assignment) {
+        // A primary stamps only by maps in which it leads, so its successor's stamps are higher.
+        self.stamp = self.stamp.max(Stamp { map_index, counter: 0 });
         if owners.epoch == self.owners.epoch {
             return;
         }
@@ -101,27 +140,64 @@ impl Replica {
             Role::Primary(primary) => Some(primary),
             _ => None,
         };
-        let leads = owners.primary() == Some(self.me);
-        self.reign += u64::from(leads != led.is_some());
-        if leads {
-            self.lead(now, led);
-        } else if owners.in_sync.contains(&self.me) {
+        if !self.is_a_copy_missing() {
+            self.forget_history();
+        }
+        if owners.primary() == Some(self.me) {
+            return self.lead(now, led);
+        }
+        self.actions.extend(led.iter().flat_map(|led| led.turns.all()).map(Action::Abandon));
+        if owners.in_sync.contains(&self.me) {
             self.role = Role::Backup { matched: false };
         }
     }
 
-    fn push(&mut self, record: Arc<Record>, committed: u64) {
+    /// Ends its part for good, as the node gives the copy up.
+    pub fn retire(&mut self, now: Duration) {
+        self.set_owners(now, 0, &Assignment { epoch: u64::MAX, ..Assignment::default() });
+        self.actions.extend(self.durable.then_some(Action::Erase));
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.owners.epoch == u64::MAX
+    }
+
+    fn push(&mut self, entry: Arc<Entry>, committed: u64) {
         if self.durable {
-            self.actions.push_back(Action::Log { record: record.clone(), committed });
+            self.actions.push_back(Action::Log { entry: entry.clone(), committed });
         }
-        self.log_bytes += record.bytes();
-        self.log.push_back(record);
+        self.log.push(entry);
+    }
+
+    /// Drops the entries after this one, none of which is committed.
+    fn truncate(&mut self, after: u64) {
+        if self.last().1 > after {
+            let kept = std::mem::take(&mut self.log).entries.into_iter().filter(|entry| entry.seq <= after);
+            kept.for_each(|entry| self.log.push(entry));
+            self.actions.extend(self.durable.then_some(Action::Truncate { after }));
+        }
     }
 
     fn commit_to(&mut self, seq: u64) {
-        while let Some(record) = self.log.pop_front_if(|record| record.seq <= seq) {
-            self.log_bytes -= record.bytes();
-            self.state.apply(&record);
+        while let Some(entry) = self.log.pop_up_to(seq) {
+            let before = self.state.last;
+            self.state.apply(&entry);
+            self.keep_in_history(before, entry);
         }
+    }
+}
+
+impl Log {
+    fn push(&mut self, entry: Arc<Entry>) {
+        self.bytes += entry.bytes();
+        self.growth_bytes += entry.growth_bytes;
+        self.entries.push_back(entry);
+    }
+
+    fn pop_up_to(&mut self, seq: u64) -> Option<Arc<Entry>> {
+        let entry = self.entries.pop_front_if(|entry| entry.seq <= seq)?;
+        self.bytes -= entry.bytes();
+        self.growth_bytes -= entry.growth_bytes;
+        Some(entry)
     }
 }

@@ -1,12 +1,14 @@
 //! Replicas driven by hand: the test owns the clock, the packets and the disks.
 
-use wasmgrid_model::{ClusterMap, GroupId, Member, Memory, WriteId};
+use wasmgrid_model::{ClusterMap, GroupId, Member, WriteId};
+use wasmgrid_net::message::{Room, Way};
 
 use super::*;
 
 const A: usize = 0;
 const B: usize = 1;
 const C: usize = 2;
+const BUDGET: u64 = 1 << 20;
 
 struct Net {
     replicas: Vec<Replica>,
@@ -16,6 +18,9 @@ struct Net {
     /// Nodes whose packets are lost.
     cut: Vec<usize>,
     syncs: bool,
+    /// What writers were told.
+    told: Vec<Action>,
+    memories: [Memory; 3],
 }
 
 fn id(node: usize) -> NodeId {
@@ -33,13 +38,24 @@ fn empty_state() -> State {
 impl Net {
     fn new(in_sync: &[usize], wanted: &[usize]) -> Self {
         let at = PartitionId::new(GroupId(1), 0);
-        let replicas = (0..3).map(|node| Replica::new(at, id(node), true, empty_state(), Vec::new())).collect();
+        let memories = [A, B, C].map(|_| Memory::new(BUDGET));
+        let empty = || Recovered { at, state: empty_state(), pending: Vec::new() };
+        let replicas = (0..3).map(|node| Replica::new(empty(), id(node), true, &memories[node])).collect();
         let members = (0..3).map(|node| (id(node), Member { id: id(node), up: true, ..Member::default() })).collect();
         let (map, owners) = (
             ClusterMap { members, ..ClusterMap::default() },
             Assignment { wanted: ids(wanted), ..Assignment::default() },
         );
-        let mut net = Self { replicas, map, owners, now: Duration::ZERO, cut: Vec::new(), syncs: true };
+        let mut net = Self {
+            replicas,
+            map,
+            owners,
+            now: Duration::ZERO,
+            cut: Vec::new(),
+            syncs: true,
+            told: Vec::new(),
+            memories,
+        };
         net.new_epoch(in_sync);
         net
     }
@@ -47,15 +63,39 @@ impl Net {
     fn new_epoch(&mut self, in_sync: &[usize]) {
         (self.owners.epoch, self.owners.in_sync) = (self.owners.epoch + 1, ids(in_sync));
         for node in (0..3).filter(|node| !self.cut.contains(node)) {
-            self.replicas[node].set_owners(self.now, &self.owners);
+            self.replicas[node].set_owners(self.now, self.owners.epoch, &self.owners);
         }
         self.deliver();
     }
 
-    fn write(&mut self, node: usize) {
+    fn claim(&mut self, node: usize, keys: &[u64]) -> (TurnId, bool) {
+        self.replicas[node].claim(Keys::of(keys.iter().copied()), "a test".into()).unwrap()
+    }
+
+    fn write_in(&mut self, node: usize, turn: TurnId, growth_bytes: u64, room: Option<Room>) -> Result<(), Refusal> {
         let id = WriteId::Auto { caller: self.owners.epoch, stamp: 1 };
-        self.replicas[node].number(self.now, 1, id, Vec::new(), Vec::new());
+        let write = Write { id, answer: Vec::new(), changes: Vec::new(), growth_bytes, time: 1 };
+        self.replicas[node].write(self.now, turn, write, |other| room.filter(|_| other == self::id(B)))?;
         self.deliver();
+        Ok(())
+    }
+
+    /// Writes a key of its own.
+    fn write(&mut self, node: usize) {
+        let (turn, _) = self.claim(node, &[100 + self.replicas[node].last().1]);
+        self.write_in(node, turn, 1, None).unwrap();
+    }
+
+    /// Has a copy that is outside compare itself with the primary, and follow if the log is enough.
+    fn rejoin(&mut self, node: usize, primary: usize) -> Way {
+        let (epoch, positions) = (self.owners.epoch, self.replicas[node].positions());
+        let way = self.replicas[primary].handle_compare(id(node), epoch, &positions, BUDGET).unwrap();
+        if let Way::Log { from } = way {
+            assert!(self.replicas[node].resume(epoch, from));
+            self.replicas[primary].handle_follow(self.now, id(node), epoch, from.1);
+            self.deliver();
+        }
+        way
     }
 
     fn pass(&mut self, time: Duration) {
@@ -68,11 +108,12 @@ impl Net {
         while let Some((from, action)) = (0..3).find_map(|node| Some((node, self.replicas[node].poll_action()?))) {
             match action {
                 Action::Send(to, append) => {
-                    let (epoch, lost) = (append.epoch, self.cut.contains(&from) || self.cut.contains(&(to.0 as usize)));
+                    let (end, lost) = (append.end(), self.cut.contains(&from) || self.cut.contains(&(to.0 as usize)));
                     let held = if lost { None } else { self.replicas[to.0 as usize].handle_append(append) };
-                    self.replicas[from].handle_held(self.now, to, epoch, held);
+                    self.replicas[from].handle_held(self.now, to, end, held);
                 }
-                Action::Sync { reign, seq } if self.syncs => self.replicas[from].handle_stored(reign, seq),
+                Action::Sync { epoch, seq } if self.syncs => self.replicas[from].handle_stored(epoch, seq),
+                Action::Proceed(_) | Action::Abandon(_) => self.told.push(action),
                 _ => {}
             }
         }
@@ -90,7 +131,7 @@ impl Net {
 const MOMENT: Duration = Duration::from_millis(100);
 
 #[test]
-fn a_record_commits_only_once_every_copy_holds_it() {
+fn an_entry_commits_only_once_every_copy_holds_it() {
     let mut net = Net::new(&[A, B, C], &[A, B, C]);
     net.cut = vec![C];
     net.write(A);
@@ -104,7 +145,7 @@ fn a_record_commits_only_once_every_copy_holds_it() {
 }
 
 #[test]
-fn a_record_waits_for_the_primarys_own_disk() {
+fn an_entry_waits_for_the_primarys_own_disk() {
     let mut net = Net::new(&[A, B], &[A, B]);
     net.syncs = false;
     net.write(A);
@@ -190,4 +231,99 @@ fn a_primary_stops_serving_and_drains_its_log_before_it_proposes_a_successor() {
     net.cut.clear();
     net.pass(MOMENT);
     assert_eq!(net.steer(A), Some(ids(&[B, A])));
+}
+
+#[test]
+fn a_write_of_several_keys_holds_up_only_those_keys_until_it_commits() {
+    let mut net = Net::new(&[A, B], &[A, B]);
+    net.cut = vec![B];
+    let (first, _) = net.claim(A, &[1, 2]);
+    net.write_in(A, first, 1, None).unwrap();
+    let ((_, other), (second, same)) = (net.claim(A, &[3, 4]), net.claim(A, &[2, 5]));
+    assert_eq!((other, same, net.write_in(A, second, 1, None)), (true, false, Err(Refusal::NotPrimary)));
+    net.pass(Duration::from_secs(9));
+    assert_eq!(std::mem::take(&mut net.told), [Action::Abandon(first)]);
+    net.cut.clear();
+    net.pass(MOMENT);
+    assert_eq!(net.told, [Action::Proceed(second)]);
+}
+
+#[test]
+fn a_turn_outlasts_a_new_epoch_but_not_a_break_in_the_lead() {
+    let mut net = Net::new(&[A, B], &[A, B]);
+    let (turn, _) = net.claim(A, &[1]);
+    net.new_epoch(&[A, B]);
+    assert_eq!(net.replicas[A].check_turn(turn), Ok(()));
+    net.new_epoch(&[B, A]);
+    net.new_epoch(&[A, B]);
+    assert_eq!((net.replicas[A].check_turn(turn), net.told), (Err(Refusal::NotPrimary), vec![Action::Abandon(turn)]));
+}
+
+#[test]
+fn a_write_needs_room_on_every_copy_and_a_delete_only_its_own_share_of_the_disk() {
+    let mut net = Net::new(&[A, B], &[A, B]);
+    let (turn, _) = net.claim(A, &[1]);
+    let room = |memory_bytes, disk_bytes, delete_bytes| Some(Room { memory_bytes, disk_bytes, delete_bytes });
+    assert_eq!(net.write_in(A, turn, 5000, room(5000, 500, 500)), Err(Refusal::Memory(id(B))));
+    assert_eq!(net.write_in(A, turn, 5000, room(6000, 0, 500)), Err(Refusal::Disk(id(B))));
+    assert_eq!(net.write_in(A, turn, 0, room(0, 0, 0)), Err(Refusal::DiskForDeletes(id(B))));
+    assert_eq!((net.write_in(A, turn, 0, room(0, 0, 500)), net.committed()[A]), (Ok(()), 1));
+}
+
+#[test]
+fn a_backup_holds_an_entry_that_widens_rows_only_once_it_has_reserved_its_growth() {
+    let mut net = Net::new(&[A, B], &[A, B]);
+    let mut taken = net.memories[B].reservation();
+    taken.set(2 * BUDGET);
+    net.cut = vec![B];
+    net.write(A);
+    let (turn, _) = net.claim(A, &[1]);
+    net.write_in(A, turn, BUDGET / 2, None).unwrap();
+    net.cut.clear();
+    net.pass(MOMENT);
+    assert_eq!((net.committed()[A], net.replicas[B].last().1), (1, 1));
+    drop(taken);
+    net.pass(MOMENT);
+    net.replicas[B].count_memory();
+    assert!(net.committed()[A] == 2 && net.memories[B].used() > BUDGET / 2);
+}
+
+#[test]
+fn stamps_rise_through_a_change_of_primary() {
+    let mut net = Net::new(&[A, B, C], &[A, B, C]);
+    net.new_epoch(&[A, B]);
+    (0..3).for_each(|_| net.write(A));
+    net.new_epoch(&[B, A]);
+    net.write(B);
+    let stamps: Vec<_> = net.replicas[B].committed_after((0, 0)).unwrap().iter().map(|entry| entry.stamp).collect();
+    assert!(stamps.len() == 4 && stamps.is_sorted_by(|a, b| a < b), "{stamps:?}");
+}
+
+#[test]
+fn an_old_primary_drops_what_never_committed_and_catches_up_from_the_log() {
+    let mut net = Net::new(&[A, B, C], &[A, B, C]);
+    net.write(A);
+    net.cut = vec![A];
+    net.write(A);
+    net.new_epoch(&[B, C]);
+    (0..3).for_each(|_| net.write(B));
+    net.cut.clear();
+    net.new_epoch(&[C, B]);
+    assert_eq!((net.replicas[A].last(), net.rejoin(A, C)), ((1, 2), Way::Log { from: (1, 1) }));
+    assert_eq!((net.replicas[A].state.last, net.steer(C)), ((2, 4), Some(ids(&[C, B, A]))));
+}
+
+#[test]
+fn a_copy_needs_a_snapshot_if_the_entries_are_gone_or_it_has_committed_others() {
+    let mut net = Net::new(&[A, B, C], &[A, B, C]);
+    net.new_epoch(&[A, B]);
+    (0..1000).for_each(|_| net.write(A));
+    assert!(matches!(net.rejoin(C, A), Way::Snapshot { .. }));
+
+    // As after `cache recover` from a copy that was behind.
+    let mut net = Net::new(&[A], &[A, B]);
+    net.write(A);
+    net.new_epoch(&[B]);
+    (0..2).for_each(|_| net.write(B));
+    assert!(matches!(net.rejoin(A, B), Way::Snapshot { .. }));
 }

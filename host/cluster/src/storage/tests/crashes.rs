@@ -4,12 +4,12 @@ use super::*;
 
 /// What a copy should hold.
 #[derive(Clone, Default)]
-struct Copy {
-    records: Vec<Arc<Record>>,
+struct Expected {
+    entries: Vec<Arc<Entry>>,
     committed: usize,
 }
 
-type Copies = BTreeMap<u32, Copy>;
+type Copies = BTreeMap<u32, Expected>;
 
 #[tokio::test(start_paused = true)]
 async fn a_crash_keeps_all_that_was_synced_and_a_prefix_of_the_rest() {
@@ -22,7 +22,7 @@ async fn a_crash_keeps_all_that_was_synced_and_a_prefix_of_the_rest() {
         for _ in 0..8 {
             let volume = drive.mount();
             drive.fail_after(random.u32(1..400));
-            match Disk::open(volume, &map(), &Memory::unlimited(), fresh).await {
+            match Disk::open(env(volume), &map(), &Memory::unlimited(), fresh).await {
                 Ok((disk, recovery)) => {
                     fresh = false;
                     allowed = work_until_it_fails(&disk, identify(recovery, allowed), &mut random).await;
@@ -43,9 +43,9 @@ fn identify(recovery: Recovery, allowed: Vec<Copies>) -> Copies {
     let mut found = contents(recovery);
     found.retain(|_, (last, _)| *last > 0);
     let fits = |copies: &Copies| {
-        let held = copies.iter().filter(|(_, copy)| !copy.records.is_empty());
+        let held = copies.iter().filter(|(_, copy)| !copy.entries.is_empty());
         let expected =
-            held.map(|(&number, copy)| (number, (copy.records.len() as u64, rows_of(&state_of(&copy.records)))));
+            held.map(|(&number, copy)| (number, (copy.entries.len() as u64, rows_of(&state_of(&copy.entries)))));
         let committed = |number| copies.get(number).map_or(0, |copy| copy.committed as u64);
         found == expected.collect() && applied.iter().all(|(number, last)| *last <= committed(number))
     };
@@ -69,37 +69,41 @@ async fn work_until_it_fails(disk: &Disk, mut copies: Copies, random: &mut fastr
     steps.into_iter().filter(|(ticket, _)| *ticket >= synced).map(|(_, copies)| copies).collect()
 }
 
-async fn change(disk: &Disk, at: PartitionId, copy: &mut Copy, random: &mut fastrand::Rng) -> Result<()> {
+async fn change(disk: &Disk, at: PartitionId, copy: &mut Expected, random: &mut fastrand::Rng) -> Result<()> {
     let next = |seq: usize, random: &mut fastrand::Rng| {
-        // Now and then larger than a chunk of the log.
+        // Now and then larger than a file of the log.
         let padding = if random.u8(..30) == 0 { 70_000 } else { random.usize(..300) };
-        record(seq as u64, [(random.i64(0..8), format!("{}{}", random.u64(..), " ".repeat(padding)))])
+        entry(seq as u64, [(random.i64(0..8), format!("{}{}", random.u64(..), " ".repeat(padding)))])
     };
     match random.u8(..20) {
         0 => {
-            *copy = Copy::default();
+            *copy = Expected::default();
             disk.remove(at);
         }
         1 => {
-            copy.records.truncate(random.usize(copy.committed..=copy.records.len()));
-            disk.truncate(at, copy.records.len() as u64);
+            copy.entries.truncate(random.usize(copy.committed..=copy.entries.len()));
+            disk.truncate(at, copy.entries.len() as u64);
         }
         2 => {
-            let records: Vec<_> = (1..random.usize(1..6)).map(|seq| next(seq, random)).collect();
-            disk.rebase(at, disk.write_checkpoint(at, state_of(&records).image()).await?, false);
-            *copy = Copy { committed: records.len(), records };
+            let entries: Vec<_> = (1..random.usize(1..6)).map(|seq| next(seq, random)).collect();
+            disk.rebase(
+                disk.write_checkpoints(vec![(at, state_of(&entries).image())]).await?.remove(0),
+                Some(Vec::new()),
+            );
+            *copy = Expected { committed: entries.len(), entries };
         }
         3..=6 => {
-            let image = state_of(&copy.records[..copy.committed]).image();
-            disk.rebase(at, disk.write_checkpoint(at, image).await?, true);
+            let image = state_of(&copy.entries[..copy.committed]).image();
+            let later = random.bool().then(|| copy.entries[copy.committed..].to_vec());
+            disk.rebase(disk.write_checkpoints(vec![(at, image)]).await?.remove(0), later);
         }
         _ => {
             if random.bool() {
-                copy.committed = random.usize(copy.committed..=copy.records.len());
+                copy.committed = random.usize(copy.committed..=copy.entries.len());
             }
-            let record = next(copy.records.len() + 1, random);
-            copy.records.push(record.clone());
-            disk.append(at, record, copy.committed as u64);
+            let entry = next(copy.entries.len() + 1, random);
+            copy.entries.push(entry.clone());
+            disk.append(at, entry, copy.committed as u64);
         }
     }
     Ok(())

@@ -2,8 +2,9 @@
 
 use super::*;
 
-/// Each partition has a checkpoint and records after it. The process is killed, or ends in order.
+/// Each partition has a checkpoint and entries after it, in more than one file. The process is killed, or ends in order.
 async fn written(drive: &SimulatedDisk, close: bool) -> BTreeMap<u32, (u64, Rows)> {
+    drive.claim_size(128 << 10);
     let mut writer = Writer::new(drive).await;
     for number in 0..PARTITIONS {
         writer.put(number, 0..20, "in the checkpoint").await;
@@ -17,6 +18,11 @@ async fn written(drive: &SimulatedDisk, close: bool) -> BTreeMap<u32, (u64, Rows
     }
     drive.unmount();
     writer.contents()
+}
+
+/// The log's file that was being written.
+fn last_file(drive: &SimulatedDisk) -> String {
+    drive.files().into_keys().max_by_key(|name| name.strip_prefix("log-").map(|n| n.parse::<u64>().unwrap())).unwrap()
 }
 
 /// Changes, cuts or blanks a part of a file that is in use.
@@ -39,7 +45,7 @@ async fn a_mutated_file_is_harmless_or_reported() {
         println!("seed {seed}");
         let (mut random, drive) = (fastrand::Rng::with_seed(seed), SimulatedDisk::new(seed));
         let mut expected = written(&drive, random.bool()).await;
-        let name = if seed % 4 == 0 { random.choice(drive.files().into_keys()).unwrap() } else { LOG_FILE.to_owned() };
+        let name = if seed % 4 == 0 { last_file(&drive) } else { random.choice(drive.files().into_keys()).unwrap() };
         drive.damage(&name, |bytes| mutate(bytes, &mut random));
         let (_, recovery) = open(&drive, false).await.unwrap();
         reported += usize::from(recovery.log_lost || !recovery.damaged.is_empty());
@@ -55,11 +61,16 @@ async fn a_mutated_file_is_harmless_or_reported() {
 async fn a_last_commit_that_is_corrupt_does_not_pass_for_a_torn_one() {
     let drive = SimulatedDisk::new(1);
     written(&drive, false).await;
-    drive.damage(LOG_FILE, |bytes| {
+    drive.damage(&last_file(&drive), |bytes| {
         let at = bytes.windows(11).position(|window| window == b"last commit").unwrap();
         bytes[at] ^= 1;
     });
-    assert!(open(&drive, false).await.unwrap().1.log_lost);
+    for _ in 0..2 {
+        let recovery = open(&drive, false).await.unwrap().1;
+        assert!(recovery.log_lost);
+        assert_eq!(contents(recovery).values().map(|(last, _)| *last).collect::<Vec<_>>(), [2, 2, 2]);
+        drive.cut_power();
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -67,7 +78,7 @@ async fn bytes_after_the_end_of_the_log_are_dropped() {
     for (extra, close) in [(1, false), (100, true), (4096, false), (4096, true), (100_000, false), (100_000, true)] {
         let drive = SimulatedDisk::new(1);
         let expected = written(&drive, close).await;
-        drive.damage(LOG_FILE, |bytes| bytes.extend(std::iter::repeat_n(0xab, extra)));
+        drive.damage(&last_file(&drive), |bytes| bytes.extend(std::iter::repeat_n(0xab, extra)));
         let (_, recovery) = open(&drive, false).await.unwrap();
         assert!(!recovery.log_lost, "{extra} bytes");
         assert_eq!(contents(recovery), expected);
@@ -76,7 +87,8 @@ async fn bytes_after_the_end_of_the_log_are_dropped() {
 
 #[tokio::test(start_paused = true)]
 async fn a_loss_is_reported_until_it_is_forgotten() {
-    for (prefix, damaged, log_lost, copies) in [("checkpoint-1-1-", vec![at(1)], false, 2), (LOG_FILE, vec![], true, 3)]
+    for (prefix, damaged, log_lost, copies) in
+        [("checkpoint-1-1-", vec![at(1)], false, 2), (LOG_FILE, vec![], true, 3), ("log-", vec![], true, 3)]
     {
         let drive = SimulatedDisk::new(1);
         written(&drive, true).await;
@@ -96,11 +108,11 @@ async fn a_loss_is_reported_until_it_is_forgotten() {
 
 #[tokio::test(start_paused = true)]
 async fn a_file_of_a_newer_format_is_refused_and_left_alone() {
-    for prefix in ["checkpoint", LOG_FILE] {
+    for prefix in ["checkpoint", LOG_FILE, "log-"] {
         let drive = SimulatedDisk::new(1);
         written(&drive, true).await;
         let name = drive.files().into_keys().find(|name| name.starts_with(prefix)).unwrap();
-        let newer = format::header(format::VERSION + 1);
+        let newer = format::header(format::FOLDER_VERSION + 1);
         drive.damage(&name, |bytes| bytes[..newer.len()].copy_from_slice(&newer));
         let error = open(&drive, false).await.err().unwrap();
         assert!(error.message().contains(&name) && error.message().contains("newer format"), "{error}");

@@ -1,0 +1,135 @@
+//! A write at its primary: it takes its turn, is looked up, is admitted or refused, and keeps the turn until it commits.
+
+use std::borrow::Cow;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use wasmgrid_model::{Change, Entry, EntryKind, NodeId, WriteId};
+use wasmgrid_net::message::Room;
+
+use super::primary::Primary;
+use super::{Action, Keys, Replica, Role, TurnId};
+
+/// Past this, writes wait. With one more write on top, the log still fits in one message.
+const LOG_BYTES_MAX: usize = 16 << 20;
+/// A write that has not committed by then is reported as unknown, and keeps its turn.
+const COMMIT_TIME_MAX: Duration = Duration::from_secs(8);
+
+/// Changes that have been checked against the rows, in their writer's turn.
+pub(in crate::replication) struct Write {
+    pub id: WriteId,
+    /// What a retry is told.
+    pub answer: Vec<u8>,
+    pub changes: Vec<Change>,
+    /// What they add to a store. It is 0 only for deletes, or no changes.
+    pub growth_bytes: u64,
+    /// Microseconds since 1970.
+    pub time: u64,
+}
+
+/// Why a write was not numbered. It has changed nothing.
+#[derive(Debug, PartialEq)]
+pub(in crate::replication) enum Refusal {
+    /// The turn is over, since this copy has stopped serving.
+    NotPrimary,
+    OneCopyLeft,
+    BackupsBehind,
+    Memory(NodeId),
+    Disk(NodeId),
+    /// What is left of the disk is kept for the checkpoints that will free it.
+    DiskForDeletes(NodeId),
+}
+
+/// A write that has yet to commit. Its turn lasts until then, whatever becomes of its caller.
+pub(super) struct Numbered {
+    seq: u64,
+    turn: TurnId,
+    /// Until its caller is told that the outcome is unknown.
+    deadline: Option<Duration>,
+}
+
+impl Replica {
+    /// Asks for a turn on these keys, and says whether it has come. If not, an [`Action::Proceed`] will say so.
+    pub fn claim(&mut self, keys: Keys, holder: Cow<'static, str>) -> Result<(TurnId, bool), Refusal> {
+        let Role::Primary(primary) = &mut self.role else { return Err(Refusal::NotPrimary) };
+        self.last_turn = self.last_turn.next();
+        Ok((self.last_turn, primary.turns.claim(self.last_turn, keys, holder)))
+    }
+
+    /// Gives up a turn whose write was not numbered, or the wait for it. Harmless to repeat.
+    pub fn release(&mut self, turn: TurnId) {
+        if let Role::Primary(primary) = &mut self.role {
+            primary.turns.release(turn, &mut self.actions);
+        }
+    }
+
+    /// Who keeps a writer waiting.
+    pub fn holder_before(&self, turn: TurnId) -> &str {
+        let holder = if let Role::Primary(primary) = &self.role { primary.turns.holder_before(turn) } else { None };
+        holder.unwrap_or("another write")
+    }
+
+    /// Refuses unless it serves, and this turn has come and has lasted without a break.
+    pub fn check_turn(&self, turn: TurnId) -> Result<(), Refusal> {
+        let holds = matches!(&self.role, Role::Primary(primary) if primary.turns.is_held(turn));
+        if holds && self.is_serving() { Ok(()) } else { Err(Refusal::NotPrimary) }
+    }
+
+    /// Numbers a write, unless it must be refused. `room_of` tells of the nodes that may be short of room.
+    ///
+    /// An [`Action::Proceed`] says that it has committed, and an [`Action::Abandon`] that the outcome is unknown.
+    pub fn write(
+        &mut self,
+        now: Duration,
+        turn: TurnId,
+        Write { id, answer, changes, growth_bytes, time }: Write,
+        room_of: impl Fn(NodeId) -> Option<Room>,
+    ) -> Result<(), Refusal> {
+        self.check_turn(turn)?;
+        let (epoch, seq, stamp) = (self.owners.epoch, self.last().1 + 1, self.stamp.next());
+        let entry = Entry { epoch, seq, stamp, time, growth_bytes, kind: EntryKind::Write { id, answer, changes } };
+        self.admit(&entry, room_of)?;
+        self.stamp = stamp;
+        if let Role::Primary(primary) = &mut self.role {
+            primary.numbered.push_back(Numbered { seq, turn, deadline: Some(now + COMMIT_TIME_MAX) });
+        }
+        self.replicate(now, Arc::new(entry));
+        Ok(())
+    }
+
+    fn admit(&self, entry: &Entry, room_of: impl Fn(NodeId) -> Option<Room>) -> Result<(), Refusal> {
+        if !self.has_quorum() {
+            return Err(Refusal::OneCopyLeft);
+        }
+        if self.log.bytes >= LOG_BYTES_MAX {
+            return Err(Refusal::BackupsBehind);
+        }
+        // Deletes need no memory, since they are how it is freed.
+        let adds = entry.growth_bytes > 0;
+        let memory_bytes = if adds { entry.memory_bytes() } else { 0 };
+        let disk_bytes = if self.durable { entry.bytes() as u64 } else { 0 };
+        self.owners.in_sync.iter().try_for_each(|&node| match room_of(node) {
+            Some(room) if room.memory_bytes < memory_bytes => Err(Refusal::Memory(node)),
+            Some(room) if adds && room.disk_bytes < disk_bytes => Err(Refusal::Disk(node)),
+            Some(room) if !adds && room.delete_bytes < disk_bytes => Err(Refusal::DiskForDeletes(node)),
+            _ => Ok(()),
+        })
+    }
+}
+
+impl Primary {
+    /// Ends the turns of the writes up to this one, which are committing.
+    pub(super) fn answer_up_to(&mut self, seq: u64, actions: &mut VecDeque<Action>) {
+        while let Some(write) = self.numbered.pop_front_if(|write| write.seq <= seq) {
+            actions.extend(write.deadline.map(|_| Action::Proceed(write.turn)));
+            self.turns.release(write.turn, actions);
+        }
+    }
+
+    pub(super) fn abandon_overdue(&mut self, now: Duration, actions: &mut VecDeque<Action>) {
+        for write in self.numbered.iter_mut().take_while(|write| write.deadline.is_none_or(|deadline| now > deadline)) {
+            actions.extend(write.deadline.take().map(|_| Action::Abandon(write.turn)));
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! The work beside requests that keeps memory and disk in proportion to the rows: compaction and checkpoints.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures::StreamExt;
+use tokio::time::{sleep, timeout};
+use wasmgrid_model::{PartitionId, Result};
+use wasmgrid_store::BATCH_BYTES;
+
+use super::Replication;
+use super::driver::LocalCopy;
+use crate::storage::Urgency;
+
+const UPKEEP_INTERVAL: Duration = Duration::from_millis(100);
+const CHECKPOINTS_AT_ONCE: usize = 2;
+/// A checkpoint holds a batch of rows, and its encoding twice.
+const CHECKPOINT_BATCHES: u64 = 3;
+const LOG_LOOK_BYTES: u64 = 1 << 20;
+/// A copy that has lost half its rows gets a checkpoint, however short the log, if that frees this much.
+const SHRUNK_BYTES_MIN: u64 = 32 << 10;
+
+impl Replication {
+    /// Compacts stores and builds their indexes, one at a time.
+    pub(super) async fn keep_up(self) {
+        loop {
+            // A store compacts sooner when memory is short, which it may become without being written.
+            let short = self.memory().room_for_writes() < self.memory().max() / 10;
+            let mut worked = false;
+            for copy in self.copies_where(|copy| copy.written.swap(false, Relaxed) || short) {
+                match self.keep_up_copy(&copy, short).await {
+                    Ok(compacted) => worked |= compacted,
+                    Err(error) => return self.0.membership.fail(error.context("compaction failed")),
+                }
+            }
+            self.0.copies.compacting.store(worked, Relaxed);
+            sleep(if worked { UPKEEP_INTERVAL / 20 } else { UPKEEP_INTERVAL }).await;
+        }
+    }
+
+    pub(super) async fn write_checkpoints(self) {
+        let disk = &self.0.disk;
+        loop {
+            let logged = disk.last_ticket();
+            // A full disk has room kept for one.
+            let at_once = if disk.is_nearly_full() { 1 } else { CHECKPOINTS_AT_ONCE };
+            futures::stream::iter(disk.due_checkpoints()).for_each_concurrent(at_once, |at| self.checkpoint(at)).await;
+            // Under a load the log can double its limit within one interval, so growth cuts the wait short.
+            let mut synced = disk.synced();
+            let grown = async { drop(synced.wait_for(|&synced| synced > logged + LOG_LOOK_BYTES).await) };
+            let _ = timeout(UPKEEP_INTERVAL, grown).await;
+        }
+    }
+
+    /// Says whether it compacted anything.
+    async fn keep_up_copy(&self, copy: &Arc<LocalCopy>, short: bool) -> Result<bool> {
+        let store = {
+            let replica = &mut copy.driven.lock().replica;
+            if short {
+                replica.forget_history();
+                replica.count_memory();
+            }
+            replica.state.store.clone()
+        };
+        let live_bytes = store.live_bytes();
+        if copy.peak_bytes.fetch_max(live_bytes, Relaxed) > 2 * live_bytes + SHRUNK_BYTES_MIN {
+            copy.peak_bytes.store(live_bytes, Relaxed);
+            self.0.disk.hasten_checkpoint(copy.at);
+        }
+        if !store.needs_upkeep() {
+            return Ok(false);
+        }
+        self.0.copies.compacting.store(true, Relaxed);
+        copy.written.store(true, Relaxed);
+        let work = move || {
+            let compacted = store.compact();
+            store.upkeep();
+            Ok(compacted)
+        };
+        self.0.env.run(Urgency::Background, work).await
+    }
+
+    async fn checkpoint(&self, at: PartitionId) {
+        let Some(copy) = self.copy(at) else { return };
+        let (store, image) = {
+            let state = &copy.driven.lock().replica.state;
+            (state.store.clone(), state.image())
+        };
+        // It is never put off for lack of memory, since the log would then grow without end.
+        let (mut buffers, last) = (self.memory().reservation(), image.last);
+        buffers.set(CHECKPOINT_BATCHES * store.bytes().min(BATCH_BYTES as u64) + 2 * image.answers.len() as u64);
+        match self.0.disk.write_checkpoints(vec![(at, image)]).await {
+            Ok(mut written) => {
+                let ticket = {
+                    let replica = &copy.driven.lock().replica;
+                    if replica.is_retired() || !Arc::ptr_eq(&store, &replica.state.store) {
+                        return;
+                    }
+                    // Entries that cannot commit, say while their partition has one copy, would pin the log for ever.
+                    let moved = (replica.state.last == last).then(|| replica.pending());
+                    self.0.disk.rebase(written.remove(0), moved)
+                };
+                if self.0.disk.is_nearly_full() {
+                    let _ = self.0.disk.reach(ticket).await;
+                }
+            }
+            Err(error) => {
+                drop(buffers);
+                tracing::warn!("a checkpoint will be tried again: {error}");
+                sleep(10 * UPKEEP_INTERVAL).await;
+            }
+        }
+    }
+}
