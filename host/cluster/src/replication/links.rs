@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
-use wasmgrid_model::{Error, NodeId, Result};
+use wasmgrid_model::{Error, Member, NodeId, Result};
 use wasmgrid_net::message::{Append, PeerRequest, PeerResponse, unexpected};
 use wasmgrid_net::{Call, Lane, Reply, Target};
 
@@ -76,7 +76,15 @@ impl Replication {
         let member =
             map.members.get(&node).filter(|member| member.up).ok_or_else(|| Error::transient("the node is down"))?;
         let call = pool.open(Target::member(member, map.index), PeerRequest::Replicate(appends), Lane::Shared);
-        within(pool, &member.address, ANSWER_TIME_MAX, call).await
+        // Connecting to where a node was must not hold up its entries once it is somewhere else.
+        let mut maps = self.0.membership.watch_applied();
+        let is_same = |now: &Member| now.up && now.incarnation == member.incarnation;
+        let gone = async { drop(maps.wait_for(|map| !map.members.get(&node).is_some_and(is_same)).await) };
+        tokio::select! {
+            biased;
+            opened = within(pool, &member.address, ANSWER_TIME_MAX, call) => opened,
+            () = gone => Err(Error::transient("the node is down, or has started again")),
+        }
     }
 
     async fn await_held(self, node: NodeId, sent: Sent, mut call: Call) {

@@ -105,9 +105,8 @@ impl Keys {
             return Self::One(only);
         }
         let mut sorted: Vec<u64> = hashes.collect();
-        // A key's rows tend to come together.
-        sorted.dedup();
         sorted.sort_unstable();
+        sorted.dedup();
         Self::Several(sorted.into())
     }
 
