@@ -6,9 +6,9 @@ use wasmgrid_record::{Decimal, Type, ValueRef};
 
 use crate::chunk::{Field, Kind, find_name};
 use crate::read::Input;
-use crate::spelling::Side;
 use crate::spelling::moment::Moment;
 use crate::spelling::number::{self, Number};
+use crate::spelling::{Side, may_mean_null};
 use crate::{Options, Stage};
 
 /// A column with this many cells that can only be text is not looked at further.
@@ -25,7 +25,7 @@ const ROOMY_SCALE_MAX: u32 = 9;
 /// A column that was chosen.
 pub struct Inferred {
     pub column: ColumnDef,
-    /// If it is text although most of its cells are not: the line and the cell that made it so.
+    /// If it is text although most of its values are not: the line and the cell that made it so.
     pub spoiler: Option<(u64, String)>,
     /// Whether that cell is the last, and a word below numbers or dates, as `Total` is.
     pub ends_in_label: bool,
@@ -40,6 +40,7 @@ struct Survey {
     /// On each side, whether they are all dates, and whether one has a time.
     moments: [Option<bool>; 2],
     typed_cells: u64,
+    /// Those that only text can hold. Words such as `NA` are left out, as they may outnumber the values.
     text_cells: u64,
     spoiler: Option<(u64, String)>,
     ends_in_label: bool,
@@ -127,8 +128,8 @@ impl Survey {
         let numbers = [0, 1].map(|at| self.numbers[at].filter(|_| look != Look::Code)?.with(text, Side::BOTH[at]));
         let moments = [0, 1].map(|at| Some(self.moments[at]? | Moment::read(text, Side::BOTH[at])?.has_time));
         if boolean.is_none() && numbers.iter().all(Option::is_none) && moments == [None, None] {
-            self.text_cells += 1;
-            self.ends_in_label = self.text_cells == 1 && !text.contains(|c: char| c.is_ascii_digit());
+            self.text_cells += u64::from(!may_mean_null(text));
+            self.ends_in_label = self.spoiler.is_none() && !text.contains(|c: char| c.is_ascii_digit());
             self.spoiler.get_or_insert_with(|| (line(), ValueRef::Text(text).quoted()));
             return;
         }
@@ -148,7 +149,7 @@ impl Survey {
         }
         let ty = match field.kind {
             Kind::Typed(ty) => Some(ty),
-            _ if self.text_cells > 0 || self.typed_cells == 0 => None,
+            _ if self.spoiler.is_some() || self.typed_cells == 0 => None,
             // Whoever put quotes around whole numbers meant them as text.
             Kind::Json { numbers: false, .. } => self.narrowest(2, in_key).filter(|&ty| ty != Type::Int),
             Kind::Json { .. } => self.narrowest(1, in_key),
@@ -156,7 +157,7 @@ impl Survey {
             #[cfg(feature = "parquet")]
             Kind::Unsupported(_) => None,
         };
-        let surprising = self.typed_cells >= self.text_cells && !matches!(field.kind, Kind::Typed(_));
+        let surprising = self.typed_cells >= self.text_cells.max(1) && !matches!(field.kind, Kind::Typed(_));
         let (column, spoiler) = (ColumnDef::new(field.name.trim(), ty.unwrap_or(Type::Text)), self.spoiler);
         Inferred { column, spoiler: spoiler.filter(|_| surprising), ends_in_label: self.ends_in_label }
     }

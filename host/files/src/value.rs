@@ -11,7 +11,7 @@ use crate::faults::Faults;
 use crate::read::json::{Members, Str, cell_text};
 use crate::spelling::moment::{Moment, iso_date};
 use crate::spelling::number::{self, Number};
-use crate::spelling::{Evidence, Misread, Side, boolean};
+use crate::spelling::{Evidence, Misread, Side, boolean, may_mean_null};
 
 /// Reads a value as a load reads a column that has only this cell. So one that reads two ways, as `03/04/2024` and
 /// `1,234` do, is refused, and blank text is null unless the type is `text`.
@@ -193,10 +193,11 @@ impl ColumnReader {
             Type::Bytes => "bytes in hexadecimal, such as 0x00ff",
             _ => "true or false",
         };
-        let means_null =
-            ["null", "na", "n/a", "#n/a", "nan", "none", "\\n", "-"].contains(&&*text.to_ascii_lowercase());
-        let hint =
-            if means_null && self.is_csv { format!("; if it means null, pass --null '{text}'") } else { String::new() };
+        let hint = if may_mean_null(text) && self.is_csv {
+            format!("; if it means null, pass --null '{text}'")
+        } else {
+            String::new()
+        };
         format!("{shown} is not {wanted}{hint}")
     }
 }

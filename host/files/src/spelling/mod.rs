@@ -70,6 +70,11 @@ impl Evidence {
     }
 }
 
+/// Whether programs write this for a value that is missing.
+pub fn may_mean_null(text: &str) -> bool {
+    ["null", "na", "n/a", "#n/a", "nan", "none", "\\n", "-"].iter().any(|word| word.eq_ignore_ascii_case(text))
+}
+
 /// Reads a boolean.
 pub fn boolean(text: &str) -> Option<bool> {
     let among = |words: [&str; 6]| words.iter().any(|word| word.eq_ignore_ascii_case(text));

@@ -61,6 +61,15 @@ fn the_last_row_counts_as_much_as_the_first() {
 }
 
 #[test]
+fn numbers_that_become_text_are_remarked_on_however_many_are_missing() {
+    let rows: String = (0..100).map(|id| format!("{id},NA,NA,{}\n", if id == 7 { "12" } else { "word" })).collect();
+    let content = format!("id,gust,empty,note\n{rows}100,21.5,NA,word\n");
+    let remark = "`gust` is text because line 2 has \"NA\"; --columns or --null can change that.";
+    assert_eq!(load("t.csv", &content, "", "").unwrap().remarks, [remark]);
+    assert_eq!(load("t.csv", &content, "", "--null NA").unwrap().columns[1].to_string(), "gust decimal(18,1)");
+}
+
+#[test]
 fn json_strings_of_whole_numbers_stay_text() {
     let loaded = load("t.jsonl", r#"{"id":1,"zip":"70174","total":"2668.00","n":1e3,"ok":true}"#, "", "").unwrap();
     assert_eq!(loaded.lines(), [r#"1|"70174"|2668.00|1000|true"#]);

@@ -20,6 +20,7 @@ use crate::*;
 struct Loaded {
     columns: Vec<ColumnDef>,
     rows: Batch,
+    remarks: Vec<String>,
 }
 
 impl Loaded {
@@ -42,7 +43,7 @@ fn load(name: &str, content: impl AsRef<[u8]>, columns: &str, flags: &str) -> Re
     }
     let new_in = columns.is_empty().then(ClusterMap::default);
     let prepared = Input::open(&path).and_then(|input| prepare(&input, spec, new_in.as_ref(), &options).map_err(plain));
-    let Prepared { spec, checked, .. } = prepared.map_err(|error| error.to_string())?;
+    let Prepared { spec, checked, remarks } = prepared.map_err(|error| error.to_string())?;
 
     let mut rows = Batch::new(spec.columns.iter().map(|column| column.ty));
     for part in checked.rows.iter() {
@@ -53,7 +54,7 @@ fn load(name: &str, content: impl AsRef<[u8]>, columns: &str, flags: &str) -> Re
             to.extend_from(from.unwrap_or(&nulls(to.ty(), part.len())), 0..part.len());
         }
     }
-    Ok(Loaded { columns: spec.columns, rows })
+    Ok(Loaded { columns: spec.columns, rows, remarks })
 }
 
 /// What these flags of `wasmgrid load` ask for.
