@@ -32,6 +32,7 @@ pub(super) fn apply(map: &mut ClusterMap, restore: u64, step: RestoreStep) -> Re
 mod tests {
     use wasmgrid_model::{CacheSpec, ColumnDef, ErrorKind, Member, NodeId};
 
+    use super::super::Command;
     use super::*;
 
     fn create(name: &str, parent: Option<&str>) -> RestoreStep {
@@ -67,6 +68,22 @@ mod tests {
             apply(&mut map, 7, step).unwrap();
             assert_eq!(map.whole_caches().count(), 2);
         }
+    }
+
+    /// These are in Raft's log and snapshots, so they must always read.
+    #[test]
+    fn its_stored_forms_still_read() {
+        let create = r#"{"Restore":[7,{"Create":{"name":"a","columns":[{"name":"id","ty":"Int","nullable":true}],
+            "key":["id"],"affinity":null,"indexes":[],"colocate_with":null,"allow_orphans":false,"replicated":false,
+            "partitions":1,"backups":null,"memory_only":false,"on_nodes":null}}]}"#;
+        let mut map = begun();
+        let mut replay = |entry| {
+            serde_json::from_str::<Command>(entry).unwrap().apply(&mut map, 1).unwrap();
+            (map.caches.len(), serde_json::to_value(&map).unwrap()["restoring"].to_string())
+        };
+        assert_eq!(replay(r#"{"Restore":[7,"Abandon"]}"#), (0, "{}".into()));
+        assert_eq!(replay(create), (1, r#"{"3":7}"#.into()));
+        assert_eq!(replay(r#"{"Restore":[7,{"Finish":[3]}]}"#), (1, "{}".into()));
     }
 
     #[test]
