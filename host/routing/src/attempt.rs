@@ -69,17 +69,16 @@ impl Attempt {
 
     /// As [`Attempt::open`], as a stream.
     pub fn responses(self, request: Request, lane: Lane) -> impl Stream<Item = Result<Response>> + Send + 'static {
-        let answers = |call: Call| {
-            stream::try_unfold(call, |mut call| async move { Ok(call.next().await?.map(|response| (response, call))) })
-        };
-        stream::once(async move { self.open(request, lane).await.map(answers) }).try_flatten()
+        let next = |mut answers: Call| async move { Ok(answers.next().await?.map(|response| (response, answers))) };
+        let opened = stream::once(async move { self.open(request, lane).await });
+        opened.map_ok(move |answers| stream::try_unfold(answers, next)).try_flatten()
     }
 
-    /// The next answer of a call that outlives its retry loop. It fails, as a read does, if the node dies or says
+    /// The next answer to a request that outlives its retry loop. It fails, as a read does, if the node dies or says
     /// nothing for `running` beyond the time-out.
-    pub async fn next(&self, call: &mut Call, running: Duration) -> Result<Option<Response>> {
+    pub async fn next(&self, answers: &mut Call, running: Duration) -> Result<Option<Response>> {
         let patience = Patience::new(self.router.timeout().saturating_add(running), running);
-        let answer = self.router.watch(&self.map, self.node, patience, call.next()).await;
+        let answer = self.router.watch(&self.map, self.node, patience, answers.next()).await;
         answer.map_err(|error| self.router.tries(Policy::READ).give_up(error))
     }
 }

@@ -39,7 +39,7 @@ pub struct Dispatch {
 /// One request to one node. It answers the node's asking for the module, and passes log lines on.
 struct Exchange {
     attempt: Attempt,
-    call: Call,
+    answers: Call,
     source: Arc<[u8]>,
     on_log: Option<OnLog>,
 }
@@ -118,8 +118,8 @@ impl Exchange {
         source: &Arc<[u8]>,
         on_log: &Option<OnLog>,
     ) -> Result<Self> {
-        let call = attempt.open(request, lane).await?;
-        Ok(Self { attempt, call, source: source.clone(), on_log: on_log.clone() })
+        let answers = attempt.open(request, lane).await?;
+        Ok(Self { attempt, answers, source: source.clone(), on_log: on_log.clone() })
     }
 
     /// The one answer that the request has.
@@ -141,7 +141,7 @@ impl Exchange {
 
     async fn next(&mut self) -> Result<Option<JobResponse>> {
         loop {
-            let response = match self.call.next().await? {
+            let response = match self.answers.next().await? {
                 Some(Response::Job(response)) => *response,
                 Some(Response::Done) | None => return Ok(None),
                 Some(_) => return Err(unexpected()),

@@ -27,7 +27,7 @@ pub struct Str<'a>(#[serde(borrow)] pub Cow<'a, str>);
 pub struct Json {
     text: Text,
     columns: Columns,
-    place: Place,
+    syntax: Syntax,
 }
 
 #[derive(Default)]
@@ -36,9 +36,9 @@ struct Columns {
     positions: HashMap<String, usize>,
 }
 
-/// What may come next.
+/// Where in the file's syntax the reader is, and so what may come next.
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum Syntax {
     Top,
     ArrayStart,
     AfterItem,
@@ -48,7 +48,7 @@ enum Place {
 
 impl Json {
     pub fn new(text: Text) -> Self {
-        Self { text, columns: Columns::default(), place: Place::Top }
+        Self { text, columns: Columns::default(), syntax: Syntax::Top }
     }
 
     fn fill(&mut self, chunk: &mut Chunk) -> Result<(), (u64, String)> {
@@ -73,23 +73,23 @@ impl Json {
                 if self.text.fill()? {
                     continue;
                 }
-                if std::mem::replace(&mut self.place, Place::Done) == Place::Top {
+                if std::mem::replace(&mut self.syntax, Syntax::Done) == Syntax::Top {
                     return Ok(false);
                 }
                 return Err((self.text.line - 1, "the array is never closed; is the file truncated?".into()));
             };
             self.text.consume(blank);
-            self.place = match (self.place, next) {
-                (Place::Top, '{') => return Ok(true),
-                (Place::ArrayStart | Place::AfterComma, '{') => {
-                    self.place = Place::AfterItem;
+            self.syntax = match (self.syntax, next) {
+                (Syntax::Top, '{') => return Ok(true),
+                (Syntax::ArrayStart | Syntax::AfterComma, '{') => {
+                    self.syntax = Syntax::AfterItem;
                     return Ok(true);
                 }
-                (Place::Top, '[') => Place::ArrayStart,
-                (Place::AfterItem, ',') => Place::AfterComma,
-                (Place::ArrayStart | Place::AfterItem, ']') => Place::Top,
-                (place, _) => {
-                    let wanted = if place == Place::AfterItem { "a comma or `]`" } else { "a JSON object" };
+                (Syntax::Top, '[') => Syntax::ArrayStart,
+                (Syntax::AfterItem, ',') => Syntax::AfterComma,
+                (Syntax::ArrayStart | Syntax::AfterItem, ']') => Syntax::Top,
+                (syntax, _) => {
+                    let wanted = if syntax == Syntax::AfterItem { "a comma or `]`" } else { "a JSON object" };
                     let found = ValueRef::Text(self.text.rest().lines().next().unwrap_or_default()).quoted();
                     return Err((self.text.line, format!("expected {wanted}, but found {found}")));
                 }
@@ -135,14 +135,14 @@ impl Iterator for Json {
     type Item = Chunk;
 
     fn next(&mut self) -> Option<Chunk> {
-        if self.place == Place::Done {
+        if self.syntax == Syntax::Done {
             return None;
         }
         let mut chunk = Chunk::new(self.columns.fields.clone(), true);
         if let Err((line, cause)) = self.fill(&mut chunk) {
             chunk.rows.batch.truncate(chunk.rows.lines.len());
             chunk.faults.add(line, cause);
-            self.place = Place::Done;
+            self.syntax = Syntax::Done;
         }
         chunk.fields = self.columns.fields.clone();
         Some(chunk)

@@ -58,7 +58,7 @@ impl Input {
 
     /// Copies all of `reader` to a temporary file, and takes it for a file with this name.
     pub fn from_reader(name: &str, reader: impl Read) -> Result<Self, Error> {
-        copy(reader).and_then(|file| Self::of_file(name.to_owned(), file)).map_err(plain)
+        to_temporary_file(reader).and_then(|file| Self::of_file(name.to_owned(), file)).map_err(plain)
     }
 
     /// Takes all of `batches`, which have these columns. Messages call them `name`.
@@ -195,7 +195,7 @@ fn text_chunks(
     Ok(Box::new(Csv::open(text, key, options)?.map(Ok)))
 }
 
-fn copy(mut from: impl Read) -> Result<File> {
+fn to_temporary_file(mut from: impl Read) -> Result<File> {
     let mut file = tempfile::tempfile().with_context(no_room)?;
     io::copy(&mut from, &mut file).with_context(no_room)?;
     Ok(file)
