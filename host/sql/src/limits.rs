@@ -12,6 +12,8 @@ pub const EXPRESSION_DEPTH_MAX: usize = 256;
 pub const RELATIONS_MAX: usize = 256;
 /// Its parameters.
 pub const PARAMETERS_MAX: usize = 4096;
+/// The columns of all the tables in one `FROM`.
+pub const FROM_COLUMNS_MAX: usize = 16_384;
 /// The grouping sets of one `GROUP BY`.
 pub const GROUPING_SETS_MAX: usize = 4096;
 /// The text that an operator's expressions build from one row, and that an aggregate builds for one group.

@@ -137,33 +137,34 @@ impl Clause<'_, '_> {
     }
 
     fn aggregate(&mut self, written: &Written<'_>) -> Result<Expr> {
-        self.require(Allowed::Aggregates, written.name)?;
         // These subqueries are run before grouping, so they stand for none that are written outside an aggregate.
-        let (first_name, subqueries) = (self.binder.levels_used.len(), std::mem::take(&mut self.found.subqueries));
+        let subqueries = std::mem::take(&mut self.found.subqueries);
+        let (first_name, steps) = (self.binder.levels_used.len(), self.found.steps.len());
         let parts = self.narrowed("an aggregate's argument", Allowed::Scalars, |clause| clause.parts(written));
         self.found.subqueries = subqueries;
+        // It belongs to the innermost query whose columns it uses.
         let (parts, level) = (parts?, self.binder.scopes.len() - 1);
-        if self.binder.levels_used[first_name..]
-            .iter()
-            .filter(|used| **used <= level)
-            .max()
-            .is_some_and(|used| *used < level)
-        {
-            let construct = format_args!("`{}` over only an outer query's columns", written.name);
+        let owner = self.binder.levels_used[first_name..].iter().copied().filter(|used| *used <= level).max();
+        let outer = owner.filter(|owner| *owner < level);
+        if outer.is_none() {
+            self.require(Allowed::Aggregates, written.name)?;
+        } else if self.found.steps.len() > steps {
+            let construct = format_args!("a subquery in a `{}` over only an outer query's columns", written.name);
             return Err(unsupported(construct, "compute it in that query's FROM"));
         }
         let mut columns = Vec::new();
         for (call, ty) in &parts.calls {
-            let known = self
-                .found
-                .aggregates
-                .iter()
-                .find(|(_, other)| other == call && !call.arguments.iter().any(Expr::is_volatile));
-            let column = known.map(|(column, _)| *column).unwrap_or_else(|| {
-                let column = self.result_column(written.name, call, *ty);
-                self.found.aggregates.push_mut((column, call.clone())).0
-            });
-            columns.push(column);
+            let is_same = |other: &AggregateCall| other == call && !call.arguments.iter().any(Expr::is_volatile);
+            if let Some((column, _)) = self.found.aggregates.iter().find(|(_, other)| outer.is_none() && is_same(other))
+            {
+                columns.push(*column);
+                continue;
+            }
+            let aggregate = (*columns.push_mut(self.result_column(written.name, call, *ty)), call.clone());
+            match outer {
+                Some(owner) => self.binder.outer_aggregates.push((owner, aggregate)),
+                None => self.found.aggregates.push(aggregate),
+            }
         }
         parts.combine(&columns)
     }
@@ -192,6 +193,9 @@ impl Clause<'_, '_> {
             ),
         ])?;
         let mut arguments = written.arguments.iter().map(|argument| self.bind(argument)).collect::<Result<Vec<_>>>()?;
+        if name == "avg" || written.distinct {
+            arguments = arguments.into_iter().map(|argument| self.drawn_once(argument)).collect();
+        }
         let ordering = |item| Ordering::new(item, |expr| self.bind(expr));
         let mut order = written.order.iter().chain(written.within_group).map(ordering).collect::<Result<Vec<_>>>()?;
         if is_ordered_set {
@@ -206,9 +210,7 @@ impl Clause<'_, '_> {
             order = vec![Ordering { value: typed(value.clone())?, descending: false, nulls_first: false }];
         }
         let filter = written.filter.map(|filter| self.bind(filter)?.condition("FILTER")).transpose()?;
-        if filter.as_ref().is_some_and(Expr::is_volatile) {
-            return Err(unsupported("random() in FILTER", "compute it in a subquery of FROM"));
-        }
+        let filter = filter.map(|filter| self.drawn_once(filter));
         // A row that the filter turns away has only nulls, and none of its values is computed.
         let guard = |value: Expr| match &filter {
             Some(filter) => {

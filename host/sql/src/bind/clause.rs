@@ -149,6 +149,16 @@ impl Clause<'_, '_> {
         bound
     }
 
+    /// A value that can be used several times for a row, even if it is random.
+    pub fn drawn_once(&mut self, value: Expr) -> Expr {
+        if !value.is_volatile() {
+            return value;
+        }
+        let column = self.binder.labels.column("random", value.ty());
+        self.found.steps.push(Plan::one_row().compute(vec![(column, value)]));
+        column.expr()
+    }
+
     pub fn require(&self, needed: Allowed, function: &str) -> Result<()> {
         if self.allowed < needed {
             let message = format!("`{function}` is not allowed in {}; compute it in a subquery", self.name);
@@ -178,7 +188,7 @@ impl Scope for Clause<'_, '_> {
         self.call(call)
     }
 
-    fn subquery(&mut self, query: &ast::Query, usage: Usage) -> Result<Expr> {
+    fn subquery(&mut self, query: &ast::Query, mut usage: Usage) -> Result<Expr> {
         if let Some((.., value)) =
             self.found.subqueries.iter().find(|(other, used, _)| (other, used) == (query, &usage))
         {
@@ -195,6 +205,10 @@ impl Scope for Clause<'_, '_> {
             let message = format!("a subquery gives {} columns where {wanted} are needed", columns.len());
             return Err(Error::refused(message));
         }
+
+        if let Usage::Any(_, left) = &mut usage {
+            left.iter_mut().for_each(|value| *value = self.drawn_once(value.clone()));
+        }
         let mut mark = |test| {
             let mark = self.binder.labels.column("subquery", SqlType::Bool);
             (JoinKind::Mark(mark, test), mark.expr())
@@ -202,12 +216,6 @@ impl Scope for Clause<'_, '_> {
         let (plan, (kind, value)) = match usage.clone() {
             Usage::Exists => (plan, mark(None)),
             Usage::Any(comparison, left) => {
-                if left.iter().any(Expr::is_volatile) {
-                    return Err(super::unsupported(
-                        "random() before IN, ANY or ALL",
-                        "compute it in a subquery of FROM",
-                    ));
-                }
                 let test = compare_rows(comparison, left, columns.iter().map(|column| column.expr()).collect())?;
                 (plan, mark(Some(test)))
             }

@@ -1,26 +1,19 @@
-//! `FROM`: tables, subqueries, functions that return rows, and joins.
+//! `FROM`: tables, subqueries and functions that return rows.
 
 use std::rc::Rc;
 
 use wasmgrid_expr::sqlparser::ast::{self, JoinConstraint, JoinOperator, TableFactor};
-use wasmgrid_expr::{ColumnId, Expr, Function, SqlType, call, unify};
+use wasmgrid_expr::{ColumnId, Expr, SqlType, unify};
 use wasmgrid_model::{ColumnDef, Error, Result};
 
 use super::aggregate::plain_arguments;
-use super::clause::{Found, attach, restrict};
-use super::names::{Names, find};
+use super::clause::{Found, attach};
+use super::join::Side;
+use super::names::Names;
 use super::{Binder, Field, Relation, parts, quote, refuse_any, unsupported, with_values};
-use crate::plan::{Column, Expand, JoinKind, Op, Plan, Scan, conjuncts};
+use crate::plan::{Column, Expand, JoinKind, Op, Plan, Scan};
 
-type Source = (Plan, Names);
-
-#[derive(Clone, Copy, PartialEq)]
-enum Side {
-    Neither,
-    Left,
-    Right,
-    Both,
-}
+pub type Source = (Plan, Names);
 
 impl Binder<'_> {
     pub(super) fn from(&mut self, items: &[ast::TableWithJoins]) -> Result<Source> {
@@ -55,54 +48,6 @@ impl Binder<'_> {
             left = self.join(left, kept, constraint, right)?;
         }
         Ok(left)
-    }
-
-    fn join(&mut self, left: Source, kept: Side, constraint: Option<&JoinConstraint>, right: Source) -> Result<Source> {
-        let shared: Vec<String> = match constraint {
-            None => Vec::new(),
-            Some(JoinConstraint::None) => {
-                return Err(Error::refused("a JOIN needs ON or USING; for all pairs, write CROSS JOIN"));
-            }
-            Some(JoinConstraint::Using(columns)) => {
-                columns.iter().map(|it| Ok(parts(it)?.join("."))).collect::<Result<_>>()?
-            }
-            Some(JoinConstraint::Natural) => {
-                let is_shared = |name: &String| right.1.fields.iter().any(|it| it.name.eq_ignore_ascii_case(name));
-                left.1.fields.iter().map(|field| field.name.clone()).filter(is_shared).collect()
-            }
-            Some(JoinConstraint::On(condition)) => {
-                let (names, mut found) = (Rc::new(left.1.beside(right.1)?), Found::default());
-                let condition = self.within(&names, |binder| binder.clause("ON", &mut found).condition(condition))?;
-                return Ok((join_on(left.0, kept, right.0, found.steps, condition)?, Rc::unwrap_or_clone(names)));
-            }
-        };
-        let (mut equalities, mut merged) = (Vec::new(), Vec::new());
-        for name in &shared {
-            let side = |names: &Names| {
-                let missing = || Error::not_found(format!("USING names `{name}`, which one side of the join lacks"));
-                find(&names.fields, name)?.cloned().ok_or_else(missing)
-            };
-            let (first, second) = (side(&left.1)?, side(&right.1)?);
-            equalities.push(call("=", vec![first.value.clone(), second.value.clone()])?);
-            let ty = unify([first.value.ty(), second.value.ty()], "USING")?;
-            let is_converted = std::mem::discriminant(&first.value.ty()) != std::mem::discriminant(&ty);
-            let value = match kept {
-                Side::Right => widen(second.value, ty)?,
-                // PostgreSQL shows the side that already has the common type.
-                Side::Neither if is_converted => widen(second.value, ty)?,
-                Side::Neither | Side::Left => widen(first.value, ty)?,
-                Side::Both => {
-                    Expr::Call(Function::Coalesce, vec![first.value.coerce(ty)?, second.value.coerce(ty)?], ty)
-                }
-            };
-            merged.push(Field { name: first.name, table: None, value });
-        }
-        let plan = join_on(left.0, kept, right.0, Vec::new(), Expr::and(equalities))?;
-        let (plan, columns) = self.define(plan, merged.iter().map(|it| (it.name.clone(), it.value.clone())).collect());
-        let mut names = left.1.beside(right.1)?;
-        names.fields.retain(|field| !shared.iter().any(|name| field.name.eq_ignore_ascii_case(name)));
-        names.fields.splice(..0, with_values(&merged, &columns));
-        Ok((plan, names))
     }
 
     fn factor(&mut self, factor: &TableFactor, earlier: &Names) -> Result<Source> {
@@ -280,44 +225,6 @@ impl Binder<'_> {
             ordinal: self.labels.column("ordinality", SqlType::Int),
         })
     }
-}
-
-/// A value in the common type of two. A decimal keeps its own places.
-fn widen(value: Expr, ty: SqlType) -> Result<Expr> {
-    if matches!((value.ty(), ty), (SqlType::Numeric(_), SqlType::Numeric(_))) { Ok(value) } else { value.coerce(ty) }
-}
-
-/// A join that keeps the unmatched rows of some sides. `steps` are its condition's subqueries.
-fn join_on(mut left: Plan, kept: Side, mut right: Plan, steps: Vec<Plan>, condition: Expr) -> Result<Plan> {
-    match kept {
-        Side::Neither if !steps.is_empty() => {
-            return Ok(restrict(left.join(JoinKind::Inner, right, Vec::new()), steps, condition));
-        }
-        Side::Right => return join_on(right, Side::Left, left, steps, condition),
-        _ => {}
-    }
-    let mut of_pairs = Vec::new();
-    for step in steps {
-        let free = step.free();
-        let uses = |plan: &Plan| !free.is_disjoint(&plan.column_set());
-        match (uses(&left), uses(&right)) {
-            _ if !of_pairs.is_empty() => of_pairs.push(step),
-            (_, false) => left = attach(left, vec![step]),
-            (false, true) => right = attach(right, vec![step]),
-            (true, true) => of_pairs.push(step),
-        }
-    }
-    Ok(match kept {
-        Side::Both if !of_pairs.is_empty() => {
-            return Err(unsupported("a subquery over both sides in the ON of a FULL JOIN", "unite two LEFT JOINs"));
-        }
-        Side::Both => left.join(JoinKind::Full, right, conjuncts(condition)),
-        Side::Left if !of_pairs.is_empty() => {
-            left.join(JoinKind::Left, restrict(right, of_pairs, condition), Vec::new())
-        }
-        Side::Left => left.join(JoinKind::Left, right, conjuncts(condition)),
-        _ => left.join(JoinKind::Inner, right, conjuncts(condition)),
-    })
 }
 
 fn refuse_sample(present: bool) -> Result<()> {

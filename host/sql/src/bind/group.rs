@@ -130,11 +130,17 @@ impl Binder<'_> {
         let keys = sets.keys.iter().cloned().map(typed).collect::<Result<Vec<_>>>()?;
         let (plan, columns, number) = match sets.sets.len() {
             1 => self.aggregate(plan, keys, calls).map(|(plan, columns)| (plan, columns, None))?,
+            _ if sets.keys.iter().any(is_constant) => {
+                return Err(unsupported(
+                    "a constant key in ROLLUP, CUBE or GROUPING SETS",
+                    "compute it in a subquery of FROM",
+                ));
+            }
             _ => self.aggregate_sets(plan, &sets, keys, calls)?,
         };
-        // A constant is its own value in every group, unless some set leaves it out.
-        let is_kept = |key: &Expr| matches!(key, Expr::Constant(..) | Expr::Parameter(..)) && number.is_none();
-        rewrite(&mut |expr| sets.keys.iter().position(|key| key == expr && !is_kept(key)).map(|at| columns[at].expr()));
+        rewrite(&mut |expr| {
+            sets.keys.iter().position(|key| key == expr && !is_constant(key)).map(|at| columns[at].expr())
+        });
         let groupings = found.groupings.iter().map(|(column, of)| Ok((*column, grouping(&sets, of, number)?)));
         Ok(plan.compute(groupings.collect::<Result<_>>()?))
     }
@@ -219,6 +225,11 @@ impl Binder<'_> {
         let [value, ordinal] = [(); 2].map(|()| self.labels.column("number", SqlType::Int));
         (plan.under(Op::Expand(Expand { arguments: vec![first, last, Expr::int(1)], value, ordinal })), value)
     }
+}
+
+/// Such a key cannot be told from the same value written elsewhere.
+fn is_constant(key: &Expr) -> bool {
+    key.columns().is_empty() && !key.is_volatile()
 }
 
 /// A bit for each argument, which is set where the row's grouping set leaves it out.

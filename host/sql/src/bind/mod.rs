@@ -7,6 +7,7 @@ mod aggregate;
 mod clause;
 mod from;
 mod group;
+mod join;
 mod names;
 mod query;
 mod select;
@@ -27,7 +28,7 @@ use wasmgrid_model::{CacheDef, ColumnDef, Error, Result};
 use self::names::Names;
 use self::with::Cte;
 use crate::parse::Spelling;
-use crate::plan::{Column, ColumnSet, ExprExt, Labels, Plan};
+use crate::plan::{AggregateCall, Column, ColumnSet, ExprExt, Labels, Plan};
 
 /// All that a query can name. Names are in lower case.
 pub trait Catalog {
@@ -50,8 +51,9 @@ pub fn bind(
     parameters: &[SqlType],
     catalog: &mut dyn Catalog,
 ) -> Result<Bound> {
-    let (labels, scopes, ctes, levels_used, whole, queries) = Default::default();
-    let mut binder = Binder { catalog, spelling, parameters, labels, scopes, ctes, levels_used, whole, queries };
+    let (labels, scopes, ctes, levels_used, outer_aggregates, whole, queries) = Default::default();
+    let mut binder =
+        Binder { catalog, spelling, parameters, labels, scopes, ctes, levels_used, outer_aggregates, whole, queries };
     let mut relation = binder.query(query)?;
     if !(1..=COLUMNS_MAX).contains(&relation.fields.len()) {
         return Err(Error::refused(format!("a result has 1 to {COLUMNS_MAX} columns; name those that you need")));
@@ -79,6 +81,8 @@ struct Binder<'a> {
     ctes: Vec<Rc<Cte>>,
     /// The scope that each name was found in, in the order of finding.
     levels_used: Vec<usize>,
+    /// The aggregates over only an outer query's columns, which are that query's, each with its scope.
+    outer_aggregates: Vec<(usize, (Column, AggregateCall))>,
     /// The columns that come from a sum of ints. They are decimals, as in PostgreSQL, except in the result.
     whole: ColumnSet,
     /// How many queries have been bound, some of them more than once.

@@ -5,6 +5,7 @@ use wasmgrid_expr::sqlparser::ast::Ident;
 use wasmgrid_model::{Error, Result, unknown_name};
 
 use super::{Binder, Field};
+use crate::limits::FROM_COLUMNS_MAX;
 
 #[derive(Clone, Default)]
 pub struct Names {
@@ -31,6 +32,11 @@ impl Names {
     pub fn beside(mut self, other: Self) -> Result<Self> {
         if let Some(Table { name, .. }) = other.tables.iter().find(|table| self.table(&table.name).is_some()) {
             return Err(Error::refused(format!("FROM names `{name}` twice; give one of them an alias")));
+        }
+        if self.fields.len() + other.fields.len() > FROM_COLUMNS_MAX {
+            return Err(Error::refused(format!(
+                "a FROM has at most {FROM_COLUMNS_MAX} columns; join subqueries that name fewer"
+            )));
         }
         self.fields.extend(other.fields);
         self.tables.extend(other.tables);

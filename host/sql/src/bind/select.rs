@@ -11,7 +11,9 @@ use super::clause::{Allowed, Clause, Found, attach, restrict};
 use super::group::Sets;
 use super::query::{Ordering, Unsorted, sort_keys};
 use super::{Binder, Field, Relation, bare, parts, quote, refuse_any, typed, unsupported, with_values};
-use crate::plan::{Column, ExprExt, Frame, Op, Plan, SortKey, Window, WindowCall, WindowFunction};
+use crate::plan::{
+    AggregateCall, Column, ColumnSet, ExprExt, Frame, Op, Plan, SortKey, Window, WindowCall, WindowFunction, conjuncts,
+};
 
 /// The clauses that come after `WHERE`.
 struct Clauses<'a> {
@@ -85,6 +87,11 @@ impl Binder<'_> {
                 let condition = binder.clause("WHERE", &mut found).condition(selection)?;
                 plan = restrict(plan, found.steps, condition);
             }
+            if !binder.take_inner_aggregates().is_empty() {
+                return Err(Error::refused(
+                    "a subquery in FROM or WHERE cannot aggregate this query's rows; use HAVING",
+                ));
+            }
             let (plan, values) = binder.evaluate(plan, &clauses)?;
             binder.finish(plan, values, matches!(distinct, Some(Distinct::Distinct)))
         })
@@ -110,19 +117,36 @@ impl Binder<'_> {
         let sets =
             clause.narrowed("GROUP BY", Allowed::Scalars, |clause| Sets::bind(clause, clauses.group_by, &fields))?;
         let mut values = Values { fields, order, distinct_on, having, qualify };
+        found.aggregates.extend(self.take_inner_aggregates());
 
         if sets.is_some() || clauses.having.is_some() || !found.aggregates.is_empty() || !found.groupings.is_empty() {
             plan = self.group(plan, sets.unwrap_or_default(), &mut found, values.all())?;
         }
         let early = take_needed(&mut found.steps, [&values.having]);
-        plan = restrict(plan, early, values.having.clone());
+        let having = std::mem::replace(&mut values.having, Expr::bool(true));
+        let later: ColumnSet = values
+            .all()
+            .into_iter()
+            .flat_map(|it| it.columns())
+            .chain(found.steps.iter().flat_map(Plan::free))
+            .collect();
+        plan = match early.iter().all(|step| step.column_set().is_disjoint(&later)) {
+            true => restrict(plan, early, having),
+            false => attach(plan, early).filter(conjuncts(having)),
+        };
         let (expansions, steps) =
             found.steps.into_iter().partition::<Vec<_>, _>(|step| matches!(step.op, Op::Expand(_)));
         if expansions.len() > 1 {
             return Err(unsupported("a second function that returns rows in one select list", "call them in FROM"));
         }
-        plan = attach(plan, steps).filter(crate::plan::conjuncts(values.qualify.clone()));
+        plan = attach(plan, steps).filter(conjuncts(values.qualify.clone()));
         Ok((attach(plan, expansions), values))
+    }
+
+    /// The aggregates that this query's subqueries have over its rows.
+    fn take_inner_aggregates(&mut self) -> Vec<(Column, AggregateCall)> {
+        let level = self.scopes.len() - 1;
+        self.outer_aggregates.extract_if(.., |(owner, _)| *owner >= level).map(|(_, aggregate)| aggregate).collect()
     }
 
     /// Computes the select list and the order's values, and drops repeats.
@@ -161,12 +185,17 @@ impl Binder<'_> {
         Ok(Unsorted { relation: Relation { plan, fields }, order })
     }
 
+    /// The rows, and the column of each one's place in its partition.
+    pub(super) fn numbered(&mut self, plan: Plan, partition: Vec<Expr>, order: Vec<SortKey>) -> (Plan, Column) {
+        let number = self.labels.column("row_number", SqlType::Int);
+        let call = WindowCall { function: WindowFunction::RowNumber, arguments: Vec::new(), frame: Frame::default() };
+        (plan.under(Op::Window(Window { partition, order, calls: vec![(number, call)] })), number)
+    }
+
     /// `DISTINCT ON`.
     fn first_of_each(&mut self, plan: Plan, keys: &[Column], order: Vec<SortKey>) -> Result<Plan> {
-        let number = self.labels.column("row_number", SqlType::Int);
-        let first = WindowCall { function: WindowFunction::RowNumber, arguments: Vec::new(), frame: Frame::default() };
         let partition = keys.iter().map(|key| key.expr().key()).collect::<Result<_>>()?;
-        let numbered = plan.under(Op::Window(Window { partition, order, calls: vec![(number, first)] }));
+        let (numbered, number) = self.numbered(plan, partition, order);
         Ok(numbered.filter(vec![call("=", vec![number.expr(), Expr::int(1)])?]))
     }
 }
@@ -181,7 +210,7 @@ impl Values {
 
 /// Takes out the steps that these expressions need, in their order.
 pub fn take_needed<'e>(steps: &mut Vec<Plan>, exprs: impl IntoIterator<Item = &'e Expr>) -> Vec<Plan> {
-    let mut needed = exprs.into_iter().flat_map(Expr::columns).collect::<crate::plan::ColumnSet>();
+    let mut needed = exprs.into_iter().flat_map(Expr::columns).collect::<ColumnSet>();
     let mut taken = Vec::new();
     for at in (0..steps.len()).rev() {
         if steps[at].columns.iter().any(|column| needed.contains(&column.id)) {

@@ -3,7 +3,7 @@
 use wasmgrid_expr::Expr;
 use wasmgrid_model::GroupId;
 
-use crate::plan::{Column, JoinKey};
+use crate::plan::{Column, ExprExt, JoinKey};
 
 #[derive(Clone)]
 pub enum Place {
@@ -78,7 +78,11 @@ impl Layout {
     }
 
     pub fn padded(mut self, padded: bool) -> Self {
-        self.keys.iter_mut().flatten().for_each(|holder| holder.padded |= padded);
+        for holders in self.keys.iter_mut().filter(|_| padded) {
+            // An expression can make a value of the nulls, which then says nothing of the row's lane.
+            holders.retain(|holder| holder.value.as_column().is_some());
+            holders.iter_mut().for_each(|holder| holder.padded = true);
+        }
         self
     }
 

@@ -41,7 +41,8 @@ pub fn keep_invariants(plan: Plan, labels: &mut Labels) -> Plan {
 
 fn visit(mut plan: Plan, labels: &mut Labels, repeated: bool) -> Plan {
     let is_invariant = || matches!(plan.op, Op::Keep(..)) || plan.free().is_empty() && !plan.is_volatile();
-    if repeated && !plan.available().is_empty() | !matches!(plan.op, Op::Values(..)) && is_invariant() {
+    let is_trivial = matches!(&plan.op, Op::Values(columns, _) if columns.is_empty());
+    if repeated && !is_trivial && is_invariant() {
         return visit(plan, labels, false).keep(labels.id());
     }
     let repeated_inputs = [repeated, repeated || repeats(&plan.op)];
