@@ -110,6 +110,11 @@ impl Binder<'_> {
         }
         let plan = attach(plan, early);
         let ungrouped = plan.column_set();
+        // A subquery whose value was folded away may be an aggregate's, and use any column.
+        let expanded =
+            found.steps.iter().filter(|step| matches!(step.op, Op::Expand(_))).map(|step| step.columns[0].expr());
+        let expanded: Vec<Expr> = expanded.collect();
+        found.steps = take_needed(&mut found.steps, later.iter().map(|expr| &**expr).chain(&expanded));
 
         let mut rewrite = |change: &mut dyn FnMut(&Expr) -> Option<Expr>| {
             later.iter_mut().for_each(|expr| expr.replace(change));
