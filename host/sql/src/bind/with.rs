@@ -24,7 +24,7 @@ enum Source {
     /// Each use is planned by itself, where filters and placement can reach it.
     Inline(Box<Inline>),
     /// Two runs could differ, so all uses read the rows of one.
-    Shared(ColumnId, Plan, Vec<Field>, Vec<Column>),
+    Shared(ColumnId, Box<Plan>, Vec<Field>, Vec<Column>),
     /// The recursion that is being bound.
     Work(ColumnId, Vec<Field>),
 }
@@ -61,7 +61,7 @@ impl Binder<'_> {
             } else {
                 let fields = relation.fields.clone();
                 let (plan, columns) = self.settle(relation, None)?;
-                Source::Shared(self.labels.id(), plan, fields, columns)
+                Source::Shared(self.labels.id(), Box::new(plan), fields, columns)
             };
             self.ctes.push(Rc::new(Cte { name, source }));
         }
@@ -81,7 +81,7 @@ impl Binder<'_> {
             Source::Shared(id, plan, fields, sources) => {
                 let (fields, columns) = fresh(fields, sources.iter().map(|source| source.expr()).collect());
                 Relation {
-                    plan: plan.clone().under(Op::Keep(*id, Renaming { columns, sources: vec![ids(sources)] })),
+                    plan: Plan::clone(plan).under(Op::Keep(*id, Renaming { columns, sources: vec![ids(sources)] })),
                     fields,
                 }
             }
