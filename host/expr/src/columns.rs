@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use arrow_array::builder::make_view;
 use arrow_array::cast::AsArray;
-use arrow_array::types::Decimal128Type;
-use arrow_array::{Array, ArrayRef, BinaryArray, BinaryViewArray, StringArray, StringViewArray};
+use arrow_array::types::{BinaryViewType, ByteArrayType, ByteViewType, Decimal128Type, StringViewType};
+use arrow_array::{Array, ArrayRef, BinaryArray, GenericByteArray, GenericByteViewArray, StringArray};
 use wasmgrid_model::{ErrorKind, Result};
 use wasmgrid_record::{Column, Type};
 use wasmgrid_store::arrow::{from_array, to_array};
@@ -17,11 +18,36 @@ pub fn from_column(column: Column) -> ArrayRef {
     let ty = SqlType::of_column(column.ty());
     let array = to_array(column);
     match ty {
-        SqlType::Text => Arc::new(StringViewArray::from(array.as_string::<i32>())),
-        SqlType::Bytes => Arc::new(BinaryViewArray::from(array.as_binary::<i32>())),
+        SqlType::Text => Arc::new(to_views::<_, StringViewType>(array.as_string::<i32>())),
+        SqlType::Bytes => Arc::new(to_views::<_, BinaryViewType>(array.as_binary::<i32>())),
         SqlType::Numeric(_) => Arc::new(array.as_primitive::<Decimal128Type>().clone().with_data_type(ty.arrow())),
         _ => array,
     }
+}
+
+/// Arrow's own conversion branches on each cell's length, which took a seventh of a report that joins on short codes.
+fn to_views<A, V>(cells: &GenericByteArray<A>) -> GenericByteViewArray<V>
+where
+    A: ByteArrayType<Offset = i32>,
+    V: ByteViewType<Native = A::Native>,
+{
+    const INLINE_BYTES_MAX: usize = 12;
+    let (data, mut has_long) = (cells.value_data(), false);
+    let view = |ends: &[i32]| {
+        let (start, length) = (ends[0] as usize, (ends[1] - ends[0]) as usize);
+        has_long |= length > INLINE_BYTES_MAX;
+        match data[start..].first_chunk() {
+            Some(bytes) if length <= INLINE_BYTES_MAX => {
+                (u128::from_le_bytes(*bytes) & ((1 << (8 * length)) - 1)) << 32 | length as u128
+            }
+            _ => make_view(&data[start..start + length], 0, start as u32),
+        }
+    };
+    let views: Vec<u128> = cells.value_offsets().windows(2).map(view).collect();
+    let buffers = Vec::from_iter(has_long.then(|| cells.values().clone()));
+    // SAFETY: each view is of exactly one cell of a valid array of the same kind of value. A short one has its length, its
+    // bytes and then zeros, as `make_view` lays them out, and a long one points into the only buffer, which is that array's.
+    unsafe { GenericByteViewArray::new_unchecked(views.into(), buffers, cells.nulls().cloned()) }
 }
 
 /// An array of `ty.arrow()` as a column of `ty.result_type()`. It fails on a value that such a column cannot hold.
@@ -59,4 +85,23 @@ fn check_size(lengths: impl Iterator<Item = usize>) -> Result<()> {
         return Err(fail("a batch of rows has more than 2 GiB of text in one column; select shorter values"));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn views_are_valid_and_equal_arrows_own() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for longest in 0..40 {
+            let mut cell = |_| {
+                (rng.u8(..5) > 0).then(|| (0..rng.usize(..=longest)).map(|_| rng.char('a'..='é')).collect::<String>())
+            };
+            let cells = (0..50).map(&mut cell).collect::<StringArray>().slice(3, 47);
+            let views = to_views::<_, StringViewType>(&cells);
+            views.to_data().validate_full().unwrap();
+            assert_eq!(views, GenericByteViewArray::from(&cells));
+        }
+    }
 }

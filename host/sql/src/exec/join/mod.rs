@@ -236,11 +236,16 @@ impl Joining<'_> {
     fn list(&self, probe: &mut Probe) -> Pairs {
         let (index, room) = (&self.table.index, CHUNK_ROWS.min(CHUNK_CELLS_MAX / self.outputs.len().max(1)));
         let (start, end) = (probe.row, probe.chunk.rows.min(probe.row + room));
-        let mut pairs = Pairs { streamed: vec![0; room.min(end - start)], held: vec![0; room.min(end - start)] };
+        let candidates = &probe.candidates[start..end];
+        if index.unique && !candidates.contains(&NONE) {
+            probe.row = end;
+            return Pairs { streamed: (start as u32..end as u32).collect(), held: candidates.to_vec() };
+        }
+        let mut pairs = Pairs { streamed: vec![0; end - start], held: vec![0; end - start] };
         let mut count = 0;
         if index.unique {
             // With no branch, since whether a row has a match is seldom predictable.
-            for (row, &candidate) in (start as u32..).zip(&probe.candidates[start..end]) {
+            for (row, &candidate) in (start as u32..).zip(candidates) {
                 (pairs.streamed[count], pairs.held[count]) = (row, candidate);
                 count += usize::from(candidate != NONE);
             }
