@@ -76,7 +76,12 @@ pub fn to_column(array: &ArrayRef, ty: SqlType) -> Result<Column> {
         }
         _ => array.clone(),
     };
-    from_array(&plain, result).map_err(|error| error.with_kind(ErrorKind::JobFailed))
+    from_array(&plain, result).map_err(|error| match result {
+        Type::Date | Type::Timestamp => {
+            fail(format!("a {result} in a result must be in the years 1 to 9999; cast it to text"))
+        }
+        _ => error.with_kind(ErrorKind::JobFailed),
+    })
 }
 
 /// Views may share their bytes, which a column cannot.

@@ -74,7 +74,10 @@ impl sqlparser::dialect::Dialect for Dialect {
     }
 
     fn parse_prefix(&self, parser: &mut Parser<'_>) -> Option<Parsed> {
-        refuse_literal(parser).or_else(|| prefix_operator(parser)).or_else(|| keyword_call(parser))
+        refuse_literal(parser)
+            .or_else(|| subquery(parser))
+            .or_else(|| prefix_operator(parser))
+            .or_else(|| keyword_call(parser))
     }
 
     fn parse_infix(&self, parser: &mut Parser<'_>, left: &Expr, precedence: u8) -> Option<Parsed> {
@@ -205,8 +208,9 @@ fn trim(parser: &mut Parser<'_>) -> Parsed {
 
 fn infix(parser: &mut Parser<'_>, left: &Expr, precedence: u8) -> Result<Option<Expr>, ParserError> {
     let negated = word(parser, 0) == "not";
-    let opens = |ahead: usize| parser.peek_nth_token_ref(usize::from(negated) + ahead).token == Token::LParen;
-    let is_in_parentheses = word(parser, negated.into()) == "in" && opens(1) && opens(2);
+    let next = usize::from(negated);
+    let opens = |ahead: usize| parser.peek_nth_token_ref(next + ahead).token == Token::LParen;
+    let may_be_in_query = word(parser, next) == "in" && opens(1) && (opens(2) || starts_query(parser, next + 2));
     Ok(Some(if parser.parse_keywords(&[Keyword::IS, Keyword::DISTINCT, Keyword::FROM]) {
         Expr::IsDistinctFrom(copied(left)?, Box::new(parser.parse_subexpr(precedence)?))
     } else if parser.parse_keywords(&[Keyword::IS, Keyword::NOT, Keyword::DISTINCT, Keyword::FROM]) {
@@ -216,8 +220,8 @@ fn infix(parser: &mut Parser<'_>, left: &Expr, precedence: u8) -> Result<Option<
     } else if word(parser, 0) == "isnull" {
         parser.advance_token();
         Expr::IsNull(copied(left)?)
-    } else if is_in_parentheses {
-        (0..2 + usize::from(negated)).for_each(|_| parser.advance_token());
+    } else if may_be_in_query {
+        (0..next + 2).for_each(|_| parser.advance_token());
         let expr = copied(left)?;
         let test = match is_query(parser) {
             true => Expr::InSubquery { expr, subquery: parser.parse_query()?, negated },
@@ -230,23 +234,54 @@ fn infix(parser: &mut Parser<'_>, left: &Expr, precedence: u8) -> Result<Option<
     }))
 }
 
-/// Whether the parenthesis that is next starts a query, as in `IN ((select 1) union …)`, and not a list.
+/// The subqueries that sqlparser misses: `((select 1) union …)` and `(values …)`, also after `ANY`.
+fn subquery(parser: &mut Parser<'_>) -> Option<Parsed> {
+    if parser.peek_token_ref().token != Token::LParen && !starts_query(parser, 0) {
+        return None;
+    }
+    let passed = (0..=parser.get_current_index()).rev().map(|at| &parser.token_at(at).token);
+    let mut passed = passed.filter(|token| !matches!(token, Token::Whitespace(_)));
+    let is_quantified = matches!((passed.next(), passed.next()), (Some(Token::LParen), Some(Token::Word(word)))
+        if matches!(word.keyword, Keyword::ANY | Keyword::ALL | Keyword::SOME));
+    if is_quantified && is_query(parser) {
+        return Some(parser.parse_query().map(Expr::Subquery));
+    }
+    parser.consume_token(&Token::LParen).then_some(())?;
+    if !is_query(parser) {
+        parser.prev_token();
+        return None;
+    }
+    Some(parser.parse_query().and_then(|query| parser.expect_token(&Token::RParen).map(|_| Expr::Subquery(query))))
+}
+
+fn starts_query(parser: &Parser<'_>, ahead: usize) -> bool {
+    match word(parser, ahead) {
+        "values" => parser.peek_nth_token_ref(ahead + 1).token == Token::LParen,
+        word => matches!(word, "select" | "with"),
+    }
+}
+
+/// Whether a query is next, and not an expression that only starts with one, as `(select 1) + 1` does.
 fn is_query(parser: &mut Parser<'_>) -> bool {
-    let (mut depth, mut passed, mut starts_query) = (0, 0, None);
-    while passed == 0 || depth > 0 {
-        match parser.peek_token_ref().token {
-            Token::LParen => depth += 1,
-            Token::RParen => depth -= 1,
-            Token::EOF => break,
-            _ => _ = starts_query.get_or_insert(matches!(word(parser, 0), "select" | "with" | "values")),
-        }
+    let mut open = 0;
+    while parser.consume_token(&Token::LParen) {
+        open += 1;
+    }
+    let (mut is_query, mut passed, mut depth) = (starts_query(parser, 0), open, open);
+    // What follows each of the parentheses that it starts with must go on with the query, or end it.
+    while is_query && open > 0 && parser.peek_token_ref().token != Token::EOF {
         parser.advance_token();
         passed += 1;
+        let token = &parser.get_current_token().token;
+        depth += i32::from(*token == Token::LParen) - i32::from(*token == Token::RParen);
+        if depth < open {
+            open = depth;
+            is_query = parser.peek_token_ref().token == Token::RParen
+                || matches!(word(parser, 0), "union" | "intersect" | "except" | "order" | "limit" | "offset" | "fetch");
+        }
     }
-    let goes_on = matches!(word(parser, 0), "union" | "intersect" | "except" | "order" | "limit" | "offset" | "fetch");
-    let is_all = parser.peek_token_ref().token == Token::RParen;
     (0..passed).for_each(|_| parser.prev_token());
-    starts_query == Some(true) && (goes_on || is_all)
+    is_query
 }
 
 /// sqlparser only lends a dialect the left operand. Copying recurses, so the operand is measured first.

@@ -91,6 +91,13 @@ pub fn to_float(digits: i128, scale: u8) -> f64 {
     if digits.unsigned_abs() < 1 << 53 && scale <= 18 {
         return digits as i64 as f64 / POWERS[usize::from(scale)] as i64 as f64;
     }
+    // 10^scale is 5^scale and a power of two. The quotient has 64 bits or more, and its last says if any were dropped.
+    if let Some(fives) = 5i64.checked_pow(scale.into()).filter(|_| digits != 0) {
+        let (shift, fives) = (digits.unsigned_abs().leading_zeros(), fives as u128);
+        let size = digits.unsigned_abs() << shift;
+        let rounded = ((size / fives) | u128::from(!size.is_multiple_of(fives))) as f64;
+        return digits.signum() as f64 * rounded * 0.5f64.powi(shift as i32 + i32::from(scale));
+    }
     format!("{digits}e-{scale}").parse().unwrap_or(f64::NAN)
 }
 

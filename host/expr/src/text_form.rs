@@ -41,12 +41,17 @@ fn show_float(value: f64) -> String {
     if !value.is_finite() {
         return if value.is_nan() { "NaN".into() } else { value.to_string().replace("inf", "Infinity") };
     }
-    if value == 0.0 || (1e-4..1e15).contains(&value.abs()) {
-        return value.to_string();
+    // Of two shortest spellings, PostgreSQL takes the even one, as Rust does only when it is told the places.
+    let is_plain = value == 0.0 || (1e-4..1e15).contains(&value.abs());
+    let shortest = if is_plain { value.to_string() } else { format!("{value:e}") };
+    let places = shortest.split(['.', 'e']).nth(1).filter(|_| shortest.contains('.')).map_or(0, str::len);
+    if is_plain {
+        let even = (shortest.len() > f64::DIGITS as usize).then(|| format!("{value:.places$}"));
+        return even.filter(|even| even.parse() == Ok(value)).unwrap_or(shortest);
     }
-    // PostgreSQL passes over digits that lie exactly between two floats, though they would read back rightly.
-    let longer = (0..17).map(|places| format!("{value:.places$e}"));
-    let mut spellings = [format!("{value:e}")].into_iter().chain(longer);
+    // It also passes over digits that lie exactly between two floats, though they would read back rightly.
+    let spelt = |places: usize| format!("{value:.places$e}");
+    let mut spellings = [spelt(places), shortest].into_iter().chain((places + 1..17).map(spelt));
     let text = spellings.find(|text| text.parse() == Ok(value) && !is_midpoint(text)).unwrap_or_default();
     let (digits, exponent) = text.split_once('e').unwrap_or_default();
     format!("{digits}e{:+03}", exponent.parse::<i32>().unwrap_or_default())

@@ -7,9 +7,10 @@ use foldhash::HashSet;
 use wasmgrid_model::Result;
 
 use super::call;
+use super::conditional::unified;
 use super::overload::{ANY, ARRAY, Overload, derived, function, rewrite};
 use crate::SqlType::{Bool, Int, Text};
-use crate::coerce::{to_family, unify_all};
+use crate::coerce::to_family;
 use crate::eval::{Call, Native, arrow, key_bytes};
 use crate::{Constant, Expr, SqlType, cast, fail, text_form, unify};
 
@@ -93,12 +94,6 @@ fn key(item: &Constant) -> Vec<u8> {
 fn counted(call: &Call<'_>, row: usize) -> Result<Constant> {
     let array = call.cell(0, row);
     call.budget.work(array.bytes()).map(|()| array)
-}
-
-fn unified(arguments: &mut Vec<Expr>, construct: &str) -> Result<SqlType> {
-    let (values, ty) = unify_all(std::mem::take(arguments), construct)?;
-    *arguments = values;
-    Ok(ty)
 }
 
 fn arrays(arguments: &mut Vec<Expr>) -> Result<SqlType> {

@@ -10,7 +10,7 @@ use crate::SqlType::{Bytes, Float, Int, Interval};
 use crate::coerce::{self, to_family, unify_all};
 use crate::eval::{self, Call, Datum, arrow};
 use crate::fold::{apply, share};
-use crate::{Comparison, Constant, Expr, Function, Numeric, Places, SqlType, fail, time, unify};
+use crate::{Comparison, Constant, Expr, Function, Numeric, Places, SqlType, time, unify};
 
 /// See [`Expr::key`].
 pub(crate) const KEY: &str = "sort key";
@@ -21,14 +21,14 @@ pub(super) static ALL: &[Overload] = &[
     })
     .variadic(),
     rewrite("nullif", &[ANY, ANY], nullif),
-    derived("greatest", &[ANY], |args| extreme_type(args, "GREATEST"), |call| extreme(call, Comparison::Gt))
+    derived("greatest", &[ANY], |args| unified(args, "GREATEST"), |call| extreme(call, Comparison::Gt))
         .variadic()
         .takes_nulls()
-        .safe(),
-    derived("least", &[ANY], |args| extreme_type(args, "LEAST"), |call| extreme(call, Comparison::Lt))
+        .fails_if(|_, ty| ty.element().is_some()),
+    derived("least", &[ANY], |args| unified(args, "LEAST"), |call| extreme(call, Comparison::Lt))
         .variadic()
         .takes_nulls()
-        .safe(),
+        .fails_if(|_, ty| ty.element().is_some()),
     function("num_nulls", &[ANY], Int, |call| count(call, true)).variadic().takes_nulls().safe(),
     function("num_nonnulls", &[ANY], Int, |call| count(call, false)).variadic().takes_nulls().safe(),
     function(KEY, &[Float], Float, |call| Ok(call.unary(eval::float_key))).safe(),
@@ -51,18 +51,18 @@ fn nullif(mut arguments: Vec<Expr>) -> Result<Expr> {
     })
 }
 
-fn extreme_type(arguments: &mut Vec<Expr>, construct: &str) -> Result<SqlType> {
-    let (unified, ty) = unify_all(std::mem::take(arguments), construct)?;
-    *arguments = unified;
-    if ty.element().is_some() {
-        Err(fail(format!("{construct} of arrays is not supported; write a CASE")))
-    } else {
-        Ok(ty)
-    }
+/// Brings the arguments to their common type.
+pub(super) fn unified(arguments: &mut Vec<Expr>, construct: &str) -> Result<SqlType> {
+    let (values, ty) = unify_all(std::mem::take(arguments), construct)?;
+    *arguments = values;
+    Ok(ty)
 }
 
 /// The first of the values that no other one beats. Nulls are passed over.
 fn extreme(call: &Call<'_>, beats: Comparison) -> Result<ArrayRef> {
+    if call.ty.element().is_some() {
+        return call.each(|row| extreme_array(call, beats, row));
+    }
     let mut best = call.args[0].clone().expand(call.rows, call.ty, call.budget)?;
     for other in &call.args[1..] {
         call.budget.work(call.rows)?;
@@ -72,6 +72,18 @@ fn extreme(call: &Call<'_>, beats: Comparison) -> Result<ArrayRef> {
         best = arrow(zip(&replaced, other, &best))?;
     }
     Ok(best)
+}
+
+fn extreme_array(call: &Call<'_>, beats: Comparison, row: usize) -> Result<Option<Constant>> {
+    let mut best: Option<(Vec<u8>, Constant)> = None;
+    for array in (0..call.args.len()).map(|at| call.cell(at, row)).filter(|array| !array.is_null()) {
+        let key = eval::key_bytes(array.items());
+        call.budget.work(key.len())?;
+        if best.as_ref().is_none_or(|(best, _)| if beats == Comparison::Gt { key > *best } else { key < *best }) {
+            best = Some((key, array));
+        }
+    }
+    Ok(best.map(|(_, array)| array))
 }
 
 fn count(call: &Call<'_>, nulls: bool) -> Result<ArrayRef> {

@@ -28,10 +28,8 @@ struct Piece(Vec<String>);
 
 fn may_be_invalid(arguments: &[Expr], _: SqlType) -> bool {
     let escape = arguments.get(2).map_or(Some("\\"), Expr::constant_text);
-    !arguments[1]
-        .constant_text()
-        .zip(escape)
-        .is_some_and(|(pattern, escape)| Pattern::new(pattern, escape, false).is_ok())
+    let constants = arguments[1].constant_text().zip(escape);
+    constants.is_none_or(|(pattern, escape)| Pattern::new(pattern, escape, false).is_err())
 }
 
 fn like(call: &Call<'_>) -> Result<ArrayRef> {

@@ -203,6 +203,11 @@ fn date_part(call: &Call<'_>) -> Result<ArrayRef> {
 }
 
 fn date_trunc(call: &Call<'_>) -> Result<ArrayRef> {
+    if let [unit, _] = call.args
+        && let Some(Ok(unit)) = call.text(0, 0).filter(|_| unit.constant).map(Unit::named)
+    {
+        return Call { args: &call.args[1..], ..*call }.map(|micros: i64| unit.truncate(micros));
+    }
     let mut settings = call.memo();
     call.map(|unit: &str, micros: i64, zone: Option<&str>| {
         let zone = zone.unwrap_or("utc");

@@ -59,6 +59,8 @@ pub(crate) struct Regex {
     /// Finds the longest match from a given start, if that may not be the first.
     longest: Option<meta::Regex>,
     need: Need,
+    /// The characters of a match before and after its only group, if those are fixed.
+    margins: Option<(usize, usize)>,
     size: usize,
     /// What PostgreSQL counts as part of a word, if the pattern asks.
     word: Option<ClassUnicode>,
@@ -70,6 +72,7 @@ pub(crate) struct Search<'a> {
     text: &'a str,
     budget: &'a Budget<'a>,
     captures: Option<Captures>,
+    last: Range<usize>,
     /// Where the next search starts.
     from: usize,
 }
@@ -82,7 +85,8 @@ impl Syntax {
 
     pub fn compile(&self, need: Need, budget: &Budget<'_>) -> Result<Regex> {
         budget.work(self.root.size(&|set| set.ranges().len()).saturating_mul(WORK_PER_RANGE))?;
-        let need = if self.groups == 0 { need.min(Need::Extent) } else { need };
+        let margins = shape::margins(&self.root).filter(|_| self.groups == 1);
+        let need = if self.groups == 0 || margins.is_some() { need.min(Need::Extent) } else { need };
         let may_be_longer = shape::check(&self.root, need)?;
         let hir = self.root.hir();
         let build = |kind| {
@@ -95,7 +99,7 @@ impl Syntax {
         let (first, longest) =
             (build(MatchKind::LeftmostFirst)?, may_be_longer.then(|| build(MatchKind::All)).transpose()?);
         let word = self.has_word_edges.then(|| parse::named_class("word")).flatten();
-        Ok(Regex { first, longest, need, size: self.root.size(&|_| 1), word })
+        Ok(Regex { first, longest, need, margins, size: self.root.size(&|_| 1), word })
     }
 }
 
@@ -158,7 +162,7 @@ impl Regex {
             )));
         }
         let captures = (self.need == Need::Groups).then(|| self.first.create_captures());
-        Ok(Search { regex: self, text, budget, captures, from })
+        Ok(Search { regex: self, text, budget, captures, last: 0..0, from })
     }
 }
 
@@ -195,12 +199,17 @@ impl Search<'_> {
             range.end = longest.offset();
         }
         let step = if range.is_empty() { self.text[range.end..].chars().next().map_or(1, char::len_utf8) } else { 0 };
-        (self.from, self.captures) = (range.end + step, captures);
+        (self.from, self.captures, self.last) = (range.end + step, captures, range.clone());
         Ok(Some(range))
     }
 
     /// What a group, counted from 1, took in the last match.
     pub fn group(&self, number: usize) -> Option<Range<usize>> {
+        if let (Some((before, after)), 1) = (self.regex.margins, number) {
+            let letters = || self.text[self.last.clone()].chars().map(char::len_utf8);
+            let (before, after): (usize, usize) = (letters().take(before).sum(), letters().rev().take(after).sum());
+            return Some(self.last.start + before..self.last.end - after);
+        }
         let captures = self.captures.as_ref().filter(|_| number <= self.regex.groups())?;
         captures.get_group(number).map(|span| span.range())
     }

@@ -43,6 +43,28 @@ pub(super) fn check(root: &Node, need: Need) -> Result<bool> {
     }
 }
 
+/// The characters before and after a group, if all else in the pattern has a fixed length. There is then only one way
+/// to divide a match.
+pub(super) fn margins(root: &Node) -> Option<(usize, usize)> {
+    let Node::Group(_, branches) = root else { return None };
+    let [nodes] = &branches[..] else { return None };
+    let at = nodes.iter().position(|node| matches!(node, Node::Group(Some(_), _)))?;
+    Some((length(&nodes[..at])?, length(&nodes[at + 1..])?))
+}
+
+fn length(nodes: &[Node]) -> Option<usize> {
+    nodes.iter().try_fold(0usize, |sum, node| {
+        sum.checked_add(match node {
+            Node::Set(_) => 1,
+            Node::Look(_) => 0,
+            Node::Repeat { node, min, max, .. } if Some(*min) == *max => {
+                length(std::slice::from_ref(node))?.checked_mul(*min as usize)?
+            }
+            _ => return None,
+        })
+    })
+}
+
 /// Whether each group, and each run between groups, takes all that it can when it is matched in Perl's order.
 fn divides_alike(nodes: &[Node]) -> bool {
     let (mut start, mut alike) = (0, true);

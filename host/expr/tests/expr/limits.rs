@@ -47,7 +47,19 @@ fn nested_rewrites_do_not_multiply() {
 /// Parsing each level twice would take days.
 #[test]
 fn a_syntax_error_deep_within_calls_is_found_once() {
-    for opening in ["cast(", "ceil(", "trim(", "substring(", "position(", "overlay(", "case (", "not (", "convert("] {
+    for opening in [
+        "cast(",
+        "ceil(",
+        "trim(",
+        "substring(",
+        "position(",
+        "overlay(",
+        "case (",
+        "not (",
+        "convert(",
+        "1 in ((select ",
+        "((select ",
+    ] {
         assert!(parse(&format!("{}1 1", opening.repeat(45))).is_err());
     }
 }

@@ -1,6 +1,5 @@
 //! What the relational side relies on: bare columns, parameters, keys, names and conversions.
 
-use arrow_array::Array;
 use wasmgrid_expr::{Expr, Numeric, Places, SqlType, column_name, from_column, to_column};
 use wasmgrid_record::{Column, Decimal, Type, Value, ValueRef};
 
@@ -95,11 +94,11 @@ fn results_become_columns_or_fail() {
     assert_eq!(column("at - day"), Ok(Value::Text("09:30:00".into())));
     assert_eq!(column("array[id, null]"), Ok(Value::Text("{7,NULL}".into())));
     assert_eq!(column("null"), Ok(Value::Null));
-    assert!(column("day + interval '9000 years'").is_err());
+    assert!(column("day + interval '9000 years'").unwrap_err().message().contains("the years 1 to 9999"));
 
     let mean = SqlType::Numeric(Numeric { precision: 12, scale: 2, places: Places::Mean });
     let prices = table().columns.swap_remove(1).2;
-    assert_eq!((to_column(&prices, mean).unwrap().get(0), prices.len()), (ValueRef::Float(1.5), 1));
+    assert_eq!(to_column(&prices, mean).unwrap().get(0), ValueRef::Float(1.5));
 }
 
 #[test]
@@ -118,6 +117,23 @@ fn columns_are_named_as_in_postgresql() {
     ] {
         assert_eq!(column_name(&parse(text).unwrap()), name);
     }
+}
+
+#[test]
+fn a_subquery_may_start_with_parentheses() {
+    for text in [
+        "1 > ((select 1 limit 1) union select 2 order by 1 limit 1)",
+        "1 in (((select 1) union select 2) except select 3)",
+        "1 not in ((select 1), 2)",
+        "1 in (((select 1) + 1))",
+        "1 = any ((select 1) union (select 2))",
+        "1 = all (values (1), (2))",
+        "(values (1)) + ((select 1) + 1)",
+        "array((select 1) union select 2)",
+    ] {
+        assert_eq!(Table::default().bind(text).unwrap_err().message(), "no subqueries", "{text}");
+    }
+    assert!(parse("array_agg((select 1) order by 1)").unwrap().to_string().ends_with("1) ORDER BY 1)"));
 }
 
 #[test]

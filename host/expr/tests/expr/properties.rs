@@ -7,7 +7,7 @@ use arrow_buffer::i256;
 use chrono::{Datelike, NaiveDate};
 use fastrand::Rng;
 use wasmgrid_expr::SqlType;
-use wasmgrid_expr::numeric::quotient;
+use wasmgrid_expr::numeric::{quotient, to_float};
 
 use crate::Table;
 
@@ -81,6 +81,15 @@ fn a_quotient_is_the_nearest_decimal() {
                 divisor == i256::ZERO || (scaled / divisor).wrapping_abs() >= i256::from_i128(10i128.pow(38) - 1)
             ),
         }
+    }
+}
+
+#[test]
+fn a_decimal_becomes_the_nearest_float() {
+    let mut rng = Rng::with_seed(6);
+    for _ in 0..20_000 {
+        let (digits, scale) = (rng.i128(..) >> rng.u32(1..128), rng.u8(..=38));
+        assert_eq!(Ok(to_float(digits, scale)), format!("{digits}e-{scale}").parse(), "{digits}, {scale}");
     }
 }
 
