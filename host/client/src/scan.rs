@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use wasmgrid_model::{CacheDef, CacheId, Error, Result};
-use wasmgrid_net::Lane;
+use wasmgrid_net::StreamChoice;
 use wasmgrid_net::message::{Response, ScanRequest, ScanResponse, unexpected};
 use wasmgrid_record::Batch;
 use wasmgrid_routing::{Attempt, Piece, Policy};
@@ -76,7 +76,7 @@ impl Grid {
         let scan = move |attempt: Attempt, partitions| {
             let caches = wanted.iter().map(|(cache, columns)| (cache.id, columns.clone())).collect();
             let mut held = Held { wanted: wanted.clone(), partition: None, batches: Vec::new(), bytes: 0 };
-            let responses = attempt.responses(ScanRequest::Rows { caches, partitions }.into(), Lane::Own);
+            let responses = attempt.responses(ScanRequest::Rows { caches, partitions }.into(), StreamChoice::Own);
             responses.map(move |response| held.take(response?))
         };
         let pieces = self.router.fan_out(group, partitions, Policy::READ, scan);

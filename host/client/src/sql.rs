@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt, TryStreamExt};
 use wasmgrid_model::{ColumnDef, Error, Result, unknown_name};
-use wasmgrid_net::Lane;
+use wasmgrid_net::StreamChoice;
 use wasmgrid_net::message::{Response, SqlQuery, SqlRequest, SqlResponse, unexpected};
 use wasmgrid_record::{AsValue, Batch, Column, Field, Record, Source, Value, ValueError, cells};
 use wasmgrid_routing::{Attempt, Policy, Route};
@@ -115,7 +115,7 @@ impl Query {
         let start = |attempt: Attempt| {
             let request = SqlRequest::Query(self.request.clone());
             async move {
-                let mut call = attempt.open(request, Lane::Own).await?;
+                let mut call = attempt.open(request, StreamChoice::Own).await?;
                 let first = rows_of(call.next().await?.ok_or_else(unexpected)?)?;
                 Ok((attempt, call, first))
             }

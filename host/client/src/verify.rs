@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use wasmgrid_model::{CacheDef, ClusterMap, Error, PartitionId, Result, partition_of};
-use wasmgrid_net::Lane;
+use wasmgrid_net::StreamChoice;
 use wasmgrid_net::message::{Response, ScanRequest, ScanResponse, unexpected};
 use wasmgrid_record::{Column, Value};
 use wasmgrid_routing::{Attempt, Piece, Policy};
@@ -89,7 +89,7 @@ impl Grid {
             let request =
                 ScanRequest::Verify { child: child.id, column, parent: parent.id, partitions: partitions.clone() };
             let (child, parent) = (child.clone(), parent.clone());
-            let answers = attempt.clone().responses(request.into(), Lane::Own);
+            let answers = attempt.clone().responses(request.into(), StreamChoice::Own);
             answers.map(move |answer| piece(answer?, &attempt, &child, &parent, &partitions))
         };
         let pieces = self.router.fan_out(group, partitions, Policy::READ.running(SILENCE_MAX), ask);

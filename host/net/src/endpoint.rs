@@ -27,9 +27,9 @@ const KEEP_ALIVE: Duration = Duration::from_secs(3);
 pub(crate) const PACKET_BYTES_MAX: u16 = 6000;
 /// Ten packets, as usual, but of that size. With room for just one, a sender waits 25 ms for its acknowledgement.
 const FIRST_WINDOW_BYTES: u64 = 10 * PACKET_BYTES_MAX as u64;
-/// quinn sets memory aside for every lane that it allows, so a connection starts with few and gets more as it uses them.
-pub(crate) const LANES_AT_FIRST: u32 = 16;
-const LANE_WINDOW_BYTES: u32 = 1 << 20;
+/// quinn sets memory aside for every stream that it allows, so a connection starts with few and gains more with use.
+pub(crate) const STREAMS_AT_FIRST: u32 = 16;
+const STREAM_WINDOW_BYTES: u32 = 1 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 4 << 20;
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 
@@ -220,7 +220,7 @@ fn configs(
     tls.alpn_protocols = vec![PROTOCOL.into()];
     tls.resumption = rustls::client::Resumption::disabled();
     let mut client = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
-    // No cap across lanes on this side: an answer that its caller is slow to read must not stall the others.
+    // No cap across streams on this side: an answer that its caller is slow to read must not stall the others.
     let mut calling = transport();
     calling.keep_alive_interval(Some(KEEP_ALIVE)).max_concurrent_bidi_streams(0u32.into());
     client.transport_config(Arc::new(calling));
@@ -233,7 +233,7 @@ fn configs(
     tls.send_tls13_tickets = 0;
     let mut server = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
     let mut serving = transport();
-    serving.receive_window(CONNECTION_WINDOW_BYTES.into()).max_concurrent_bidi_streams(LANES_AT_FIRST.into());
+    serving.receive_window(CONNECTION_WINDOW_BYTES.into()).max_concurrent_bidi_streams(STREAMS_AT_FIRST.into());
     server.transport_config(Arc::new(serving));
     Ok((client, server))
 }
@@ -251,7 +251,7 @@ fn transport() -> TransportConfig {
         .mtu_discovery_config(Some(probing))
         .max_concurrent_uni_streams(0u32.into())
         .datagram_receive_buffer_size(None)
-        .stream_receive_window(LANE_WINDOW_BYTES.into())
+        .stream_receive_window(STREAM_WINDOW_BYTES.into())
         .send_window(CONNECTION_WINDOW_BYTES.into());
     config
 }

@@ -13,8 +13,8 @@ use wasmgrid_model::{Error, NodeId, Result};
 
 /// The longest message.
 pub const FRAME_BYTES_MAX: usize = 64 << 20;
-/// A lane's buffer is freed after use if it is larger than this.
-const LANE_KEPT_BYTES_MAX: usize = 64 << 10;
+/// A stream's buffer is freed after use if it is larger than this.
+const STREAM_KEPT_BYTES_MAX: usize = 64 << 10;
 /// The same for a thread's, which holds a batch of rows without being copied as it grows.
 const THREAD_KEPT_BYTES_MAX: usize = 2 << 20;
 pub(crate) const HEADER_BYTES: usize = 25;
@@ -33,7 +33,7 @@ pub(crate) enum Kind {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Header {
     pub kind: Kind,
-    /// Tells apart the calls on a lane.
+    /// Tells apart the calls on a stream.
     pub call: u32,
     /// The sender's map.
     pub map_index: u64,
@@ -41,7 +41,7 @@ pub(crate) struct Header {
     pub to: NodeId,
 }
 
-/// Why a lane can be read no further.
+/// Why a stream can be read no further.
 #[derive(Debug)]
 pub(crate) enum Broken {
     Ended,
@@ -133,7 +133,7 @@ impl FrameReader {
         }
         while self.advance().await? {}
         let result = then(&self.partial);
-        recycle(&mut self.partial, LANE_KEPT_BYTES_MAX);
+        recycle(&mut self.partial, STREAM_KEPT_BYTES_MAX);
         Ok(result)
     }
 
@@ -167,7 +167,7 @@ impl FrameReader {
         self.partial.extend_from_slice(&self.unread[..taken]);
         self.unread.advance(taken);
         if self.unread.is_empty() {
-            // An empty view would keep the whole packet alive on an idle lane.
+            // An empty view would keep the whole packet alive on an idle stream.
             self.unread = Bytes::new();
         }
         Ok(taken)

@@ -1,7 +1,7 @@
 //! QUIC, credentials and messages.
 //!
-//! A connection carries *lanes*, which are QUIC streams of frames. Small calls share one lane, so that a burst of
-//! them costs one packet; a call that moves many rows gets its own, and with it back-pressure.
+//! A connection carries QUIC streams of frames. Small requests share one stream, so that a burst of them costs one
+//! packet; a request that moves many rows gets its own, and with it back-pressure.
 
 mod authority;
 mod credentials;
@@ -18,7 +18,7 @@ pub use authority::{Issued, issue_certificates};
 pub use credentials::{Credentials, Role};
 pub use endpoint::Endpoint;
 pub use frame::FRAME_BYTES_MAX;
-pub use link::{Call, Lane};
+pub use link::{Responses, StreamChoice};
 pub use pool::{Pool, Target};
 pub use server::{Handler, Reply, Server};
 

@@ -16,12 +16,12 @@ use crate::frame::{Broken, FrameReader, Header, Kind, decode, encode};
 use crate::message::{Request, Response};
 use crate::outbox::Outbox;
 
-/// A larger request gets its own lane, so that it does not hold up small ones.
+/// A larger request gets its own stream, so that it does not hold up small ones.
 const SHARED_BYTES_MAX: usize = 32 << 10;
 
-/// Which stream a call travels on.
+/// Which stream a request and its answers travel on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lane {
+pub enum StreamChoice {
     /// With the connection's other calls, which the node starts in order. Answers have no back-pressure.
     Shared,
     /// By itself, with back-pressure.
@@ -29,7 +29,7 @@ pub enum Lane {
 }
 
 /// The answers to a request. Dropping it cancels the request.
-pub struct Call {
+pub struct Responses {
     /// None once the last answer has been given out.
     source: Option<Source>,
 }
@@ -57,7 +57,7 @@ enum Waiter {
     Many(mpsc::UnboundedSender<Answer>),
 }
 
-/// A call's place on the shared lane.
+/// A call's place on the shared stream.
 struct Waiting {
     link: Arc<Link>,
     call: u32,
@@ -73,12 +73,12 @@ pub(crate) struct Link {
 
 struct Inbox {
     address: String,
-    /// None once the lane has broken.
+    /// None once the stream has broken.
     waiters: Mutex<Option<HashMap<u32, Waiter>>>,
     newest_index: Arc<AtomicU64>,
 }
 
-impl Lane {
+impl StreamChoice {
     /// The one that suits a request of this size.
     pub fn for_bytes(bytes: usize) -> Self {
         if bytes <= SHARED_BYTES_MAX { Self::Shared } else { Self::Own }
@@ -99,8 +99,13 @@ impl Link {
         self.inbox.waiters.lock().is_none()
     }
 
-    /// Sends a request. With no lane given, it has one answer and its size picks the lane.
-    pub async fn send(self: Arc<Self>, target: Target<'_>, request: &Request, lane: Option<Lane>) -> Result<Call> {
+    /// Sends a request. With no stream given, it has one answer and its size picks the stream.
+    pub async fn send(
+        self: Arc<Self>,
+        target: Target<'_>,
+        request: &Request,
+        stream: Option<StreamChoice>,
+    ) -> Result<Responses> {
         let call = self.next_call.fetch_add(1, Relaxed);
         let header = Header { kind: Kind::Request, call, map_index: target.map_index, to: target.node };
         if !self.outbox.has_room() {
@@ -108,8 +113,8 @@ impl Link {
         }
         let mut frame = Vec::new();
         let shared = encode(request, |message| {
-            if lane.unwrap_or(Lane::for_bytes(message.len())) == Lane::Shared {
-                return Some(self.send_shared(header, message, lane.is_some()));
+            if stream.unwrap_or(StreamChoice::for_bytes(message.len())) == StreamChoice::Shared {
+                return Some(self.send_shared(header, message, stream.is_some()));
             }
             header.write(message, &mut frame);
             None
@@ -118,7 +123,7 @@ impl Link {
             Some(source) => source?,
             None => Box::pin(self.send_own(frame)).await?,
         };
-        Ok(Call { source: Some(source) })
+        Ok(Responses { source: Some(source) })
     }
 
     fn send_shared(self: &Arc<Self>, header: Header, message: &[u8], many: bool) -> Result<Source> {
@@ -220,7 +225,7 @@ impl Answer {
     }
 }
 
-impl Call {
+impl Responses {
     pub(crate) fn local(answers: mpsc::UnboundedReceiver<Answer>) -> Self {
         Self { source: Some(Source::Many(answers, None)) }
     }

@@ -15,7 +15,7 @@ use crate::frame::Header;
 /// Senders that can wait do so past this.
 const WAITING_BYTES_MAX: usize = 256 << 10;
 
-/// The sending half of a lane. Any thread may push; one task writes.
+/// The sending half of a stream. Any thread may push; one task writes.
 #[derive(Default)]
 pub(crate) struct Outbox {
     state: Mutex<State>,
@@ -39,7 +39,7 @@ impl Outbox {
         outbox
     }
 
-    /// Queues a frame, or returns false if the lane is closed.
+    /// Queues a frame, or returns false if the stream is closed.
     pub fn push(&self, header: Header, message: &[u8]) -> bool {
         self.update(|state| {
             if !state.closed {
@@ -103,7 +103,7 @@ impl Outbox {
         }
     }
 
-    /// Lets tasks that are ready add their frames to this write. On a busy lane it also waits for those that the
+    /// Lets tasks that are ready add their frames to this write. On a busy stream it also waits for those that the
     /// packets already received will make ready: one turn takes the packets in, and a second serves them.
     async fn gather(&self) {
         let_others_run().await;

@@ -11,7 +11,7 @@ use wasmgrid_model::{Member, NodeId, Result};
 
 use crate::link::Link;
 use crate::message::{Request, Response, unexpected};
-use crate::{Call, Endpoint, Handler, Lane, Reply};
+use crate::{Endpoint, Handler, Reply, Responses, StreamChoice};
 
 /// Calls nodes, connecting when needed. Clones share their connections.
 ///
@@ -83,8 +83,13 @@ impl Pool {
     }
 
     /// Sends a request that may have many answers.
-    pub async fn open(&self, target: Target<'_>, request: impl Into<Request>, lane: Lane) -> Result<Call> {
-        self.send(target, request.into(), Some(lane)).await
+    pub async fn open(
+        &self,
+        target: Target<'_>,
+        request: impl Into<Request>,
+        stream: StreamChoice,
+    ) -> Result<Responses> {
+        self.send(target, request.into(), Some(stream)).await
     }
 
     /// The newest map that an answer has told of.
@@ -105,7 +110,7 @@ impl Pool {
         }
     }
 
-    async fn send(&self, target: Target<'_>, request: Request, lane: Option<Lane>) -> Result<Call> {
+    async fn send(&self, target: Target<'_>, request: Request, stream: Option<StreamChoice>) -> Result<Responses> {
         if let Some((_, handler)) = self.0.local.get().filter(|(node, _)| *node == target.node)
             && let Some(handler) = handler.upgrade()
         {
@@ -113,7 +118,7 @@ impl Pool {
             handler.handle(request, reply);
             return Ok(call);
         }
-        self.link(target).await?.send(target, &request, lane).await
+        self.link(target).await?.send(target, &request, stream).await
     }
 
     async fn link(&self, target: Target<'_>) -> Result<Arc<Link>> {

@@ -14,17 +14,17 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
 use wasmgrid_model::{ClusterMap, Error, Memory, NodeId, Reservation, Result};
 
-use crate::endpoint::LANES_AT_FIRST;
+use crate::endpoint::STREAMS_AT_FIRST;
 use crate::frame::{Broken, Encode, FrameReader, Header, Kind, decode, encode};
 use crate::link::Answer;
 use crate::message::{Request, Response};
 use crate::outbox::Outbox;
-use crate::{Call, Endpoint, Role, credentials};
+use crate::{Endpoint, Responses, Role, credentials};
 
 const CONNECTIONS_MAX: usize = 10_000;
-const LANES_MAX: u32 = 4096;
-/// Past this many unanswered calls, a lane is not read until some finish.
-const LANE_CALLS_MAX: usize = 4096;
+const STREAMS_MAX: u32 = 4096;
+/// Past this many unanswered calls, a stream is not read until some finish.
+const STREAM_CALLS_MAX: usize = 4096;
 /// A larger request counts against the node's memory until it is answered.
 const UNCOUNTED_BYTES_MAX: usize = 4 << 10;
 const MAP_WAIT_MAX: Duration = Duration::from_secs(1);
@@ -32,7 +32,7 @@ const LOCAL_ANSWERS_MAX: usize = 4;
 
 /// Serves requests: a node, or a stand-in for one in a test.
 pub trait Handler: Send + Sync + 'static {
-    /// Called on the I/O runtime, in the order of each lane. It must not block.
+    /// Called on the I/O runtime, in the order of each stream. It must not block.
     fn handle(&self, request: Request, reply: Reply);
 }
 
@@ -57,12 +57,12 @@ pub struct Reply {
 }
 
 enum Sink {
-    Remote { lane: Arc<Served>, call: u32, cancel: Option<CancellationToken>, _memory: Option<Reservation> },
+    Remote { stream: Arc<ServedStream>, call: u32, cancel: Option<CancellationToken>, _memory: Option<Reservation> },
     Local { answers: mpsc::UnboundedSender<Answer>, room: Arc<Semaphore> },
 }
 
-/// A lane being served.
-struct Served {
+/// A stream being served.
+struct ServedStream {
     outbox: Arc<Outbox>,
     maps: watch::Receiver<Arc<ClusterMap>>,
     gone: CancellationToken,
@@ -91,26 +91,26 @@ impl Server {
         if role == Role::Node {
             endpoint.count(&connection);
         }
-        let (lanes, mut allowed) = (TaskTracker::new(), LANES_AT_FIRST);
+        let (streams, mut allowed) = (TaskTracker::new(), STREAMS_AT_FIRST);
         while let Ok((sending, receiving)) = connection.accept_bi().await {
-            lanes.spawn(self.clone().serve_lane(role, endpoint.long_calls.clone(), sending, receiving));
-            if lanes.len() as u32 > allowed / 2 && allowed < LANES_MAX {
+            streams.spawn(self.clone().serve_stream(role, endpoint.long_calls.clone(), sending, receiving));
+            if streams.len() as u32 > allowed / 2 && allowed < STREAMS_MAX {
                 allowed *= 2;
                 connection.set_max_concurrent_bi_streams(allowed.into());
             }
         }
     }
 
-    async fn serve_lane(
+    async fn serve_stream(
         self: Arc<Self>,
         role: Role,
         long_calls: TaskTracker,
         sending: SendStream,
         receiving: RecvStream,
     ) {
-        // The first lane is the shared one.
+        // The first stream is the shared one.
         let _ = sending.set_priority((sending.id().index() == 0).into());
-        let lane = Arc::new(Served {
+        let stream = Arc::new(ServedStream {
             outbox: Outbox::start(sending),
             maps: self.maps.clone(),
             gone: CancellationToken::new(),
@@ -119,31 +119,31 @@ impl Server {
             calls: AtomicUsize::new(0),
             call_ended: Notify::new(),
         });
-        let _gone = lane.gone.clone().drop_guard();
+        let _gone = stream.gone.clone().drop_guard();
         let mut reader = FrameReader::new(receiving);
         let mut unreached = 0;
         let broken = loop {
-            lane.room().await;
-            if let Err(broken) = self.serve_frame(role, &lane, &mut reader, &mut unreached).await {
+            stream.room().await;
+            if let Err(broken) = self.serve_frame(role, &stream, &mut reader, &mut unreached).await {
                 break broken;
             }
         };
         if let Broken::Malformed(error) = broken {
-            let _ = lane.push(Kind::Failed, u32::MAX, &error);
+            let _ = stream.push(Kind::Failed, u32::MAX, &error);
         }
-        lane.outbox.close();
+        stream.outbox.close();
     }
 
     async fn serve_frame(
         &self,
         role: Role,
-        lane: &Arc<Served>,
+        stream: &Arc<ServedStream>,
         reader: &mut FrameReader,
         unreached: &mut u64,
     ) -> Result<(), Broken> {
         let (header, len) = reader.header().await?;
         if header.kind != Kind::Request {
-            lane.cancellable.lock().get(&header.call).inspect(|(token, _)| token.cancel());
+            stream.cancellable.lock().get(&header.call).inspect(|(token, _)| token.cancel());
             return reader.skip().await;
         }
         let admitted = match self.admit(role, header, len) {
@@ -156,11 +156,11 @@ impl Server {
         };
         match outcome {
             Ok((request, memory)) => {
-                let reply = Reply::remote(role, lane, header.call, &request, memory);
+                let reply = Reply::remote(role, stream, header.call, &request, memory);
                 // A panic drops the reply, which fails this request. The others on the stream go on.
                 let _ = catch_unwind(AssertUnwindSafe(|| self.handler.handle(request, reply)));
             }
-            Err(error) => drop(lane.push(Kind::Failed, header.call, &error)),
+            Err(error) => drop(stream.push(Kind::Failed, header.call, &error)),
         }
         Ok(())
     }
@@ -199,7 +199,7 @@ impl Server {
     }
 }
 
-impl Served {
+impl ServedStream {
     fn push(&self, kind: Kind, call: u32, message: &impl Encode) -> Result<()> {
         let header = Header { kind, call, map_index: self.maps.borrow().index, to: NodeId::ANY };
         if encode(message, |bytes| self.outbox.push(header, bytes))? { Ok(()) } else { Err(caller_gone()) }
@@ -207,7 +207,7 @@ impl Served {
 
     /// Back-pressure on a caller that asks faster than it is served, or than it reads.
     async fn room(&self) {
-        while self.calls.load(Relaxed) >= LANE_CALLS_MAX {
+        while self.calls.load(Relaxed) >= STREAM_CALLS_MAX {
             self.call_ended.notified().await;
         }
         self.outbox.room().await;
@@ -215,26 +215,32 @@ impl Served {
 }
 
 impl Reply {
-    fn remote(role: Role, lane: &Arc<Served>, call: u32, request: &Request, memory: Option<Reservation>) -> Self {
-        lane.calls.fetch_add(1, Relaxed);
+    fn remote(
+        role: Role,
+        stream: &Arc<ServedStream>,
+        call: u32,
+        request: &Request,
+        memory: Option<Reservation>,
+    ) -> Self {
+        stream.calls.fetch_add(1, Relaxed);
         // The most frequent requests are over too soon to be worth cancelling.
         let cancel = (!matches!(request, Request::Data(_) | Request::Peer(_))).then(|| {
-            let token = lane.gone.child_token();
-            lane.cancellable.lock().insert(call, (token.clone(), lane.long_calls.token()));
+            let token = stream.gone.child_token();
+            stream.cancellable.lock().insert(call, (token.clone(), stream.long_calls.token()));
             token
         });
         Self {
             role,
-            sink: Sink::Remote { lane: lane.clone(), call, cancel, _memory: memory },
+            sink: Sink::Remote { stream: stream.clone(), call, cancel, _memory: memory },
             finished: false,
             observer: None,
         }
     }
 
-    pub(crate) fn local() -> (Self, Call) {
+    pub(crate) fn local() -> (Self, Responses) {
         let (answers, receiver) = mpsc::unbounded_channel();
         let sink = Sink::Local { answers, room: Arc::new(Semaphore::new(LOCAL_ANSWERS_MAX)) };
-        (Self { role: Role::Node, sink, finished: false, observer: None }, Call::local(receiver))
+        (Self { role: Role::Node, sink, finished: false, observer: None }, Responses::local(receiver))
     }
 
     /// The caller's role.
@@ -251,12 +257,12 @@ impl Reply {
     pub async fn send(&self, response: impl Into<Response>) -> Result<()> {
         let response = response.into();
         match &self.sink {
-            Sink::Remote { lane, call, cancel, .. } => {
-                lane.outbox.room().await;
+            Sink::Remote { stream, call, cancel, .. } => {
+                stream.outbox.room().await;
                 if cancel.as_ref().is_some_and(CancellationToken::is_cancelled) {
                     return Err(caller_gone());
                 }
-                lane.push(Kind::Item, *call, &response)
+                stream.push(Kind::Item, *call, &response)
             }
             Sink::Local { answers, room } => {
                 let permit = room.clone().acquire_owned().await.ok();
@@ -278,7 +284,7 @@ impl Reply {
     /// Returns once the caller has cancelled or gone away.
     pub async fn cancelled(&self) {
         match &self.sink {
-            Sink::Remote { lane, cancel, .. } => cancel.as_ref().unwrap_or(&lane.gone).cancelled().await,
+            Sink::Remote { stream, cancel, .. } => cancel.as_ref().unwrap_or(&stream.gone).cancelled().await,
             Sink::Local { answers, .. } => answers.closed().await,
         }
     }
@@ -289,15 +295,15 @@ impl Reply {
             observer(outcome.is_ok());
         }
         match &self.sink {
-            Sink::Remote { lane, call, cancel, .. } => {
-                if let Err(error) = outcome.and_then(|response| lane.push(Kind::Last, *call, &response)) {
-                    let _ = lane.push(Kind::Failed, *call, &error);
+            Sink::Remote { stream, call, cancel, .. } => {
+                if let Err(error) = outcome.and_then(|response| stream.push(Kind::Last, *call, &response)) {
+                    let _ = stream.push(Kind::Failed, *call, &error);
                 }
                 if cancel.is_some() {
-                    lane.cancellable.lock().remove(call);
+                    stream.cancellable.lock().remove(call);
                 }
-                if lane.calls.fetch_sub(1, Relaxed) >= LANE_CALLS_MAX {
-                    lane.call_ended.notify_one();
+                if stream.calls.fetch_sub(1, Relaxed) >= STREAM_CALLS_MAX {
+                    stream.call_ended.notify_one();
                 }
             }
             Sink::Local { answers, .. } => drop(answers.send(Answer::last(outcome))),

@@ -98,11 +98,11 @@ async fn concurrent_calls_of_every_size_get_their_own_answers() {
 }
 
 #[tokio::test]
-async fn dropping_a_call_cancels_it_on_either_lane() {
+async fn dropping_a_call_cancels_it_on_either_stream() {
     let mut fixture = Fixture::start();
     let pool = fixture.pool();
-    for lane in [Lane::Shared, Lane::Own] {
-        let mut call = pool.open(fixture.target(), AdminRequest::Report, lane).await.unwrap();
+    for stream in [StreamChoice::Shared, StreamChoice::Own] {
+        let mut call = pool.open(fixture.target(), AdminRequest::Report, stream).await.unwrap();
         let reply = fixture.replies.recv().await.unwrap();
         assert_eq!(reply.role(), Role::Reader);
         reply.send(Response::Done).await.unwrap();
@@ -113,11 +113,11 @@ async fn dropping_a_call_cancels_it_on_either_lane() {
 }
 
 #[tokio::test]
-async fn a_connection_gets_more_lanes_as_it_uses_them() {
+async fn a_connection_gets_more_streams_as_it_uses_them() {
     let mut fixture = Fixture::start();
     let (pool, mut open) = (fixture.pool(), Vec::new());
     for _ in 0..300 {
-        let call = pool.open(fixture.target(), AdminRequest::Report, Lane::Own);
+        let call = pool.open(fixture.target(), AdminRequest::Report, StreamChoice::Own);
         let call = tokio::time::timeout(Duration::from_secs(20), call).await.unwrap().unwrap();
         open.push((call, fixture.replies.recv().await.unwrap()));
     }
@@ -130,7 +130,7 @@ async fn a_connection_gets_more_lanes_as_it_uses_them() {
 #[tokio::test]
 async fn an_abandoned_answer_is_an_error_and_not_an_end() {
     let mut fixture = Fixture::start();
-    let mut call = fixture.pool().open(fixture.target(), AdminRequest::Report, Lane::Own).await.unwrap();
+    let mut call = fixture.pool().open(fixture.target(), AdminRequest::Report, StreamChoice::Own).await.unwrap();
     drop(fixture.replies.recv().await);
     assert_eq!(call.next().await.unwrap_err().kind(), ErrorKind::OutcomeUnknown);
 }

@@ -8,14 +8,14 @@ use futures::{Stream, TryStreamExt, stream};
 use tokio::time::{Instant, sleep};
 use wasmgrid_model::{ClusterMap, Error, Member, NodeId, PartitionId, Result, WriteId};
 use wasmgrid_net::message::{Request, Response};
-use wasmgrid_net::{Call, Lane, Target};
+use wasmgrid_net::{Responses, StreamChoice, Target};
 
 use crate::Router;
 use crate::nodes::fate;
 use crate::retry::{POLL_EVERY, Policy};
 use crate::write_ids::Stamp;
 
-/// Where one attempt goes. Keep it beside a [`Call`] to read that with [`Attempt::next`].
+/// Where one attempt goes. Keep it beside a [`Responses`] to read that with [`Attempt::next`].
 #[derive(Clone)]
 pub struct Attempt {
     pub(crate) router: Router,
@@ -63,20 +63,25 @@ impl Attempt {
     }
 
     /// Sends a request that has many answers.
-    pub async fn open(&self, request: impl Into<Request>, lane: Lane) -> Result<Call> {
-        self.router.pool().open(self.target(), request, lane).await
+    pub async fn open(&self, request: impl Into<Request>, stream: StreamChoice) -> Result<Responses> {
+        self.router.pool().open(self.target(), request, stream).await
     }
 
     /// As [`Attempt::open`], as a stream.
-    pub fn responses(self, request: Request, lane: Lane) -> impl Stream<Item = Result<Response>> + Send + 'static {
-        let next = |mut answers: Call| async move { Ok(answers.next().await?.map(|response| (response, answers))) };
-        let opened = stream::once(async move { self.open(request, lane).await });
+    pub fn responses(
+        self,
+        request: Request,
+        stream: StreamChoice,
+    ) -> impl Stream<Item = Result<Response>> + Send + 'static {
+        let next =
+            |mut answers: Responses| async move { Ok(answers.next().await?.map(|response| (response, answers))) };
+        let opened = stream::once(async move { self.open(request, stream).await });
         opened.map_ok(move |answers| stream::try_unfold(answers, next)).try_flatten()
     }
 
     /// The next answer to a request that outlives its retry loop. It fails, as a read does, if the node dies or says
     /// nothing for `running` beyond the time-out.
-    pub async fn next(&self, answers: &mut Call, running: Duration) -> Result<Option<Response>> {
+    pub async fn next(&self, answers: &mut Responses, running: Duration) -> Result<Option<Response>> {
         let patience = Patience::new(self.router.timeout().saturating_add(running), running);
         let answer = self.router.watch(&self.map, self.node, patience, answers.next()).await;
         answer.map_err(|error| self.router.tries(Policy::READ).give_up(error))

@@ -9,7 +9,7 @@ use wasmgrid_model::{Result, WriteId};
 use wasmgrid_net::message::{
     JobCall, JobInfo, JobPart, JobRequest, JobResponse, LogLine, ModuleHash, Response, unexpected,
 };
-use wasmgrid_net::{Call, Lane};
+use wasmgrid_net::{Responses, StreamChoice};
 
 use crate::{Attempt, Piece, Policy, Route, Router};
 
@@ -39,7 +39,7 @@ pub struct Dispatch {
 /// One request to one node. It answers the node's asking for the module, and passes log lines on.
 struct Exchange {
     attempt: Attempt,
-    answers: Call,
+    answers: Responses,
     source: Arc<[u8]>,
     on_log: Option<OnLog>,
 }
@@ -52,7 +52,11 @@ pub async fn describe_module(
     source: &Arc<[u8]>,
 ) -> Result<Vec<JobInfo>> {
     let ask = |attempt| async move {
-        match Exchange::open(attempt, JobRequest::Describe(hash), Lane::Shared, source, &None).await?.answer().await? {
+        match Exchange::open(attempt, JobRequest::Describe(hash), StreamChoice::Shared, source, &None)
+            .await?
+            .answer()
+            .await?
+        {
             JobResponse::Jobs(jobs) => Ok(jobs),
             _ => Err(unexpected()),
         }
@@ -64,13 +68,13 @@ impl Dispatch {
     /// Runs the job over every partition of a group that has `partitions`, and yields results as they come.
     pub fn cover(self, partitions: u32, each: bool, reduce: bool) -> BoxStream<'static, Result<JobPart>> {
         // Unreduced results can be many, so a slow reader must be able to hold the node back.
-        let lane = if each && !reduce { Lane::Own } else { self.lane() };
+        let stream = if each && !reduce { StreamChoice::Own } else { self.stream() };
         let (router, group, policy) = (self.router.clone(), self.call.group, self.policy());
         router.fan_out(group, 0..partitions, policy, move |attempt, partitions| {
             let write = self.write_id(&attempt);
             let request = JobRequest::Cover { call: self.call.clone(), partitions, each, write, reduce };
             let (source, on_log) = (self.source.clone(), self.on_log.clone());
-            stream::once(async move { Exchange::open(attempt, request, lane, &source, &on_log).await })
+            stream::once(async move { Exchange::open(attempt, request, stream, &source, &on_log).await })
                 .map_ok(Exchange::pieces)
                 .try_flatten()
         })
@@ -85,7 +89,11 @@ impl Dispatch {
         let ask = |attempt: Attempt| {
             let request = request(self.call.clone(), self.write_id(&attempt));
             async move {
-                match Exchange::open(attempt, request, self.lane(), &self.source, &self.on_log).await?.answer().await? {
+                match Exchange::open(attempt, request, self.stream(), &self.source, &self.on_log)
+                    .await?
+                    .answer()
+                    .await?
+                {
                     JobResponse::Part(part) => Ok(part),
                     _ => Err(unexpected()),
                 }
@@ -95,9 +103,9 @@ impl Dispatch {
     }
 
     /// Large arguments would hold up the small requests behind them.
-    fn lane(&self) -> Lane {
+    fn stream(&self) -> StreamChoice {
         const SHARED_ARGS_BYTES_MAX: usize = 32 << 10;
-        if self.call.args.len() > SHARED_ARGS_BYTES_MAX { Lane::Own } else { Lane::Shared }
+        if self.call.args.len() > SHARED_ARGS_BYTES_MAX { StreamChoice::Own } else { StreamChoice::Shared }
     }
 
     fn policy(&self) -> Policy {
@@ -114,11 +122,11 @@ impl Exchange {
     async fn open(
         attempt: Attempt,
         request: JobRequest,
-        lane: Lane,
+        stream: StreamChoice,
         source: &Arc<[u8]>,
         on_log: &Option<OnLog>,
     ) -> Result<Self> {
-        let answers = attempt.open(request, lane).await?;
+        let answers = attempt.open(request, stream).await?;
         Ok(Self { attempt, answers, source: source.clone(), on_log: on_log.clone() })
     }
 

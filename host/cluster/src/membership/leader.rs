@@ -120,17 +120,17 @@ impl Membership {
             let map = self.0.committed.borrow().clone();
             let commands = self.0.silences.lock().check(self.clock().now(), term, &map);
             for (node, command) in commands {
-                let cluster = self.clone();
+                let this = self.clone();
                 self.0.env.vital.spawn("marking a node down", async move {
                     // A failure may still commit, so the node stays condemned for what is left of the term.
-                    while cluster.leading_term() == Some(term) && cluster.commit(command.clone()).await.is_err() {
-                        if !cluster.0.committed.borrow().members.contains_key(&node) {
+                    while this.leading_term() == Some(term) && this.commit(command.clone()).await.is_err() {
+                        if !this.0.committed.borrow().members.contains_key(&node) {
                             return;
                         }
                         tokio::time::sleep(CHECK_INTERVAL).await;
                     }
-                    if cluster.leading_term() == Some(term) {
-                        cluster.0.silences.lock().settled(term, node);
+                    if this.leading_term() == Some(term) {
+                        this.0.silences.lock().settled(term, node);
                     }
                 });
             }

@@ -82,12 +82,12 @@ impl Membership {
     async fn renew_lease(self, room: impl Fn() -> Room) {
         while !self.0.lease.given_up.load(SeqCst) {
             // Renewals overlap, so that one lost on its way to a dead leader delays no other.
-            let (cluster, room) = (self.clone(), room());
+            let (this, room) = (self.clone(), room());
             self.0.env.vital.spawn("renewing the lease", async move {
-                if let Ok(Err(error)) = timeout(LAG_TIME_MAX, cluster.renew_once(room)).await
+                if let Ok(Err(error)) = timeout(LAG_TIME_MAX, this.renew_once(room)).await
                     && error.kind() == ErrorKind::NotFound
                 {
-                    cluster.fail(error);
+                    this.fail(error);
                 }
             });
             sleep(if self.is_leased() { RENEW_INTERVAL } else { RENEW_INTERVAL / 4 }).await;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 use wasmgrid_model::Result;
 use wasmgrid_net::message::{PeerRequest, PeerResponse, Response, unexpected};
-use wasmgrid_net::{Lane, Pool, Reply, Target};
+use wasmgrid_net::{Pool, Reply, StreamChoice, Target};
 
 use crate::peer::{from_peer, within};
 
@@ -18,10 +18,10 @@ pub(super) async fn ask_patiently(
     pool: &Pool,
     target: Target<'_>,
     request: PeerRequest,
-    lane: Lane,
+    stream: StreamChoice,
     silence_max: Duration,
 ) -> Result<PeerResponse> {
-    let mut answers = within(pool, target.address, silence_max, pool.open(target, request, lane)).await?;
+    let mut answers = within(pool, target.address, silence_max, pool.open(target, request, stream)).await?;
     loop {
         let response = within(pool, target.address, silence_max, answers.next()).await?;
         if let Some(answer) = from_peer(response.ok_or_else(unexpected)?)? {

@@ -8,7 +8,7 @@ use openraft::async_runtime::WatchReceiver;
 use tokio::time::{sleep, timeout};
 use wasmgrid_model::{Error, ErrorKind, NodeId, Result, Retry};
 use wasmgrid_net::message::{PeerRequest, PeerResponse, unexpected};
-use wasmgrid_net::{Lane, Target};
+use wasmgrid_net::{StreamChoice, Target};
 
 use super::Membership;
 use super::command::Command;
@@ -135,7 +135,9 @@ impl Membership {
 
     async fn send_proposal(&self, target: Target<'_>, json: &str, forward: bool) -> Result<u64> {
         let request = PeerRequest::Propose { command: json.into(), forward };
-        match ask_patiently(&self.0.control_pool, target, request, Lane::for_bytes(json.len()), SILENCE_MAX).await? {
+        match ask_patiently(&self.0.control_pool, target, request, StreamChoice::for_bytes(json.len()), SILENCE_MAX)
+            .await?
+        {
             PeerResponse::Applied(index) => Ok(index),
             _ => Err(unexpected()),
         }

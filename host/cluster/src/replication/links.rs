@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use wasmgrid_model::{Error, Member, NodeId, Result};
 use wasmgrid_net::message::{Append, PeerRequest, PeerResponse, unexpected};
-use wasmgrid_net::{Call, Lane, Reply, Target};
+use wasmgrid_net::{Reply, Responses, StreamChoice, Target};
 
 use super::Replication;
 use super::driver::LocalCopy;
@@ -71,11 +71,11 @@ impl Replication {
         }
     }
 
-    async fn replicate(&self, node: NodeId, appends: Vec<Append>) -> Result<Call> {
+    async fn replicate(&self, node: NodeId, appends: Vec<Append>) -> Result<Responses> {
         let (map, pool) = (self.0.membership.applied(), &self.0.entry_pool);
         let member =
             map.members.get(&node).filter(|member| member.up).ok_or_else(|| Error::transient("the node is down"))?;
-        let call = pool.open(Target::member(member, map.index), PeerRequest::Replicate(appends), Lane::Shared);
+        let call = pool.open(Target::member(member, map.index), PeerRequest::Replicate(appends), StreamChoice::Shared);
         // Connecting to where a node was must not hold up its entries once it is somewhere else.
         let mut maps = self.0.membership.watch_applied();
         let is_same = |now: &Member| now.up && now.incarnation == member.incarnation;
@@ -87,7 +87,7 @@ impl Replication {
         }
     }
 
-    async fn await_held(self, node: NodeId, sent: Sent, mut call: Call) {
+    async fn await_held(self, node: NodeId, sent: Sent, mut call: Responses) {
         let map = self.map();
         let address = map.members.get(&node).map_or("", |member| &member.address);
         let answer = within(&self.0.entry_pool, address, ANSWER_TIME_MAX, call.next()).await;

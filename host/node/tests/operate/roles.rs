@@ -3,7 +3,7 @@
 use wasmgrid_client::{Batch, CacheSpec, Role};
 use wasmgrid_model::{CacheId, GroupId, NodeId, PartitionId, WriteId};
 use wasmgrid_net::message::*;
-use wasmgrid_net::{Lane, Target};
+use wasmgrid_net::{StreamChoice, Target};
 
 use super::*;
 
@@ -100,8 +100,12 @@ async fn each_role_may_send_its_requests_and_no_others() {
         let member = map.member_named("n1").unwrap();
         for (needed, request) in requests() {
             let what = format!("{request:?} as {role}");
-            let mut call =
-                grid.router().pool().open(Target::member(member, map.index), request, Lane::Shared).await.unwrap();
+            let mut call = grid
+                .router()
+                .pool()
+                .open(Target::member(member, map.index), request, StreamChoice::Shared)
+                .await
+                .unwrap();
             let answer = tokio::time::timeout(PATIENCE, call.next()).await.expect(&what);
             let refusals = [Role::Writer, Role::Admin, Role::Node].map(|higher| role.require(higher).err());
             let for_its_role = answer.err().filter(|error| refusals.contains(&Some(error.clone())));

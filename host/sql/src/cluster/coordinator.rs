@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use tokio::time::{Instant, timeout};
 use wasmgrid_model::{Error, NodeId, Result};
 use wasmgrid_net::message::{CallId, Response, SqlQuery, SqlRequest, SqlResponse, unexpected};
-use wasmgrid_net::{Call, Lane, Reply};
+use wasmgrid_net::{Reply, Responses, StreamChoice};
 use wasmgrid_routing::until_lost;
 use wasmgrid_store::BATCH_BYTES;
 
@@ -56,7 +56,7 @@ pub async fn coordinate(engine: &Arc<Engine>, id: CallId, query: &SqlQuery, repl
 }
 
 /// The query's rows, and the calls that keep the other nodes in it.
-async fn start<'a>(plan: &'a Planned, share: &Arc<Share>) -> Result<(Rows<'a>, Vec<Call>)> {
+async fn start<'a>(plan: &'a Planned, share: &Arc<Share>) -> Result<(Rows<'a>, Vec<Responses>)> {
     let nodes = if plan.needs_joins { others(share) } else { Vec::new() };
     let pin = async { if plan.needs_joins || plan.reads_on_coordinator { share.pin().await } else { Ok(()) } };
     let (joins, ()) = tokio::try_join!(try_join_all(nodes.into_iter().map(|node| join(share, node))), pin)?;
@@ -79,9 +79,9 @@ async fn measure(plan: &Planned, share: &Arc<Share>) -> Result<Measures> {
     Ok(Measures { rows, elapsed, rows_read, bytes_moved })
 }
 
-async fn join(share: &Share, node: NodeId) -> Result<Call> {
+async fn join(share: &Share, node: NodeId) -> Result<Responses> {
     share.count_sent(share.terms.plan.len());
-    let mut call = share.open(node, SqlRequest::Join(share.terms.clone()), Lane::Shared).await?;
+    let mut call = share.open(node, SqlRequest::Join(share.terms.clone()), StreamChoice::Shared).await?;
     call.next().await.map_err(as_read)?.ok_or_else(unexpected)?;
     Ok(call)
 }

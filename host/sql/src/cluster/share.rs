@@ -13,7 +13,7 @@ use wasmgrid_client::Grid;
 use wasmgrid_expr::Expr;
 use wasmgrid_model::{ClusterMap, Enlisted, Error, NodeId, PartitionId, Result, Retry};
 use wasmgrid_net::message::{Response, SqlRequest, SqlTerms};
-use wasmgrid_net::{Call, Lane, Target};
+use wasmgrid_net::{Responses, StreamChoice, Target};
 use wasmgrid_record::cells;
 use wasmgrid_store::Snapshot;
 
@@ -205,8 +205,8 @@ impl Share {
     }
 
     /// Sends another node a request that has many.
-    pub async fn open(&self, node: NodeId, request: SqlRequest, lane: Lane) -> Result<Call> {
-        self.engine.cluster.pool().open(self.target(node)?, request, lane).await.map_err(as_read)
+    pub async fn open(&self, node: NodeId, request: SqlRequest, stream: StreamChoice) -> Result<Responses> {
+        self.engine.cluster.pool().open(self.target(node)?, request, stream).await.map_err(as_read)
     }
 
     /// Counts bytes of plans or rows that go to another node.

@@ -10,7 +10,7 @@ use arrow_schema::{Field, Schema};
 use async_trait::async_trait;
 use wasmgrid_model::{NodeId, Result};
 use wasmgrid_net::message::{Response, SqlRequest, SqlResponse, unexpected};
-use wasmgrid_net::{Call, Lane, Reply};
+use wasmgrid_net::{Reply, Responses, StreamChoice};
 use wasmgrid_store::BATCH_BYTES;
 
 use super::outlet::Reader;
@@ -84,7 +84,7 @@ struct Receiving {
     node: NodeId,
     stage: u32,
     queue: u32,
-    call: Option<Call>,
+    call: Option<Responses>,
     decoder: StreamDecoder,
     unread: Buffer,
 }
@@ -97,7 +97,7 @@ impl Operator for Receiving {
             none => {
                 let (query, terms) = (self.share.terms.id, self.share.terms_for_read());
                 let request = SqlRequest::Read { query, stage: self.stage, queue: self.queue, terms };
-                none.insert(self.share.open(self.node, request, Lane::Own).await?)
+                none.insert(self.share.open(self.node, request, StreamChoice::Own).await?)
             }
         };
         loop {

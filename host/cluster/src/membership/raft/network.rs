@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use wasmgrid_model::{ClusterMap, Error, NodeId, Result};
 use wasmgrid_net::message::{Location, PeerRequest, PeerResponse, unexpected};
-use wasmgrid_net::{Lane, Pool, Target};
+use wasmgrid_net::{Pool, StreamChoice, Target};
 
 use super::{Raft, Types};
 use crate::membership::addresses::Addresses;
@@ -82,8 +82,8 @@ impl Peer {
         let silence_max = option.hard_ttl().max(SILENCE_MAX);
         let exchange = async {
             let json = to_json(&message)?;
-            let lane = Lane::for_bytes(json.len());
-            match ask_patiently(&self.network.pool, target, PeerRequest::Raft(json), lane, silence_max).await? {
+            let stream = StreamChoice::for_bytes(json.len());
+            match ask_patiently(&self.network.pool, target, PeerRequest::Raft(json), stream, silence_max).await? {
                 PeerResponse::Raft(json) => from_json(&json),
                 _ => Err(unexpected()),
             }

@@ -2,7 +2,7 @@
 
 use wasmgrid_model::{Error, Memory, NodeId, PartitionId, Reservation, Result};
 use wasmgrid_net::message::{Joining, PeerRequest, PeerResponse, unexpected};
-use wasmgrid_net::{Lane, Target};
+use wasmgrid_net::{StreamChoice, Target};
 
 use super::{SILENCE_MAX, moved_on};
 use crate::peer::{from_peer, within};
@@ -94,7 +94,7 @@ impl Replication {
     ) -> Result<Vec<(Joining, State)>> {
         let (map, pool) = (self.map(), &self.0.pool);
         let target = Target::member(map.members.get(&primary).ok_or_else(moved_on)?, map.index);
-        let opening = pool.open(target, PeerRequest::Fetch(joinings.to_vec()), Lane::Own);
+        let opening = pool.open(target, PeerRequest::Fetch(joinings.to_vec()), StreamChoice::Own);
         let mut call = within(pool, target.address, SILENCE_MAX, opening).await?;
         let (mut states, mut current) = (Vec::new(), None);
         loop {
