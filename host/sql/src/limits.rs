@@ -10,6 +10,8 @@ pub const NESTING_MAX: usize = 50;
 pub const EXPRESSION_DEPTH_MAX: usize = 256;
 /// Its tables and `SELECT`s, counting a common table expression's at each use.
 pub const RELATIONS_MAX: usize = 256;
+/// Its calls of window functions, and random values that are drawn apart. With its relations, they bound its plan's depth.
+pub const WINDOWS_MAX: usize = 256;
 /// Its parameters.
 pub const PARAMETERS_MAX: usize = 4096;
 /// The columns of all the tables in one `FROM`.

@@ -28,6 +28,10 @@ const ASK_EVERY: Duration = Duration::from_millis(10);
 /// The guess at the rows of a cache that a call for one affinity key sees.
 const FAMILY_ROWS: u64 = 4;
 
+/// A plan can be as deep as its text is long, so a long one gets a stack of its own. Only the pages that it touches take memory.
+const STACK_BYTES_PER_BYTE: usize = 16 << 10;
+const STACK_BYTES_MAX: usize = 128 << 20;
+
 static PLANS: LazyLock<Plans<Arc<Planned>>> = LazyLock::new(Plans::default);
 
 struct Planned {
@@ -39,6 +43,7 @@ struct Planned {
 ///
 /// It blocks, so call it from no async task.
 pub fn run_local(memory: &Memory, mut query: LocalQuery<'_>) -> Result<(Vec<String>, Vec<Batch>)> {
+    let stack_bytes = (query.text.len() * STACK_BYTES_PER_BYTE).min(STACK_BYTES_MAX);
     let run = || {
         let parameters = query.params.iter().map(|value| Expr::value(value.as_ref())).collect::<Result<Vec<_>>>()?;
         // Outside the runtime, since a job may itself block to pin a table.
@@ -48,7 +53,8 @@ pub fn run_local(memory: &Memory, mut query: LocalQuery<'_>) -> Result<(Vec<Stri
         let rows = gather(&plan.query, &env, memory, query.result_bytes_max);
         Ok((plan.query.output.names.clone(), THREADS.handle().block_on(until_stopped(rows, query.stop))?))
     };
-    catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|payload| Err(panicked(payload)))
+    let outcome = stacker::maybe_grow(stack_bytes, stack_bytes, || catch_unwind(AssertUnwindSafe(run)));
+    outcome.unwrap_or_else(|payload| Err(panicked(payload)))
 }
 
 /// The plan and its tables. A plan that was kept is used only if the job may read the very same caches.

@@ -9,7 +9,7 @@ use super::clause::{Allowed, Clause};
 use super::query::Ordering;
 use super::window::WINDOW_FUNCTIONS;
 use super::{parts, quote, refuse_any, typed, unsupported};
-use crate::plan::{AggregateCall, Aggregator, Column, Op, Plan, SortKey, Statistic};
+use crate::plan::{AggregateCall, Aggregator, Column, Op, SortKey, Statistic};
 
 const STATISTICS: [(&str, Statistic); 17] = [
     ("variance", Statistic::Variance { sample: true }),
@@ -126,14 +126,16 @@ impl Clause<'_, '_> {
         let arguments = written.arguments.iter().map(|argument| self.bind(argument)).collect::<Result<Vec<_>>>()?;
         if written.name == "grouping" {
             self.require(Allowed::Aggregates, written.name)?;
+            if !(1..32).contains(&arguments.len()) {
+                return Err(Error::refused("`grouping` takes 1 to 31 keys"));
+            }
             let column = self.binder.labels.column("grouping", SqlType::Int);
             return Ok(self.found.groupings.push_mut((column, arguments)).0.expr());
         }
         self.require(Allowed::Windows, written.name)?;
         let expand = self.binder.expansion(written.name, arguments)?;
         let value = expand.value.expr();
-        self.found.steps.push(Plan::one_row().under(Op::Expand(expand)));
-        Ok(value)
+        self.add_step(Op::Expand(expand)).map(|()| value)
     }
 
     fn aggregate(&mut self, written: &Written<'_>) -> Result<Expr> {
@@ -194,7 +196,7 @@ impl Clause<'_, '_> {
         ])?;
         let mut arguments = written.arguments.iter().map(|argument| self.bind(argument)).collect::<Result<Vec<_>>>()?;
         if name == "avg" || written.distinct {
-            arguments = arguments.into_iter().map(|argument| self.drawn_once(argument)).collect();
+            arguments = arguments.into_iter().map(|argument| self.drawn_once(argument)).collect::<Result<_>>()?;
         }
         let ordering = |item| Ordering::new(item, |expr| self.bind(expr));
         let mut order = written.order.iter().chain(written.within_group).map(ordering).collect::<Result<Vec<_>>>()?;
@@ -210,7 +212,7 @@ impl Clause<'_, '_> {
             order = vec![Ordering { value: typed(value.clone())?, descending: false, nulls_first: false }];
         }
         let filter = written.filter.map(|filter| self.bind(filter)?.condition("FILTER")).transpose()?;
-        let filter = filter.map(|filter| self.drawn_once(filter));
+        let filter = filter.map(|filter| self.drawn_once(filter)).transpose()?;
         // A row that the filter turns away has only nulls, and none of its values is computed.
         let guard = |value: Expr| match &filter {
             Some(filter) => {

@@ -6,6 +6,7 @@ use wasmgrid_model::{Error, Result};
 
 use super::names::find;
 use super::{Binder, Field, bare, typed};
+use crate::limits::WINDOWS_MAX;
 use crate::plan::{Aggregate, AggregateCall, Aggregator, Column, ExprExt, JoinKind, Op, Phase, Plan, conjuncts};
 
 pub struct Clause<'b, 'a> {
@@ -150,13 +151,23 @@ impl Clause<'_, '_> {
     }
 
     /// A value that can be used several times for a row, even if it is random.
-    pub fn drawn_once(&mut self, value: Expr) -> Expr {
+    pub fn drawn_once(&mut self, value: Expr) -> Result<Expr> {
         if !value.is_volatile() {
-            return value;
+            return Ok(value);
         }
         let column = self.binder.labels.column("random", value.ty());
-        self.found.steps.push(Plan::one_row().compute(vec![(column, value)]));
-        column.expr()
+        self.add_step(Op::Compute(vec![(column, value)])).map(|()| column.expr())
+    }
+
+    pub fn add_step(&mut self, op: Op) -> Result<()> {
+        self.binder.steps += 1;
+        if self.binder.steps > WINDOWS_MAX {
+            return Err(Error::refused(format!(
+                "a query has at most {WINDOWS_MAX} different calls of window functions or `random`; split it"
+            )));
+        }
+        self.found.steps.push(Plan::one_row().under(op));
+        Ok(())
     }
 
     pub fn require(&self, needed: Allowed, function: &str) -> Result<()> {
@@ -207,7 +218,7 @@ impl Scope for Clause<'_, '_> {
         }
 
         if let Usage::Any(_, left) = &mut usage {
-            left.iter_mut().for_each(|value| *value = self.drawn_once(value.clone()));
+            *left = left.iter().map(|value| self.drawn_once(value.clone())).collect::<Result<_>>()?;
         }
         let mut mark = |test| {
             let mark = self.binder.labels.column("subquery", SqlType::Bool);

@@ -51,9 +51,20 @@ pub fn bind(
     parameters: &[SqlType],
     catalog: &mut dyn Catalog,
 ) -> Result<Bound> {
-    let (labels, scopes, ctes, levels_used, outer_aggregates, whole, queries) = Default::default();
-    let mut binder =
-        Binder { catalog, spelling, parameters, labels, scopes, ctes, levels_used, outer_aggregates, whole, queries };
+    let (labels, scopes, ctes, levels_used, outer_aggregates, whole, queries, steps) = Default::default();
+    let mut binder = Binder {
+        catalog,
+        spelling,
+        parameters,
+        labels,
+        scopes,
+        ctes,
+        levels_used,
+        outer_aggregates,
+        whole,
+        queries,
+        steps,
+    };
     let mut relation = binder.query(query)?;
     if !(1..=COLUMNS_MAX).contains(&relation.fields.len()) {
         return Err(Error::refused(format!("a result has 1 to {COLUMNS_MAX} columns; name those that you need")));
@@ -87,6 +98,8 @@ struct Binder<'a> {
     whole: ColumnSet,
     /// How many queries have been bound, some of them more than once.
     queries: usize,
+    /// How many windows and random values have become steps.
+    steps: usize,
 }
 
 /// A plan and the names of its values.

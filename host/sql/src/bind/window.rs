@@ -67,7 +67,7 @@ impl Clause<'_, '_> {
             let arguments = written.arguments.iter().map(|argument| self.bind(argument)).collect::<Result<_>>()?;
             let (function, arguments, ty) = resolve(written.name, arguments, written.ignore_nulls)?;
             let column = self.binder.column_from(written.name, ty, &arguments);
-            return Ok(add(self, column, function, arguments).expr());
+            return Ok(add(self, column, function, arguments)?.expr());
         }
         let parts = self.parts(written)?;
         let is_ordered = !(written.order.is_empty() && written.within_group.is_empty());
@@ -75,13 +75,13 @@ impl Clause<'_, '_> {
         let mut columns = Vec::new();
         for (call, ty) in &parts.calls {
             let column = self.result_column(written.name, call, *ty);
-            columns.push(add(self, column, WindowFunction::Aggregate(call.function), call.arguments.clone()));
+            columns.push(add(self, column, WindowFunction::Aggregate(call.function), call.arguments.clone())?);
         }
         parts.combine(&columns)
     }
 
     /// The column of a window's one call, which is that of an earlier call if they are the same.
-    fn add_window(&mut self, window: Window) -> Column {
+    fn add_window(&mut self, window: Window) -> Result<Column> {
         let (column, call) = &window.calls[0];
         let same = |step: &Plan| match &step.op {
             Op::Window(other)
@@ -92,10 +92,7 @@ impl Clause<'_, '_> {
             _ => None,
         };
         let column = *column;
-        self.found.steps.iter().find_map(same).unwrap_or_else(|| {
-            self.found.steps.push(Plan::one_row().under(Op::Window(window)));
-            column
-        })
+        self.found.steps.iter().find_map(same).map_or_else(|| self.add_step(Op::Window(window)).map(|()| column), Ok)
     }
 
     fn frame(&mut self, frame: &ast::WindowFrame, exclusion: Exclusion, order: &[Ordering]) -> Result<Frame> {

@@ -136,3 +136,35 @@ async fn a_query_stops_at_its_limits_or_when_unwanted_and_frees_what_it_held() {
     eventually("the memory is back", async || memory_used(&grid).await <= idle).await;
     assert_eq!(answer(grid.sql(STAR)).await, star_report(10_000));
 }
+
+fn repeated(count: usize, part: impl Fn(usize) -> String) -> String {
+    (1..=count).map(part).collect()
+}
+
+fn windows(table: &str, count: usize) -> String {
+    format!("select 0{} from {table}", repeated(count, |n| format!(", rank() over (order by n + {n})")))
+}
+
+/// Queries at the limits that bound a plan's depth. Each has a row for every distinct `n` of a table, up to 10.
+pub fn deepest(table: &str) -> [String; 4] {
+    let ctes =
+        repeated(120, |n| format!(", t{n} as (select distinct n + 1 as n from t{} where n >= 0 limit 10)", n - 1));
+    let joins = repeated(250, |n| format!(" full join {table} l{n} on l{n}.n = l{}.n", n - 1));
+    [
+        windows(table, 256),
+        format!("select n from {table}{}", " except all select -1".repeat(254)),
+        format!("select l250.n from {table} l0{joins}"),
+        format!("with t0 as (select n from {table}){ctes} select n from t120"),
+    ]
+}
+
+#[tokio::test]
+async fn the_deepest_plans_run_on_every_node() {
+    let cluster = reference(1).await;
+    let grid = cluster.grid();
+    crate::fill(&grid, &crate::spec("t", "n int", "n"), (0..10).map(|n| n.to_string())).await;
+    for text in deepest("t") {
+        assert_eq!(answer(grid.sql(text)).await.len(), 10);
+    }
+    assert_fails(grid.sql(windows("t", 257)), "at most 256 different calls").await;
+}

@@ -114,3 +114,11 @@ fn it_keeps_to_the_jobs_scope_and_limits() {
     assert!(job.failure("select max(a.n) from lines a join lines b on a.n = b.o").contains("memory limit"));
     assert_eq!(job.memory.used(), idle);
 }
+
+#[test]
+fn the_deepest_plans_fit_whatever_stack_the_caller_has() {
+    let job = Job { affinity: Some(Value::Int(0)), ..Job::new(COLUMNS) };
+    for text in crate::guards::deepest("lines") {
+        assert_eq!(job.sql(&text, &[]).unwrap().len(), 10);
+    }
+}
