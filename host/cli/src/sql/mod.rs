@@ -24,11 +24,18 @@ use crate::signal::stop_requested;
 #[command(after_help = "Examples:
   wasmgrid sql 'select customer_id, sum(total) as revenue from invoices group by 1 order by 2 desc limit 10'
   wasmgrid sql 'explain select * from invoices where customer_id = 47'
+  wasmgrid sql 'select * from invoices where customer_id = $1 and total > $2' --bind 47 --bind 9.50
   wasmgrid sql 'select * from sys.caches' --output caches.csv
   wasmgrid sql")]
 pub struct Args {
     /// A SELECT, EXPLAIN or EXPLAIN ANALYZE
     query: Option<String>,
+    /// The value of $1, then of $2 and so on. It takes its type from its use, as text in quotes does
+    #[arg(long, value_name = "VALUE", requires = "query", allow_hyphen_values = true)]
+    bind: Vec<String>,
+    /// Bind null in place of each value that is this text
+    #[arg(long, value_name = "TEXT", requires = "bind", allow_hyphen_values = true)]
+    null: Option<String>,
     #[command(flatten)]
     limits: Limits,
     #[command(flatten)]
@@ -55,13 +62,17 @@ impl Limits {
     }
 }
 
-pub async fn run(Args { query, limits, destination }: Args, session: &Session) -> Result<()> {
+pub async fn run(Args { query, bind, null, limits, destination }: Args, session: &Session) -> Result<()> {
     if query.is_none() && destination.output.is_some() {
         return Err(Usage("--output takes the rows of one query; give it on the command line".into()).into());
     }
     let grid = session.connect().await?;
     let script = match query {
-        Some(text) => return print(limits.query(&grid, &text), &destination, session).await.map(drop),
+        Some(text) => {
+            let values = bind.iter().map(|value| Some(value.as_str()).filter(|_| null.as_ref() != Some(value)));
+            let query = values.fold(limits.query(&grid, &text), Query::bind);
+            return print(query, &destination, session).await.map(drop);
+        }
         None if io::stdin().is_terminal() => return shell::run(&grid, limits, session).await,
         None => tokio::task::spawn_blocking(|| io::read_to_string(io::stdin())).await?,
     };
