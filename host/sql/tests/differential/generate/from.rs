@@ -82,7 +82,7 @@ impl Generator<'_> {
             1 if is_clear && common.len() < 3 => joined(left, right, &format!("@0 natural {kind} @1"), None, &common),
             2..6 if is_clear => {
                 let count = if self.chance(75) { 1 } else { 2 };
-                let mut using = self.rng.choose_multiple(common.into_iter(), count);
+                let mut using = self.rng.choose_multiple(common, count);
                 self.rng.shuffle(&mut using);
                 joined(left, right, &format!("@0 {kind} @1 using ({})", using.join(", ")), None, &using)
             }
