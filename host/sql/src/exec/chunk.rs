@@ -77,6 +77,14 @@ impl Chunk {
         })
     }
 
+    /// The cells that a copy of one row has at most, counting each element of an array.
+    pub fn widest_row(&self) -> usize {
+        let cells = |array: &ArrayRef| {
+            array.as_list_opt::<i32>().and_then(|lists| lists.offsets().lengths().max()).unwrap_or(0)
+        };
+        self.columns.iter().map(|array| 1 + cells(array)).sum()
+    }
+
     /// The bytes that a copy of every cell would take.
     pub fn copied_bytes(&self) -> usize {
         self.columns.iter().map(|array| size(array, false)).sum()

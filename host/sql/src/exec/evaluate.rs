@@ -71,7 +71,8 @@ impl Evaluator {
                 Err(Stop::TooLarge(_)) if chunk.rows > 1 => waiting.extend(chunk.halves()),
                 Err(Stop::TooLarge(_)) if bytes_max < BUILT_BYTES_MAX => {
                     bytes_max *= 2;
-                    self.held.set(bytes_max)?;
+                    // A value is put together, and then copied into its array.
+                    self.held.set(2 * bytes_max)?;
                     waiting.push(chunk);
                 }
                 Err(Stop::TooLarge(error) | Stop::Failed(error)) => return Err(error),
@@ -96,10 +97,13 @@ impl Evaluator {
         }
         let (wanted, started) = (Wanted(Arc::new(AtomicBool::new(true))), Instant::now());
         let (program, chunk, flag) = (self.program.clone(), chunk.clone(), wanted.0.clone());
+        // The query and its reservation last as long as the thread works for it, even if nobody waits.
+        let (env, held) = (self.env.clone(), std::mem::replace(&mut self.held, self.env.budget().nothing()));
         let run = move || {
-            program.run(&chunk.columns, chunk.rows, &Meter { bytes_max, check: &|| interrupt(!flag.load(Relaxed)) })
+            let meter = Meter { bytes_max, check: &|| interrupt(!flag.load(Relaxed)) };
+            (program.run(&chunk.columns, chunk.rows, &meter), held, env)
         };
-        let outcome = tokio::task::spawn_blocking(run).await;
+        let outcome = tokio::task::spawn_blocking(run).await.map(|(outcome, ..)| outcome);
         self.slow = started.elapsed() > QUICK / 2;
         outcome.unwrap_or_else(|error| Err(Stop::Failed(panicked(error.try_into_panic().unwrap_or(Box::new(()))))))
     }

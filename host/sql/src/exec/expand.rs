@@ -13,11 +13,14 @@ use wasmgrid_model::{Error, Result};
 use super::aggregate::length;
 use super::chunk::take;
 use super::evaluate::Evaluated;
+use super::rows::Selected;
 use super::{CHUNK_ROWS, Chunk, Env, Operator, Rows};
-use crate::plan::{Expand, Plan};
+use crate::plan::{Column, Expand, Plan, ids};
 
 struct Expanding<'a> {
     input: Evaluated<'a>,
+    /// The input's columns that are repeated.
+    passed: Vec<usize>,
     chunk: Chunk,
     arguments: Vec<ArrayRef>,
     /// The row of the chunk that is being expanded, and how far.
@@ -35,16 +38,19 @@ struct Series {
     given: i64,
 }
 
-pub async fn open<'a>(input: &'a Plan, expand: &Expand, env: &Env) -> Result<Rows<'a>> {
-    let input = Evaluated::open(input, expand.arguments.iter().collect(), env).await?;
-    Ok(Box::new(Expanding {
-        input,
-        chunk: Chunk::default(),
-        arguments: Vec::new(),
-        row: 0,
-        series: None,
-        env: env.clone(),
-    }))
+pub async fn open<'a>(plan: &'a Plan, expand: &Expand, env: &Env) -> Result<Rows<'a>> {
+    let given = &plan.inputs[0].columns;
+    // An array that is only unnested must not be copied for each of its elements.
+    let (passed, mut columns): (Vec<usize>, Vec<Column>) =
+        given.iter().copied().enumerate().filter(|(_, it)| plan.columns.contains(it)).unzip();
+    columns.extend([expand.value, expand.ordinal]);
+    let input = Evaluated::open(&plan.inputs[0], expand.arguments.iter().collect(), env).await?;
+    let (chunk, arguments, env) = (Chunk::default(), Vec::new(), env.clone());
+    Selected::of(
+        Box::new(Expanding { input, passed, chunk, arguments, row: 0, series: None, env }),
+        &columns,
+        &ids(&plan.columns),
+    )
 }
 
 #[async_trait]
@@ -55,8 +61,8 @@ impl Operator for Expanding<'_> {
             if let Some(chunk) = self.fill()? {
                 return Ok(Some(chunk));
             }
-            let Some(next) = self.input.next().await? else { return Ok(None) };
-            ((self.chunk, self.arguments), self.row) = (next, 0);
+            let Some((chunk, arguments)) = self.input.next().await? else { return Ok(None) };
+            (self.chunk, self.arguments, self.row) = (chunk.select(&self.passed), arguments, 0);
         }
     }
 }

@@ -53,13 +53,14 @@ where
 {
     async move {
         let rows = match &plan.op {
-            // These three leave out the unused columns themselves, which spares copying them.
+            // These four leave out the unused columns themselves, which spares copying them.
             Op::Scan(scan) => return scan::open(plan, scan, env),
             Op::Filter(conditions) => return rows::filter(plan, conditions, env).await,
+            Op::Expand(expand) => return expand::open(plan, expand, env).await,
             Op::Join(join) => return join::open(plan, join, env).boxed().await,
             Op::View(name, _) => Ready::of(Chunk::of_batch(env.site.view(name).await?), env.budget().nothing()),
             Op::Values(columns, rows) => rows::values(columns, rows, env).boxed().await?,
-            Op::Expand(expand) => expand::open(&plan.inputs[0], expand, env).await?,
+
             Op::Compute(columns) => rows::compute(&plan.inputs[0], columns, env).await?,
             Op::Aggregate(aggregate) => aggregate::open(&plan.inputs[0], aggregate, env).await?,
             Op::Window(window) => window::open(&plan.inputs[0], window, env).boxed().await?,

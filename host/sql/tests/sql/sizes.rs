@@ -80,6 +80,8 @@ async fn large_cells_are_not_copied_for_each_row_that_has_them() {
         ("select sum(octet_length(body)) from events e join docs d on e.doc = d.id and e.id > d.id", "3596400000"),
         ("select max(octet_length(s)) from (select string_agg('ab', ',') over () as s from events) x", "59999"),
         ("select sum(octet_length(repeat('x', 10000 + doc))) from events", "200190000"),
+        ("select sum(n) from (select array_agg(id) as a from events) x, unnest(a) n", "199990000"),
+        ("select count(*) from events where id = any (array(select id from events where doc = 3))", "1000"),
     ] {
         assert_eq!(answer(grid.sql(text).memory(64 << 20)).await, [expected], "{text}");
     }

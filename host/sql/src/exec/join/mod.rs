@@ -22,7 +22,7 @@ use crate::error::fault;
 use crate::plan::{Column, Join, JoinKey, JoinKind, Method, Op, Plan, conjuncts, ids};
 
 /// A chunk of pairs has about this many cells at most.
-const CHUNK_CELLS_MAX: usize = 16 * CHUNK_ROWS;
+const CHUNK_CELLS_MAX: usize = 32 * CHUNK_ROWS;
 
 pub async fn open<'a>(plan: &'a Plan, join: &'a Join, env: &Env) -> Result<Rows<'a>> {
     let (streamed, held) = match &join.method {
@@ -234,7 +234,10 @@ impl Joining<'_> {
     }
 
     fn list(&self, probe: &mut Probe) -> Pairs {
-        let (index, room) = (&self.table.index, CHUNK_ROWS.min(CHUNK_CELLS_MAX / self.outputs.len().max(1)));
+        let (index, room) = (
+            &self.table.index,
+            CHUNK_ROWS.min(1 + CHUNK_CELLS_MAX / (1 + self.table.widest_row + probe.chunk.widest_row())),
+        );
         let (start, end) = (probe.row, probe.chunk.rows.min(probe.row + room));
         let candidates = &probe.candidates[start..end];
         if index.unique && !candidates.contains(&NONE) {

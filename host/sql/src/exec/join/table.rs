@@ -20,6 +20,7 @@ pub struct Table {
     pub index: Index,
     /// For an `ANY` whose test has keys, by the other keys alone: all rows, and those that have a null among the test's.
     pub loose: Option<[Index; 2]>,
+    pub widest_row: usize,
     _held: Held,
 }
 
@@ -62,7 +63,7 @@ impl Table {
                 |included| Index::new(&values[..plain], keys.nulls_match[..plain].to_vec(), count, included, &mut held);
             loose = Some([index(None)?, index(Some(with_null))?]);
         }
-        Ok(Self { rows, index, loose, _held: held })
+        Ok(Self { widest_row: rows.chunk.widest_row(), rows, index, loose, _held: held })
     }
 }
 
