@@ -213,7 +213,7 @@ fn date_trunc(call: &Call<'_>) -> Result<ArrayRef> {
         let zone = zone.unwrap_or("utc");
         let (unit, zone) = *settings.get(unit, zone, || Ok((Unit::named(unit)?, Zone::named(zone)?)))?;
         // Within a day, the offset stays what it was.
-        let zone = if unit < Unit::Day { Zone::Fixed(zone.offset(micros)) } else { zone };
+        let zone = if unit < Unit::Day { Zone::Fixed(zone.offset(micros)?) } else { zone };
         zone.instant(unit.truncate(zone.local(micros)?)?)
     })
 }

@@ -10,6 +10,10 @@ use crate::{brief, fail};
 /// The zone database lists each change of the clocks up to this year.
 const LAST_LISTED_YEAR: i64 = 2099;
 
+/// The zones that the database has merged with another whose clocks have agreed since 1970. Before that it gives them
+/// the other's history, where PostgreSQL has their own.
+const MERGED: &str = include_str!("merged_zones.txt");
+
 /// Each is a fixed offset, in minutes, even where the zone database has a zone of that name.
 const ABBREVIATIONS: [(&str, i64); 22] = [
     ("utc", 0),
@@ -58,30 +62,40 @@ impl Zone {
     }
 
     /// How far its clocks are ahead of UTC at an instant.
-    pub fn offset(self, micros: i64) -> i64 {
+    pub fn offset(self, micros: i64) -> Result<i64> {
         match self {
-            Self::Fixed(offset) => offset,
-            Self::Named(zone) => ahead(zone.offset_from_utc_datetime(&listed(micros))),
+            Self::Fixed(offset) => Ok(offset),
+            Self::Named(zone) => Ok(ahead(zone.offset_from_utc_datetime(&known(zone, micros)?))),
         }
     }
 
     /// What its clocks show at an instant.
     pub fn local(self, micros: i64) -> Result<i64> {
-        timestamp(micros.checked_add(self.offset(micros)))
+        timestamp(micros.checked_add(self.offset(micros)?))
     }
 
     /// The instant at which its clocks show this. A time that they show twice, or skip, is the later of its readings.
     pub fn instant(self, local: i64) -> Result<i64> {
         let offset = match self {
             Self::Fixed(offset) => Some(offset),
-            Self::Named(zone) => zone.offset_from_local_datetime(&listed(local)).latest().map(ahead),
+            Self::Named(zone) => zone.offset_from_local_datetime(&known(zone, local)?).latest().map(ahead),
         };
-        timestamp(local.checked_sub(offset.unwrap_or_else(|| self.offset(local - MICROS_PER_DAY))))
+        timestamp(local.checked_sub(offset.map_or_else(|| self.offset(local - MICROS_PER_DAY), Ok)?))
     }
 }
 
 fn ahead(offset: impl Offset) -> i64 {
     i64::from(offset.fix().local_minus_utc()) * MICROS_PER_SECOND
+}
+
+/// A moment as the zone database has it, if that knows the zone's clocks then.
+fn known(zone: Tz, micros: i64) -> Result<NaiveDateTime> {
+    if micros < 0 && MERGED.split_whitespace().any(|name| name == zone.name()) {
+        return Err(fail(format!(
+            "the clocks of '{zone}' are known only from 1970 on; give the offset, as interval '1 hour'"
+        )));
+    }
+    Ok(listed(micros))
 }
 
 /// The same moment, or for one past the zone database's end, its like in a listed year with the same calendar.

@@ -209,10 +209,12 @@ impl Writer {
             let child = &node.children[digit as usize - '0' as usize];
             let is_operand = open == 0 && (OR..ATOM).contains(&node.binds);
             let chains = at == 0 && !(IS..=IN).contains(&node.binds);
+            // A key adds no text of its own.
+            let binds = if child.kind == Kind::Key { child.children[0].binds } else { child.binds };
             let enclose = match self.style {
                 Style::Postgres => child.binds < ATOM && (is_operand || child.ty().is_some()),
-                Style::Plain => is_operand && child.binds < ATOM,
-                Style::Terse => is_operand && child.binds < node.binds + u8::from(!chains),
+                Style::Plain => is_operand && binds < ATOM,
+                Style::Terse => is_operand && binds < node.binds + u8::from(!chains),
             };
             self.child(child, enclose);
         }
