@@ -84,6 +84,11 @@ fn recover_lost(sim: &mut Sim, vandalised: bool) -> Vec<String> {
         let status = sim.run(|grid| async move { grid.status().await }).unwrap_or_default();
         waiting = sim.nodes();
         waiting.retain(|&node| !status.iter().any(|up| up.member.name == name(node) && up.state() == "up"));
+        // A node that is no member yet and knows no living address can only be started again with a new list.
+        let is_stranger = |node| !status.is_empty() && status.iter().all(|known| known.member.name != name(node));
+        if let Some(&node) = waiting.iter().find(|&&node| is_stranger(node) && sim.has_only_dead_seeds(node)) {
+            sim.kill(node);
+        }
         sim.pass(Duration::from_millis(100));
     }
     let map = sim.run(|grid| async move { grid.refresh().await }).unwrap();

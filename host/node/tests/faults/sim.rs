@@ -48,6 +48,8 @@ pub struct Sim {
 }
 
 struct Machine {
+    /// The `--join` list of its last start.
+    seeds: Vec<String>,
     disk: SimulatedDisk,
     /// Whether it listens at its second address.
     moved: bool,
@@ -124,7 +126,7 @@ impl Sim {
         let node = self.machines.len() as Host + 1;
         let disk = SimulatedDisk::new(self.random.u64(..));
         disk.claim_size(DISK_BYTES_CLAIMED);
-        self.machines.insert(node, Machine { disk, moved: false, running: None, dismissed: false });
+        self.machines.insert(node, Machine { disk, seeds: Vec::new(), moved: false, running: None, dismissed: false });
         self.start(node);
         node
     }
@@ -135,6 +137,7 @@ impl Sim {
             return;
         }
         self.note(format_args!("start n{node}"));
+        self.machines.get_mut(&node).unwrap().seeds = self.seeds();
         let config = NodeConfig {
             name: name(node),
             listen: self.address(node).to_string(),
@@ -314,6 +317,11 @@ impl Sim {
 
     fn address(&self, node: Host) -> SocketAddr {
         addresses(node)[usize::from(self.machines.get(&node).is_some_and(|machine| machine.moved))]
+    }
+
+    /// Whether every address in a node's `--join` list has been left since it started.
+    pub fn has_only_dead_seeds(&self, node: Host) -> bool {
+        self.seeds().iter().all(|seed| !self.machines[&node].seeds.contains(seed))
     }
 
     fn seeds(&self) -> Vec<String> {
