@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use wasmgrid_expr::{Expr, SqlType};
 
 const PLANS_MAX: usize = 256;
-/// A longer query, or encoded plan, is planned each time.
+/// A longer query is planned each time.
 const SOURCE_BYTES_MAX: usize = 16 << 10;
 /// A plan is right at any age, but the row counts that shaped it go stale.
 const AGE_MAX: Duration = Duration::from_secs(10);
@@ -16,7 +16,7 @@ const AGE_MAX: Duration = Duration::from_secs(10);
 /// Plans, by what they were made from.
 pub struct Plans<T>(Mutex<HashMap<Source, (Instant, T)>>);
 
-/// A query's text or an encoded plan, and the types of its parameters.
+/// A query's text, and the types of its parameters.
 #[derive(PartialEq, Eq, Hash)]
 pub struct Source(Vec<u8>, Vec<SqlType>);
 
