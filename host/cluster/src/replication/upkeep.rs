@@ -89,7 +89,10 @@ impl Replication {
         };
         // It is never put off for lack of memory, since the log would then grow without end.
         let (mut buffers, last) = (self.memory().reservation(), image.last);
-        buffers.set(CHECKPOINT_BATCHES * store.bytes().min(BATCH_BYTES as u64) + 2 * image.answers.len() as u64);
+        buffers.set(
+            CHECKPOINT_BATCHES * store.bytes().min(BATCH_BYTES as u64)
+                + 2 * (image.answers.len() + image.transactions.len()) as u64,
+        );
         match self.0.disk.write_checkpoints(vec![(at, image)]).await {
             Ok(mut written) => {
                 let ticket = {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use wasmgrid_model::{Change, GroupId, PartitionId};
 
 use super::Image;
-use super::format::{corrupt, from_bytes, to_bytes};
+use super::format::{corrupt, to_bytes};
 use super::volume::{Appender, Scanner};
 use super::{RowsReader, RowsWriter, Volume};
 
@@ -28,7 +28,7 @@ pub(super) struct Stored {
     pub bytes: u64,
 }
 
-/// What a checkpoint's file starts with: its partition, its last entry, and its answers.
+/// What a checkpoint's file starts with: its partition, its last entry, and its answers. Its transactions follow.
 type Description = (PartitionId, (u64, u64), Vec<u8>);
 
 impl Checkpoint {
@@ -43,7 +43,8 @@ impl Checkpoint {
         let stored = Stored { at, number, last: image.last, bytes: 0 };
         let mut checkpoint = Self { volume: volume.clone(), stored, in_use: false };
         let out = BufWriter::new(Appender::create(&*volume, &stored.name())?);
-        let mut rows = RowsWriter::new(out, &to_bytes(&(at, image.last, image.answers))?)?;
+        let mut rows =
+            RowsWriter::new(out, &[to_bytes(&(at, image.last, image.answers))?, image.transactions].concat())?;
         for change in image.snapshot.changes() {
             if volume.space()?.free_bytes < spare_bytes + change.rows.bytes() as u64 {
                 return Err(io::ErrorKind::StorageFull.into());
@@ -81,24 +82,25 @@ impl Stored {
         file_name(self.at, self.number)
     }
 
-    /// Reads a whole file, handing its rows to `take`. Gives what it is, and its answers.
+    /// Reads a whole file, handing its rows to `take`. Gives what it is, its answers and its transactions.
     pub fn read(
         volume: &dyn Volume,
         at: PartitionId,
         number: u64,
         mut take: impl FnMut(Change) -> io::Result<()>,
-    ) -> io::Result<(Self, Vec<u8>)> {
+    ) -> io::Result<(Self, Vec<u8>, Vec<u8>)> {
         let file = Scanner::open(volume, &file_name(at, number))?;
         let bytes = file.size;
         let (mut rows, description) = RowsReader::new(BufReader::new(file))?;
-        let (found, last, answers): Description = from_bytes(&description)?;
+        let ((found, last, answers), transactions): (Description, _) =
+            postcard::take_from_bytes(&description).map_err(corrupt)?;
         if found != at {
             return Err(corrupt("it holds another partition"));
         }
         while let Some(change) = rows.read()? {
             take(change)?;
         }
-        Ok((Self { at, number, last, bytes }, answers))
+        Ok((Self { at, number, last, bytes }, answers, transactions.to_vec()))
     }
 }
 

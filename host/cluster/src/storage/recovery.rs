@@ -115,7 +115,7 @@ fn salvage(volume: &dyn Volume, files: &Files, fault: Fault) -> io::Result<Conte
     let mut newest = BTreeMap::new();
     for &(at, number) in files {
         match Stored::read(volume, at, number, |_| Ok(())) {
-            Ok((stored, _)) => drop(newest.insert(at, stored)),
+            Ok((stored, ..)) => drop(newest.insert(at, stored)),
             Err(error) if is_damage(&error) => set_aside(volume, &file_name(at, number))?,
             Err(error) => return Err(error),
         }

@@ -15,7 +15,7 @@ use super::format::{corrupt, describe, is_damage};
 use super::log::{Contents, Entries, Fault, Logged};
 use super::recovery::{Recovered, older_than_log, set_aside};
 use super::volume::{Urgency, blocking};
-use super::{Answers, LOG_FILE, State, Volume};
+use super::{LOG_FILE, State, Volume};
 
 /// Entries are taken in rounds that add the budget over this, and at most `ROUND_BYTES_MAX`.
 const ROUND_SHARE: u64 = 32;
@@ -162,7 +162,7 @@ fn read_checkpoint(
     caches: &[Arc<CacheDef>],
     state: &mut State,
 ) -> io::Result<()> {
-    let (found, answers) = Stored::read(volume, checkpoint.at, checkpoint.number, |change| {
+    let (found, answers, transactions) = Stored::read(volume, checkpoint.at, checkpoint.number, |change| {
         check(&change, caches)?;
         state.store.apply(&[change]);
         Ok(())
@@ -170,8 +170,7 @@ fn read_checkpoint(
     if found != checkpoint {
         return Err(corrupt("it is not the checkpoint that the log follows"));
     }
-    (state.answers, state.last) = (Answers::decode(&answers).map_err(corrupt)?, checkpoint.last);
-    Ok(())
+    state.restore(checkpoint.last, &answers, &transactions).map_err(corrupt)
 }
 
 /// A change to a cache that was dropped passes, since the store skips it.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wasmgrid_model::{CacheDef, Entry, EntryKind, Memory};
+use wasmgrid_model::{CacheDef, Entry, EntryKind, Memory, Result};
 use wasmgrid_store::{Partition, Snapshot};
 
 use super::Answers;
@@ -19,6 +19,8 @@ pub(crate) struct State {
 pub(crate) struct Image {
     pub snapshot: Snapshot,
     pub answers: Vec<u8>,
+    /// The transactions that it is part of, encoded. It is empty in files of the first format.
+    pub transactions: Vec<u8>,
     pub last: (u64, u64),
 }
 
@@ -37,6 +39,17 @@ impl State {
     }
 
     pub fn image(&self) -> Image {
-        Image { snapshot: self.store.snapshot(), answers: self.answers.encode(), last: self.last }
+        Image {
+            snapshot: self.store.snapshot(),
+            answers: self.answers.encode(),
+            transactions: Vec::new(),
+            last: self.last,
+        }
+    }
+
+    /// Takes all that an [`Image`] holds beside its rows.
+    pub fn restore(&mut self, last: (u64, u64), answers: &[u8], _transactions: &[u8]) -> Result<()> {
+        (self.answers, self.last) = (Answers::decode(answers)?, last);
+        Ok(())
     }
 }

@@ -46,7 +46,7 @@ pub enum PeerRequest {
         spare_bytes: u64,
     },
     /// Asks a primary for snapshots. Each that it still gives is a [`PeerResponse::Copying`], any number of
-    /// [`PeerResponse::Rows`], and a [`PeerResponse::Copied`].
+    /// [`PeerResponse::Rows`], [`PeerResponse::Answers`] and [`PeerResponse::Transactions`], and a [`PeerResponse::Copied`].
     Fetch(Vec<Joining>),
     /// Tells a primary that each copy is stored up to an entry, and the log can follow.
     Follow(Vec<(Joining, u64)>),
@@ -92,12 +92,14 @@ pub enum PeerResponse {
     },
     /// Some rows of a copy.
     Rows(Change),
+    /// The next bytes of the answers that a copy remembers, in the form that checkpoints hold.
+    Answers(Vec<u8>),
+    /// The same for its transactions.
+    Transactions(Vec<u8>),
     /// The end of a copy.
     Copied {
         /// The epoch and number of the last entry in it.
         last: (u64, u64),
-        /// The answers that it remembers, in the form that checkpoints hold.
-        answers: Vec<u8>,
     },
     /// How far the primary has committed.
     CommitPoint {

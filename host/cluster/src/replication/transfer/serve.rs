@@ -7,6 +7,9 @@ use wasmgrid_net::message::{Joining, PeerResponse, Response};
 use crate::replication::Replication;
 use crate::replication::replica::Replica;
 
+/// A copy's answers and transactions may be larger than a message can be.
+const PIECE_BYTES: usize = 64 << 10;
+
 impl Replication {
     pub(in crate::replication) fn serve_compare(
         &self,
@@ -44,7 +47,13 @@ impl Replication {
                 reply.send(PeerResponse::Rows(change)).await?;
                 tokio::task::yield_now().await;
             }
-            reply.send(PeerResponse::Copied { last: image.last, answers: image.answers }).await?;
+            for piece in image.answers.chunks(PIECE_BYTES) {
+                reply.send(PeerResponse::Answers(piece.to_vec())).await?;
+            }
+            for piece in image.transactions.chunks(PIECE_BYTES) {
+                reply.send(PeerResponse::Transactions(piece.to_vec())).await?;
+            }
+            reply.send(PeerResponse::Copied { last: image.last }).await?;
         }
         Ok(())
     }

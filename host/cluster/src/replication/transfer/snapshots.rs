@@ -1,5 +1,7 @@
 //! Fetches snapshots from a primary. Nothing is fetched before its room is reserved.
 
+use std::mem::take;
+
 use wasmgrid_model::{Error, Memory, NodeId, PartitionId, Reservation, Result};
 use wasmgrid_net::message::{Joining, PeerRequest, PeerResponse, unexpected};
 use wasmgrid_net::{StreamChoice, Target};
@@ -7,7 +9,7 @@ use wasmgrid_net::{StreamChoice, Target};
 use super::{SILENCE_MAX, moved_on};
 use crate::peer::{from_peer, within};
 use crate::replication::Replication;
-use crate::storage::{Answers, State, Urgency};
+use crate::storage::{State, Urgency};
 
 /// Small snapshots share a request and their syncs, up to these sizes.
 const LOT_BYTES_MAX: u64 = 4 << 20;
@@ -97,6 +99,7 @@ impl Replication {
         let opening = pool.open(target, PeerRequest::Fetch(joinings.to_vec()), StreamChoice::Own);
         let mut call = within(pool, target.address, SILENCE_MAX, opening).await?;
         let (mut states, mut current) = (Vec::new(), None);
+        let (mut answers, mut transactions) = (Vec::new(), Vec::new());
         loop {
             let answer = within(pool, target.address, SILENCE_MAX, call.next()).await?.ok_or_else(unexpected)?;
             match (from_peer(answer)?, current.take()) {
@@ -119,8 +122,17 @@ impl Replication {
                     room.set((room.bytes() + before).saturating_sub(after));
                     current = Some((joining, state));
                 }
-                (Some(PeerResponse::Copied { last, answers }), Some((joining, state))) => {
-                    states.push((joining, State { last, answers: Answers::decode(&answers)?, ..state }));
+                (Some(PeerResponse::Answers(piece)), copy @ Some(_)) => {
+                    answers.extend(piece);
+                    current = copy;
+                }
+                (Some(PeerResponse::Transactions(piece)), copy @ Some(_)) => {
+                    transactions.extend(piece);
+                    current = copy;
+                }
+                (Some(PeerResponse::Copied { last }), Some((joining, mut state))) => {
+                    state.restore(last, &take(&mut answers), &take(&mut transactions))?;
+                    states.push((joining, state));
                 }
                 (None, None) => return Ok(states),
                 _ => return Err(unexpected()),
