@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 use tokio::time::timeout;
-use wasmgrid_model::{Change, ClusterMap, Error, GroupId, Member, Memory, NodeId, PartitionId, Result, WriteId};
+use wasmgrid_model::{
+    Change, ClusterMap, Error, GroupId, Member, Memory, NodeId, PackedRow, PartitionId, Result, WriteId,
+};
 use wasmgrid_net::message::{CopyReport, PeerRequest, Room};
 use wasmgrid_net::{Endpoint, Pool, Reply};
 use wasmgrid_record::ValueRef;
@@ -137,6 +139,11 @@ impl Cluster {
     /// Applies a change once, and returns how many rows it wrote or removed.
     pub fn write(&self, number: u32, id: WriteId, change: Change) -> impl Future<Output = Result<u64>> {
         self.0.replication.write(number, id, change)
+    }
+
+    /// The same for one row, without blocking. `reply` gets the answer.
+    pub fn serve_write(&self, id: WriteId, row: PackedRow, reply: Reply) {
+        self.0.replication.serve_write(id, row, reply);
     }
 
     /// Waits for the turn to write the rows of one affinity key, or with `None` a whole partition.

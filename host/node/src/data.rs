@@ -33,6 +33,7 @@ pub(crate) fn serve(cluster: &Cluster, request: DataRequest, reply: Reply) {
                 }
             }
         }
+        DataRequest::WriteOne { id, row } => cluster.serve_write(id, row, reply),
         DataRequest::Write { id, changes } => {
             let cluster = cluster.clone();
             tokio::spawn(async move { reply.finish(write(&cluster, id, changes).await) });

@@ -60,7 +60,7 @@ impl Requests {
         let [get, write, scan, job, sql, admin, peer] = KINDS;
         let kind = match request {
             Request::Data(DataRequest::Get { .. }) => get,
-            Request::Data(DataRequest::Write { .. }) => write,
+            Request::Data(DataRequest::Write { .. } | DataRequest::WriteOne { .. }) => write,
             Request::Scan(_) => scan,
             Request::Job(_) => job,
             Request::Sql(_) => sql,

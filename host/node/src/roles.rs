@@ -7,7 +7,7 @@ use wasmgrid_net::message::{AdminRequest, DataRequest, Request};
 pub(crate) fn needed(request: &Request) -> Role {
     match request {
         Request::Data(DataRequest::Get { .. }) => Role::Reader,
-        Request::Data(DataRequest::Write { .. }) => Role::Writer,
+        Request::Data(DataRequest::Write { .. } | DataRequest::WriteOne { .. }) => Role::Writer,
         Request::Scan(request) => request.role_needed(),
         Request::Job(request) => request.role_needed(),
         Request::Sql(request) => request.role_needed(),

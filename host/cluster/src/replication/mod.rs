@@ -4,6 +4,7 @@
 mod copies;
 mod driver;
 mod links;
+mod puts;
 mod reads;
 mod replica;
 mod steering;

@@ -1,6 +1,6 @@
 //! Reads and writes of rows.
 
-use wasmgrid_model::{CacheId, Change, Error, WriteId};
+use wasmgrid_model::{CacheId, Change, Error, PackedRow, WriteId};
 use wasmgrid_record::Batch;
 
 /// A read or write, sent to the primary of the partitions that it names.
@@ -22,6 +22,13 @@ pub enum DataRequest {
         /// Each partition's number, and its change.
         changes: Vec<(u32, Change)>,
     },
+    /// Applies a change to one row. Answered by [`DataResponse::WroteOne`].
+    WriteOne {
+        /// The same on every attempt.
+        id: WriteId,
+        /// The change.
+        row: PackedRow,
+    },
 }
 
 /// The answer to a [`DataRequest`].
@@ -36,4 +43,6 @@ pub enum DataResponse {
     },
     /// For each change, how many rows it wrote or removed.
     Written(Vec<Result<u64, Error>>),
+    /// How many rows it wrote or removed.
+    WroteOne(u64),
 }
