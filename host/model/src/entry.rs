@@ -1,6 +1,8 @@
 //! The entries of a partition's log.
 
-use crate::{Change, WriteId};
+use std::sync::Arc;
+
+use crate::{Change, Locks, PartitionId, TransactionId, WriteId};
 
 /// One numbered, atomic step of a partition: the unit of replication and of the log.
 #[derive(
@@ -35,6 +37,51 @@ pub enum EntryKind {
         /// What it changes, in order.
         changes: Vec<Change>,
     },
+    /// A promise to apply a transaction's changes if its home commits it, and to keep its locks until then.
+    Prepare(Arc<Preparation>),
+    /// A transaction's commit, in its home. The entry's stamp is the transaction's.
+    Commit(Box<Commit>),
+    /// The end of a prepared transaction.
+    Finish {
+        /// The transaction.
+        id: TransactionId,
+        /// The stamp of its commit, or none if it is aborted.
+        committed: Option<Stamp>,
+    },
+    /// Commits that every partition of theirs has applied, so that nobody will ask about them.
+    Forget(Vec<TransactionId>),
+}
+
+/// What [`EntryKind::Prepare`] promises.
+#[derive(
+    Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
+)]
+pub struct Preparation {
+    /// The transaction.
+    pub id: TransactionId,
+    /// The partition that decides it.
+    pub home: PartitionId,
+    /// What it holds here.
+    pub locks: Locks,
+    /// What it changes here, in order.
+    pub changes: Vec<Change>,
+}
+
+/// What [`EntryKind::Commit`] decides.
+#[derive(
+    Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
+)]
+pub struct Commit {
+    /// The transaction.
+    pub id: TransactionId,
+    /// The partitions that have prepared it.
+    pub others: Vec<PartitionId>,
+    /// The id of the request to commit.
+    pub write: WriteId,
+    /// What a retry of that is told.
+    pub answer: Vec<u8>,
+    /// What it changes here, in order.
+    pub changes: Vec<Change>,
 }
 
 /// A logical time, which owes nothing to any clock.
@@ -66,17 +113,30 @@ impl Entry {
         (self.epoch, self.seq)
     }
 
-    /// What applying it changes in the rows.
+    /// The changes that it carries.
     pub fn changes(&self) -> &[Change] {
-        let EntryKind::Write { changes, .. } = &self.kind;
-        changes
+        match &self.kind {
+            EntryKind::Write { changes, .. } => changes,
+            EntryKind::Prepare(preparation) => &preparation.changes,
+            EntryKind::Commit(commit) => &commit.changes,
+            EntryKind::Finish { .. } | EntryKind::Forget(_) => &[],
+        }
     }
 
     /// Roughly the bytes that it takes, in memory or on disk.
     pub fn bytes(&self) -> usize {
         const OVERHEAD_BYTES: usize = 96;
-        let EntryKind::Write { answer, changes, .. } = &self.kind;
-        OVERHEAD_BYTES + answer.len() + changes.iter().map(|change| change.rows.bytes()).sum::<usize>()
+        let changes = |bytes: fn(&Change) -> usize| self.changes().iter().map(bytes).sum::<usize>();
+        OVERHEAD_BYTES
+            + match &self.kind {
+                EntryKind::Write { answer, .. } => answer.len() + changes(|change| change.rows.bytes()),
+                EntryKind::Prepare(preparation) => preparation.locks.bytes() + changes(Change::message_bytes),
+                EntryKind::Commit(commit) => {
+                    commit.answer.len() + size_of_val(&*commit.others) + changes(Change::message_bytes)
+                }
+                EntryKind::Finish { .. } => 0,
+                EntryKind::Forget(ids) => size_of_val(&**ids),
+            }
     }
 
     /// The memory that a copy needs for it: in its log, and then in its store.

@@ -46,6 +46,8 @@ pub enum ErrorKind {
     OutcomeUnknown,
     /// A write to several partitions was applied to some only; the message says which. Repeat it to finish.
     Partial,
+    /// A transaction lost its locks, to an older one or with a partition's primary. Run it again. Nothing changed.
+    Conflict,
 }
 
 /// Whether the client's own retry loop may repeat the request.
@@ -90,6 +92,11 @@ impl Error {
     /// See [`ErrorKind::JobFailed`].
     pub fn job_failed(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::JobFailed, message)
+    }
+
+    /// See [`ErrorKind::Conflict`].
+    pub fn conflict(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Conflict, message)
     }
 
     /// Unavailable, in a way that retrying at once will not mend.

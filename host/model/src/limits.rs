@@ -22,3 +22,9 @@ pub const ROW_BYTES_MAX: usize = 4 << 20;
 pub const WRITE_BYTES_MAX: usize = 16 << 20;
 /// The length of a request id that the user chose.
 pub const REQUEST_ID_BYTES_MAX: usize = 256;
+/// The writes and locks of a transaction in one partition. With a full log before it, its entry still fits a message.
+pub const TRANSACTION_PARTITION_BYTES_MAX: usize = 40 << 20;
+/// The partitions that one transaction reads or writes.
+pub const TRANSACTION_PARTITIONS_MAX: usize = 16_384;
+/// The affinity keys of one call of a job.
+pub const JOB_KEYS_MAX: usize = 1024;

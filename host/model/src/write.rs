@@ -70,6 +70,12 @@ impl Change {
         self.rows.columns.get(self.columns.iter().position(|&at| at == position)?)
     }
 
+    /// About what it takes in a message, which for a few rows is mostly not their cells.
+    pub fn message_bytes(&self) -> usize {
+        const PART_BYTES: usize = 48;
+        self.rows.bytes() + PART_BYTES * (self.columns.len() + 1)
+    }
+
     /// Refuses a change that is malformed or too large, lacks its key, or has a null where none may be.
     pub fn check(&self, cache: &CacheDef) -> Result<()> {
         let schema = &cache.schema;

@@ -18,6 +18,7 @@ mod simulated;
 mod state;
 #[cfg(test)]
 pub(crate) mod tests;
+mod transactions;
 mod volume;
 mod writer;
 
@@ -45,6 +46,7 @@ use room::Room;
 pub use rows::{RowsReader, RowsWriter};
 pub use simulated::SimulatedDisk;
 pub(crate) use state::{Image, State};
+pub(crate) use transactions::{Decision, Prepared, Transactions};
 pub(crate) use volume::blocking;
 pub use volume::{Folder, Space, Urgency, Volume, VolumeFile};
 pub(crate) use writer::unless_stalled;

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use wasmgrid_model::{CacheDef, Entry, EntryKind, Memory, Result};
+use wasmgrid_model::{CacheDef, Commit, Entry, EntryKind, Memory, Result};
 use wasmgrid_store::{Partition, Snapshot};
 
-use super::Answers;
+use super::{Answers, Decision, Transactions};
 
 /// The committed part of a copy.
 pub(crate) struct State {
     pub store: Arc<Partition>,
     pub answers: Answers,
+    pub transactions: Transactions,
     /// The epoch and number of the last entry applied.
     pub last: (u64, u64),
 }
@@ -28,13 +29,32 @@ impl State {
     pub fn new(memory: &Memory, caches: &[Arc<CacheDef>]) -> Self {
         let store = Arc::new(Partition::new(memory));
         store.set_caches(caches);
-        Self { store, answers: Answers::default(), last: (0, 0) }
+        Self { store, answers: Answers::default(), transactions: Transactions::default(), last: (0, 0) }
     }
 
     pub fn apply(&mut self, entry: &Entry) {
-        let EntryKind::Write { id, answer, changes } = &entry.kind;
-        self.store.apply(changes);
-        self.answers.remember(id, answer, entry.time);
+        match &entry.kind {
+            EntryKind::Write { id, answer, changes } => {
+                self.store.apply(changes);
+                self.answers.remember(id, answer, entry.time);
+            }
+            EntryKind::Prepare(preparation) => self.transactions.prepare(preparation.clone(), entry.memory_bytes()),
+            EntryKind::Commit(commit) => {
+                let Commit { id, others, write, answer, changes } = &**commit;
+                self.store.apply(changes);
+                self.answers.remember(write, answer, entry.time);
+                if !others.is_empty() {
+                    self.transactions.decide(*id, Decision { stamp: entry.stamp, others: others.clone() });
+                }
+            }
+            EntryKind::Finish { id, committed } => {
+                if let Some(prepared) = committed.and(self.transactions.find_prepared(*id)) {
+                    self.store.apply(&prepared.changes);
+                }
+                self.transactions.finish(*id, *committed);
+            }
+            EntryKind::Forget(ids) => ids.iter().for_each(|&id| self.transactions.forget(id)),
+        }
         self.last = entry.position();
     }
 
@@ -42,14 +62,15 @@ impl State {
         Image {
             snapshot: self.store.snapshot(),
             answers: self.answers.encode(),
-            transactions: Vec::new(),
+            transactions: self.transactions.encode(),
             last: self.last,
         }
     }
 
     /// Takes all that an [`Image`] holds beside its rows.
-    pub fn restore(&mut self, last: (u64, u64), answers: &[u8], _transactions: &[u8]) -> Result<()> {
-        (self.answers, self.last) = (Answers::decode(answers)?, last);
+    pub fn restore(&mut self, last: (u64, u64), answers: &[u8], transactions: &[u8]) -> Result<()> {
+        (self.answers, self.transactions) = (Answers::decode(answers)?, Transactions::decode(transactions)?);
+        self.last = last;
         Ok(())
     }
 }

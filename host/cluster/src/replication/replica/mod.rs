@@ -2,12 +2,14 @@
 //!
 //! | File | Its part |
 //! | --- | --- |
-//! | `turns` | Which writers may go, and which must wait |
+//! | `turns`, `keys` | Which writers may go, and which must wait |
+//! | `transactions` | A transaction's way from its first lock to its end |
 //! | `writes` | A write's way from its turn, through admission, to its commit |
 //! | `primary`, `backup` | The log, as each sends or holds it |
 //! | `transfers` | How a copy that is outside gets in sync |
 
 mod backup;
+mod keys;
 mod primary;
 #[cfg(test)]
 mod tests;
@@ -22,9 +24,10 @@ use std::time::Duration;
 use wasmgrid_model::{Assignment, Entry, Memory, NodeId, PartitionId, Reservation, Stamp};
 use wasmgrid_net::message::Append;
 
+pub(super) use self::keys::{Keys, Mode};
 use self::primary::Primary;
 use self::transfers::History;
-pub(super) use self::turns::{Keys, TurnId};
+pub(super) use self::turns::TurnId;
 pub(super) use self::writes::{Refusal, Write};
 use crate::storage::{Recovered, State};
 
@@ -125,7 +128,7 @@ impl Replica {
     /// Brings the memory budget up to date with what it takes beside the store, or has promised to the store.
     pub fn count_memory(&mut self) {
         let bytes = self.log.bytes + self.state.answers.bytes() + self.history.bytes + self.backlog_bytes();
-        self.reserved.set(bytes as u64 + self.log.growth_bytes);
+        self.reserved.set(bytes as u64 + self.log.growth_bytes + self.state.transactions.bytes());
     }
 
     /// Takes up its part by the map with this index.

@@ -1,139 +1,226 @@
-//! Makes the writers of a partition take turns where their affinity keys overlap, in the order that they came.
+//! The locks of a partition. A write takes one *turn* on its affinity keys, and a transaction adds locks to its turn as
+//! it goes.
+//!
+//! Those who wait are in order of age, and an older transaction *wounds* a younger one that is in its way: the younger
+//! loses all its locks here. A plain write, or a transaction that is committing, is never wounded, and waits for no
+//! more locks. So everyone waits only for the older or for those who will end, and there is no deadlock.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
+use std::collections::VecDeque;
 
-use foldhash::HashSet;
+use foldhash::HashMap;
+use smallvec::SmallVec;
+use wasmgrid_model::{Age, Locks};
 
 use super::Action;
-
-/// More keys than this are searched where they are, which costs a load less than entering each in a table.
-const LISTED_KEYS_MAX: usize = 64;
-
-/// What a writer needs to itself. A key is known by its hash.
-#[derive(Clone, Debug)]
-pub(in crate::replication) enum Keys {
-    One(u64),
-    /// In rising order.
-    Several(Arc<[u64]>),
-    All,
-}
+use super::keys::{Keys, Mode, Taken};
 
 /// One writer's turn. A replica never gives the same twice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(in crate::replication) struct TurnId(u64);
+pub(in crate::replication) struct TurnId(pub(super) u64);
 
 #[derive(Default)]
 pub(super) struct Turns {
-    held: BTreeMap<TurnId, Claim>,
+    owners: HashMap<TurnId, Owner>,
     taken: Taken,
-    waiting: VecDeque<(TurnId, Claim)>,
+    /// The oldest first.
+    waiting: VecDeque<Waiter>,
 }
 
-struct Claim {
-    keys: Keys,
+struct Owner {
     holder: Cow<'static, str>,
+    /// Set while it can be wounded.
+    age: Option<Age>,
+    held: SmallVec<[(Mode, Keys); 1]>,
+    waits: bool,
 }
 
-/// The keys of some turns.
-#[derive(Default)]
-struct Taken {
-    listed: HashSet<u64>,
-    wide: Vec<(TurnId, Keys)>,
+struct Waiter {
+    turn: TurnId,
+    /// A plain write counts as the youngest that it found here, which may be nobody.
+    age: Option<Age>,
+    mode: Mode,
+    keys: Keys,
 }
 
 impl Turns {
-    /// Says whether the turn has come at once.
+    /// Begins a plain write's turn, and says whether it has come at once.
     pub fn claim(&mut self, turn: TurnId, keys: Keys, holder: Cow<'static, str>) -> bool {
-        let free = !self.taken.has_any(&keys) && !self.waiting.iter().any(|(_, other)| other.keys.overlap(&keys));
+        let (mode, mut held) = (Mode::Exclusive, SmallVec::new());
+        let free = self.is_free(turn, mode, &keys, self.waiting.len());
         if free {
-            self.grant(turn, Claim { keys, holder });
+            self.taken.insert(turn, mode, &keys);
+            held.push((mode, keys));
         } else {
-            self.waiting.push_back((turn, Claim { keys, holder }));
+            let age = self.owners.values().map(|owner| owner.age).chain(self.waiting.back().map(|last| last.age)).max();
+            self.waiting.push_back(Waiter { turn, age: age.flatten(), mode, keys });
         }
+        self.owners.insert(turn, Owner { holder, age: None, held, waits: !free });
         free
+    }
+
+    /// Begins a transaction's turn, with no locks.
+    pub fn open(&mut self, turn: TurnId, age: Age, holder: String) {
+        self.owners.insert(turn, Owner { holder: holder.into(), age: Some(age), held: SmallVec::new(), waits: false });
+    }
+
+    /// Adds a lock to a transaction's turn, wounding the younger in its way. Says whether it has the lock already.
+    pub fn lock(&mut self, turn: TurnId, mode: Mode, keys: Keys, actions: &mut VecDeque<Action>) -> bool {
+        let Some(keys) = self.taken.lacking(turn, mode, keys) else { return true };
+        let age = self.owners[&turn].age;
+        // It goes ahead of a write that counts as its equal, and may well be waiting for it.
+        let place = self.waiting.partition_point(|waiter| waiter.age < age);
+        if self.is_free(turn, mode, &keys, place) {
+            self.grant(turn, mode, keys);
+            return true;
+        }
+        let mut wounded = self.taken.blockers(turn, mode, &keys);
+        wounded.retain(|other| self.owners[other].age > age);
+        self.waiting.insert(place, Waiter { turn, age, mode, keys });
+        self.owners.entry(turn).and_modify(|owner| owner.waits = true);
+        self.wound(wounded, actions);
+        self.is_held(turn)
+    }
+
+    /// Takes a transaction's last locks, after which it cannot be wounded. It never waits, since it may be committing
+    /// elsewhere already; so it fails unless it can wound all in its way.
+    pub fn bind(&mut self, turn: TurnId, keys: Keys, actions: &mut VecDeque<Action>) -> bool {
+        let (mode, age) = (Mode::Exclusive, self.owners[&turn].age);
+        if let Some(keys) = self.taken.lacking(turn, mode, keys) {
+            let wounded = self.taken.blockers(turn, mode, &keys);
+            let passes_older = |waiter: &Waiter| waiter.age < age && waiter.keys.overlap(&keys);
+            if wounded.iter().any(|other| self.owners[other].age <= age) || self.waiting.iter().any(passes_older) {
+                return false;
+            }
+            self.grant(turn, mode, keys);
+            self.wound(wounded, actions);
+        }
+        self.owners.entry(turn).and_modify(|owner| owner.age = None);
+        true
+    }
+
+    /// Gives a prepared transaction its locks back, before anyone else has any.
+    pub fn restore(&mut self, turn: TurnId, locks: &Locks, holder: String) {
+        self.owners.insert(turn, Owner { holder: holder.into(), age: None, held: SmallVec::new(), waits: false });
+        self.grant(turn, Mode::Shared, if locks.scanned { Keys::All } else { Keys::of(locks.shared.iter().copied()) });
+        self.grant(turn, Mode::Exclusive, Keys::of(locks.exclusive.iter().copied()));
+    }
+
+    /// All that a transaction holds.
+    pub fn locks(&self, turn: TurnId) -> Locks {
+        let mut locks = Locks::default();
+        for (mode, keys) in self.owners.get(&turn).iter().flat_map(|owner| &owner.held) {
+            match (mode, keys.hashes()) {
+                (Mode::Shared, Some(hashes)) => locks.shared.extend(hashes),
+                (Mode::Exclusive, Some(hashes)) => locks.exclusive.extend(hashes),
+                (_, None) => locks.scanned = true,
+            }
+        }
+        locks.exclusive.sort_unstable();
+        locks.shared.retain(|hash| !locks.scanned && locks.exclusive.binary_search(hash).is_err());
+        locks.shared.sort_unstable();
+        locks
+    }
+
+    /// How many of these keys a turn has no lock on.
+    pub fn count_lacking(&self, turn: TurnId, keys: &Keys) -> usize {
+        self.taken.lacking(turn, Mode::Shared, keys.clone()).map_or(0, |keys| keys.hashes().map_or(1, <[_]>::len))
     }
 
     /// Ends a turn, or the wait for it, and lets those proceed whose turn comes of that.
     pub fn release(&mut self, turn: TurnId, actions: &mut VecDeque<Action>) {
-        match self.held.remove(&turn) {
-            Some(claim) => self.taken.remove(turn, &claim.keys),
-            None => self.waiting.retain(|(other, _)| *other != turn),
-        }
-        let (mut passed, mut at) = (Taken::default(), 0);
-        while let Some((next, Claim { keys, .. })) = self.waiting.get(at) {
-            if !passed.has_any(keys) && !self.taken.has_any(keys) {
-                let (next, claim) = self.waiting.remove(at).expect("just looked at");
-                self.grant(next, claim);
-                actions.push_back(Action::Proceed(next));
-            } else if matches!(keys, Keys::All) {
-                break;
-            } else {
-                passed.insert(*next, keys);
-                at += 1;
-            }
+        if self.remove(turn) && !self.waiting.is_empty() {
+            self.let_proceed(actions);
         }
     }
 
+    /// Whether a turn has lasted without a break, and has all that it asked for.
     pub fn is_held(&self, turn: TurnId) -> bool {
-        self.held.contains_key(&turn)
+        self.owners.get(&turn).is_some_and(|owner| !owner.waits)
+    }
+
+    /// Whether a turn has lasted without a break.
+    pub fn is_open(&self, turn: TurnId) -> bool {
+        self.owners.contains_key(&turn)
     }
 
     /// The turns that are held or waited for.
     pub fn all(&self) -> impl Iterator<Item = TurnId> {
-        self.held.keys().copied().chain(self.waiting.iter().map(|(turn, _)| *turn))
+        let mut turns: Vec<TurnId> = self.owners.keys().copied().collect();
+        turns.sort_unstable();
+        turns.into_iter()
     }
 
-    /// Who keeps a turn from coming: a holder of its keys, or else the oldest, for whom somebody ahead may be waiting.
+    /// Whom a turn waits for: the holders of its keys, or else those who wait for them ahead of it.
+    pub fn blockers(&self, turn: TurnId) -> Vec<TurnId> {
+        let Some(place) = self.waiting.iter().position(|waiter| waiter.turn == turn) else { return Vec::new() };
+        let Waiter { mode, keys, .. } = &self.waiting[place];
+        let holders = self.taken.blockers(turn, *mode, keys);
+        let ahead = self.waiting.range(..place).filter(|other| other.excludes(*mode, keys));
+        if holders.is_empty() { ahead.map(|other| other.turn).collect() } else { holders }
+    }
+
+    /// Who has a turn, for messages.
+    pub fn holder(&self, turn: TurnId) -> Option<&str> {
+        self.owners.get(&turn).map(|owner| &*owner.holder)
+    }
+
+    /// Who keeps a turn from coming.
     pub fn holder_before(&self, turn: TurnId) -> Option<&str> {
-        let (_, claim) = self.waiting.iter().find(|(other, _)| *other == turn)?;
-        let blocker = self.held.values().find(|held| held.keys.overlap(&claim.keys));
-        blocker.or(self.held.values().next()).map(|claim| &*claim.holder)
+        self.holder(*self.blockers(turn).first()?)
     }
 
-    fn grant(&mut self, turn: TurnId, claim: Claim) {
-        self.taken.insert(turn, &claim.keys);
-        self.held.insert(turn, claim);
+    /// Whether nobody holds these keys, nor waits for them among the first `ahead`.
+    fn is_free(&self, turn: TurnId, mode: Mode, keys: &Keys, ahead: usize) -> bool {
+        !self.taken.blocks(turn, mode, keys) && !self.waiting.range(..ahead).any(|other| other.excludes(mode, keys))
+    }
+
+    fn grant(&mut self, turn: TurnId, mode: Mode, keys: Keys) {
+        self.taken.insert(turn, mode, &keys);
+        let owner = self.owners.get_mut(&turn).expect("only an open turn asks for locks");
+        owner.held.push((mode, keys));
+        owner.waits = false;
+    }
+
+    fn wound(&mut self, wounded: Vec<TurnId>, actions: &mut VecDeque<Action>) {
+        for &turn in &wounded {
+            self.remove(turn);
+            actions.push_back(Action::Abandon(turn));
+        }
+        if !wounded.is_empty() {
+            self.let_proceed(actions);
+        }
+    }
+
+    fn remove(&mut self, turn: TurnId) -> bool {
+        let Some(owner) = self.owners.remove(&turn) else { return false };
+        owner.held.iter().for_each(|(_, keys)| self.taken.remove(turn, keys));
+        if owner.waits {
+            self.waiting.retain(|waiter| waiter.turn != turn);
+        }
+        true
+    }
+
+    fn let_proceed(&mut self, actions: &mut VecDeque<Action>) {
+        let (mut passed, mut at) = (Taken::default(), 0);
+        while let Some(&Waiter { turn, mode, ref keys, .. }) = self.waiting.get(at) {
+            if !passed.blocks(turn, mode, keys) && !self.taken.blocks(turn, mode, keys) {
+                let waiter = self.waiting.remove(at).expect("just looked at");
+                self.grant(turn, mode, waiter.keys);
+                actions.push_back(Action::Proceed(turn));
+            } else if matches!((mode, keys), (Mode::Exclusive, Keys::All)) {
+                break;
+            } else {
+                passed.insert(turn, mode, keys);
+                at += 1;
+            }
+        }
     }
 }
 
-impl Keys {
-    pub fn of(hashes: impl ExactSizeIterator<Item = u64>) -> Self {
-        let mut hashes = hashes.peekable();
-        if let (1, Some(&only)) = (hashes.len(), hashes.peek()) {
-            return Self::One(only);
-        }
-        let mut sorted: Vec<u64> = hashes.collect();
-        sorted.sort_unstable();
-        sorted.dedup();
-        Self::Several(sorted.into())
-    }
-
-    /// None for all.
-    fn hashes(&self) -> Option<&[u64]> {
-        match self {
-            Self::One(hash) => Some(std::slice::from_ref(hash)),
-            Self::Several(hashes) => Some(hashes),
-            Self::All => None,
-        }
-    }
-
-    fn listed(&self) -> Option<&[u64]> {
-        self.hashes().filter(|hashes| hashes.len() <= LISTED_KEYS_MAX)
-    }
-
-    fn contains(&self, hash: u64) -> bool {
-        self.hashes().is_none_or(|hashes| hashes.binary_search(&hash).is_ok())
-    }
-
-    fn overlap(&self, other: &Self) -> bool {
-        match (self.hashes(), other.hashes()) {
-            (Some(ours), Some(theirs)) if ours.len() > theirs.len() => other.overlap(self),
-            (Some(ours), _) => ours.iter().any(|&hash| other.contains(hash)),
-            (None, Some(theirs)) => !theirs.is_empty(),
-            (None, None) => true,
-        }
+impl Waiter {
+    fn excludes(&self, mode: Mode, keys: &Keys) -> bool {
+        self.mode.excludes(mode) && self.keys.overlap(keys)
     }
 }
 
@@ -143,41 +230,18 @@ impl TurnId {
     }
 }
 
-impl Taken {
-    /// Whether it has any of these keys.
-    fn has_any(&self, keys: &Keys) -> bool {
-        let listed = match keys.listed() {
-            Some(hashes) => hashes.iter().any(|hash| self.listed.contains(hash)),
-            None => self.listed.iter().any(|&hash| keys.contains(hash)),
-        };
-        listed || self.wide.iter().any(|(_, wide)| wide.overlap(keys))
-    }
-
-    fn insert(&mut self, turn: TurnId, keys: &Keys) {
-        match keys.listed() {
-            Some(hashes) => self.listed.extend(hashes),
-            None => self.wide.push((turn, keys.clone())),
-        }
-    }
-
-    fn remove(&mut self, turn: TurnId, keys: &Keys) {
-        match keys.listed() {
-            Some(hashes) => hashes.iter().for_each(|hash| _ = self.listed.remove(hash)),
-            None => self.wide.retain(|(other, _)| *other != turn),
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
 
+    use wasmgrid_model::TransactionId;
+
     use super::*;
 
-    const KEYS: u64 = 2000;
+    const KEYS: u64 = 5000;
 
     fn random_keys(random: &mut fastrand::Rng) -> (Keys, BTreeSet<u64>) {
-        let (count, range) = random.choice([(1, 5), (1, 5), (2, 8), (5, KEYS), (70, KEYS), (0, 0)]).unwrap();
+        let (count, range) = random.choice([(1, 5), (1, 5), (2, 8), (5, KEYS), (300, KEYS), (0, 0)]).unwrap();
         let hashes: Vec<u64> = (0..count).map(|_| random.u64(..range)).collect();
         match count {
             0 => (Keys::All, (0..KEYS).collect()),
@@ -202,6 +266,40 @@ mod tests {
                     let free = open[..at].iter().all(|(_, earlier)| earlier.is_disjoint(keys));
                     let told = actions.iter().filter(|action| **action == Action::Proceed(*turn)).count();
                     assert_eq!((turns.is_held(*turn), told), (free, free.into()), "seed {seed}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn locks_never_clash_and_nobody_waits_for_a_younger_transaction() {
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (mut turns, mut actions) = (Turns::default(), VecDeque::new());
+            for new in (0..80).map(TurnId) {
+                let keys = Keys::of((0..random.usize(1..3)).map(|_| random.u64(..6)));
+                let running = turns.all().filter(|&turn| turns.is_held(turn) && turns.owners[&turn].age.is_some());
+                match (random.u8(..8), random.choice(running.collect::<Vec<_>>())) {
+                    (0, _) => _ = turns.claim(new, keys, "a write".into()),
+                    (1, _) => turns.release(TurnId(random.u64(..=new.0)), &mut actions),
+                    (2, Some(turn)) => _ = turns.bind(turn, keys, &mut actions),
+                    (3, Some(turn)) => _ = turns.lock(turn, Mode::Shared, Keys::All, &mut actions),
+                    (4, Some(turn)) => _ = turns.lock(turn, Mode::Shared, keys, &mut actions),
+                    (5, Some(turn)) => _ = turns.lock(turn, Mode::Exclusive, keys, &mut actions),
+                    _ => {
+                        let id = TransactionId { began: random.u64(..), call: 0, attempt: 0 };
+                        turns.open(new, id.age(), String::new());
+                    }
+                }
+                for (turn, owner) in &turns.owners {
+                    let mut held = owner.held.iter();
+                    assert!(held.all(|(mode, keys)| !turns.taken.blocks(*turn, *mode, keys)), "seed {seed}");
+                }
+                assert!(turns.waiting.iter().is_sorted_by_key(|waiter| waiter.age), "seed {seed}");
+                for waiter in &turns.waiting {
+                    assert!(!turns.blockers(waiter.turn).is_empty(), "seed {seed}");
+                    let holders = turns.taken.blockers(waiter.turn, waiter.mode, &waiter.keys);
+                    assert!(holders.iter().all(|other| turns.owners[other].age <= waiter.age), "seed {seed}");
                 }
             }
         }

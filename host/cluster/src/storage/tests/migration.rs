@@ -12,7 +12,7 @@ async fn first_format(drive: &SimulatedDisk) -> BTreeMap<u32, (u64, Rows)> {
     let note = |seq: u64, text: &str| entry(seq, [(seq as i64 % 3, text.repeat(200))]);
     let (first, second) = ([1, 2, 3, 4].map(|seq| note(seq, "a")), [1, 2].map(|seq| note(seq, "b")));
     let append = |number, committed: u64, entry: &Entry| {
-        let EntryKind::Write { id, answer, changes } = &entry.kind;
+        let EntryKind::Write { id, answer, changes } = &entry.kind else { panic!("the first format has only writes") };
         to_bytes(&(0u8, at(number), committed, entry.epoch, entry.seq, entry.time, id, answer, changes)).unwrap()
     };
     let commits = [

@@ -1,0 +1,143 @@
+//! The transactions that a partition's log has left open: those that it has prepared, and those that it has decided
+//! and whose other partitions may not know yet.
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use wasmgrid_model::{Error, PartitionId, Preparation, Result, Stamp, TransactionId};
+
+const DECISION_BYTES: usize = 128;
+
+#[derive(Default)]
+pub(crate) struct Transactions {
+    prepared: BTreeMap<TransactionId, Waiting>,
+    decided: BTreeMap<TransactionId, Decision>,
+    bytes: u64,
+}
+
+/// A transaction whose changes this partition applies if its home commits it.
+pub(crate) struct Prepared {
+    preparation: Arc<Preparation>,
+    outcome: watch::Receiver<Outcome>,
+}
+
+/// A commit, of which this partition is the home.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Decision {
+    pub stamp: Stamp,
+    pub others: Vec<PartitionId>,
+}
+
+struct Waiting {
+    prepared: Arc<Prepared>,
+    outcome: watch::Sender<Outcome>,
+    /// With what applying it will add.
+    bytes: u64,
+}
+
+/// Once it is known: the commit's stamp, or none for an abort.
+type Outcome = Option<Option<Stamp>>;
+/// As a checkpoint has them.
+type Stored = (Vec<(Arc<Preparation>, u64)>, BTreeMap<TransactionId, Decision>);
+
+impl Transactions {
+    pub fn prepared(&self) -> impl Iterator<Item = &Arc<Prepared>> {
+        self.prepared.values().map(|waiting| &waiting.prepared)
+    }
+
+    pub fn is_any_prepared(&self) -> bool {
+        !self.prepared.is_empty()
+    }
+
+    pub fn find_prepared(&self, id: TransactionId) -> Option<&Arc<Prepared>> {
+        self.prepared.get(&id).map(|waiting| &waiting.prepared)
+    }
+
+    pub fn decided(&self) -> &BTreeMap<TransactionId, Decision> {
+        &self.decided
+    }
+
+    /// The memory that they take, or have promised to the store.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn prepare(&mut self, preparation: Arc<Preparation>, bytes: u64) {
+        let (id, (sender, outcome)) = (preparation.id, watch::channel(None));
+        let waiting = Waiting { prepared: Arc::new(Prepared { preparation, outcome }), outcome: sender, bytes };
+        self.bytes += bytes;
+        self.bytes -= self.prepared.insert(id, waiting).map_or(0, |old| old.bytes);
+    }
+
+    /// Tells those who wait for a prepared transaction how it ended.
+    pub fn finish(&mut self, id: TransactionId, committed: Option<Stamp>) {
+        if let Some(waiting) = self.prepared.remove(&id) {
+            self.bytes -= waiting.bytes;
+            waiting.outcome.send_replace(Some(committed));
+        }
+    }
+
+    pub fn decide(&mut self, id: TransactionId, decision: Decision) {
+        self.bytes += decision.bytes();
+        self.bytes -= self.decided.insert(id, decision).map_or(0, |old| old.bytes());
+    }
+
+    pub fn forget(&mut self, id: TransactionId) {
+        self.bytes -= self.decided.remove(&id).map_or(0, |decision| decision.bytes());
+    }
+
+    /// No bytes at all if there are none.
+    pub fn encode(&self) -> Vec<u8> {
+        if self.prepared.is_empty() && self.decided.is_empty() {
+            return Vec::new();
+        }
+        let prepared: Vec<_> = self.prepared.values().map(|one| (&one.prepared.preparation, one.bytes)).collect();
+        postcard::to_stdvec(&(prepared, &self.decided)).expect("lists of known length always encode")
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let mut transactions = Self::default();
+        if !bytes.is_empty() {
+            let (prepared, decided): Stored =
+                postcard::from_bytes(bytes).map_err(|_| Error::refused("the open transactions are damaged"))?;
+            prepared.into_iter().for_each(|(preparation, bytes)| transactions.prepare(preparation, bytes));
+            decided.into_iter().for_each(|(id, decision)| transactions.decide(id, decision));
+        }
+        Ok(transactions)
+    }
+}
+
+impl Prepared {
+    /// Whether it may change the rows of the affinity key with this hash.
+    pub fn writes(&self, affinity_hash: u64) -> bool {
+        !self.changes.is_empty() && self.locks.exclusive.binary_search(&affinity_hash).is_ok()
+    }
+
+    /// Its outcome, if this copy has applied that.
+    pub fn finished(&self) -> Option<Option<Stamp>> {
+        *self.outcome.borrow()
+    }
+
+    /// Waits for the stamp of its commit, or none if it is aborted. It fails if this copy is given up first.
+    pub async fn outcome(&self) -> Result<Option<Stamp>> {
+        let _ = self.outcome.clone().wait_for(Option::is_some).await;
+        self.finished().ok_or_else(|| Error::transient("the partition moved while a transaction was committing in it"))
+    }
+}
+
+impl Deref for Prepared {
+    type Target = Preparation;
+
+    fn deref(&self) -> &Preparation {
+        &self.preparation
+    }
+}
+
+impl Decision {
+    fn bytes(&self) -> u64 {
+        (DECISION_BYTES + size_of_val(&*self.others)) as u64
+    }
+}
