@@ -5,9 +5,11 @@
 
 mod answers;
 mod rows;
+mod shuffled;
 mod top_ten;
 
 pub use answers::*;
 pub use rows::*;
+pub use shuffled::Shuffled;
 pub use top_customers::Revenue;
 pub use top_ten::{Approach, TopTen};

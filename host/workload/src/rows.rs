@@ -68,20 +68,28 @@ pub fn dimension_spec(name: &str) -> CacheSpec {
 /// The total of a customer's invoice number `seq`, from 1: what Java's `10 + new Random(31 * customer + seq).nextInt(990)`
 /// gives, so that results can be compared with those of grids written in Java.
 pub fn invoice_total(customer: i64, seq: i64) -> i64 {
-    const MULTIPLIER: i64 = 0x5_DEEC_E66D;
     const BOUND: i64 = 990;
-    let mut state = (31 * customer + seq) ^ MULTIPLIER;
+    let mut random = java_random(31 * customer + seq);
     loop {
-        state = state.wrapping_mul(MULTIPLIER).wrapping_add(11) & ((1 << 48) - 1);
-        let bits = state >> 17;
+        let bits = random() >> 1;
         if bits - bits % BOUND + BOUND <= 1 << 31 {
             return 10 + bits % BOUND;
         }
     }
 }
 
+/// The unsigned values of `nextInt()` from Java's `new Random(seed)`.
+pub(crate) fn java_random(seed: i64) -> impl FnMut() -> i64 {
+    const MULTIPLIER: i64 = 0x5_DEEC_E66D;
+    let mut state = seed ^ MULTIPLIER;
+    move || {
+        state = state.wrapping_mul(MULTIPLIER).wrapping_add(11) & ((1 << 48) - 1);
+        state >> 16
+    }
+}
+
 /// These customers, in all the columns of `customers`.
-pub fn customers(ids: RangeInclusive<i64>) -> Batch {
+pub fn customers(ids: impl IntoIterator<Item = i64>) -> Batch {
     let mut rows = empty(&customers_spec());
     let mut name = String::new();
     for id in ids {
@@ -98,11 +106,17 @@ pub fn customers(ids: RangeInclusive<i64>) -> Batch {
 
 /// The invoices of these customers, in all the columns of `invoices`.
 pub fn invoices(customers: RangeInclusive<i64>) -> Batch {
+    let all = customers.flat_map(|customer| (1..=INVOICES_EACH).map(move |seq| (customer, seq)));
+    invoices_with(all.map(|(customer, seq)| (customer, seq, invoice_total(customer, seq))))
+}
+
+/// Invoices from their customer, number and total.
+pub(crate) fn invoices_with(invoices: impl Iterator<Item = (i64, i64, i64)>) -> Batch {
     use ValueRef::{Int, Text};
     let mut rows = empty(&invoices_spec());
     let mut description = String::new();
-    for (customer, seq) in customers.flat_map(|customer| (1..=INVOICES_EACH).map(move |seq| (customer, seq))) {
-        let (id, total) = (10 * customer + seq, invoice_total(customer, seq));
+    for (customer, seq, total) in invoices {
+        let id = 10 * customer + seq;
         description.replace_range(.., "Invoice ");
         description.push_str(itoa::Buffer::new().format(id));
         let media = MEDIA_TYPES[(3 * customer + seq) as usize % MEDIA_TYPES.len()];
