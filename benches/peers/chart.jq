@@ -15,7 +15,7 @@ def chart:
   | [goals | keys_unsorted[] | select(. as $work | any($rows[]; .work == $work))] as $works
   | ([1, $rows[].ratio] | min | log10 | floor) as $low
   | ([10, $rows[].ratio, $rows[].goal] | max | log10 | ceil) as $high
-  | {width: 760, left: 130, right: 700, top: 64, bar: 13, gap: 10} as $at
+  | {width: 760, left: 180, right: 700, top: 64, bar: 13, gap: 10} as $at
   | (($sizes | length) * $at.bar + $at.gap) as $step
   | ($at.top + ($works | length) * $step) as $bottom
   | def x: $at.left + (log10 - $low) / ($high - $low) * ($at.right - $at.left) | round;

@@ -13,6 +13,11 @@ impl Process {
         self.status("VmRSS") << 10
     }
 
+    /// Its resident memory, with each page divided among the processes that share it.
+    pub fn proportional_bytes(self) -> u64 {
+        self.field("smaps_rollup", "Pss") << 10
+    }
+
     /// The most that it has had resident.
     pub fn peak_bytes(self) -> u64 {
         self.status("VmHWM") << 10
@@ -46,7 +51,11 @@ impl Process {
     }
 
     fn status(self, field: &str) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.0)).expect("the process runs, on Linux");
+        self.field("status", field)
+    }
+
+    fn field(self, file: &str, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/{file}", self.0)).expect("the process runs, on Linux");
         let value =
             status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next());
         value

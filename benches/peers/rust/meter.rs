@@ -15,6 +15,8 @@ const WARM_TIME_MAX: Duration = Duration::from_millis(500);
 
 /// Measures at one size.
 pub struct Meter {
+    /// The system's release.
+    pub version: String,
     /// The size.
     pub customers: i64,
     /// The longest warm-up of a work.
@@ -58,10 +60,15 @@ impl Meter {
     /// Prints a line for `report.jq`.
     pub fn print(&self, work: &str, variant: &str, samples: Vec<f64>, p99: Option<Duration>) {
         let line = json!({
-            "version": env!("CARGO_PKG_VERSION"), "customers": self.customers, "work": work, "variant": variant,
+            "version": self.version, "customers": self.customers, "work": work, "variant": variant,
             "samples": samples, "p99_us": p99.map(micros),
         });
         println!("{line}");
+    }
+
+    /// Says that this size has all its figures.
+    pub fn finish(&self) {
+        println!("{}", json!({ "finished": self.customers }));
     }
 
     async fn windows<T>(&self, callers: usize, ask: &impl AsyncFn(i64) -> T, check: &impl Fn(i64, T)) -> Vec<Window> {

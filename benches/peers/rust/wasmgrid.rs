@@ -1,23 +1,17 @@
-//! wasmgrid's entry in the race. `benches/peers/run` starts it, and it takes the steps of `java/race/Race.java`.
+//! wasmgrid's entry.
 
-mod meter;
-
-use std::error::Error;
-use std::fs;
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
+use wasmgrid_benches::process::Process;
 use wasmgrid_benches::{Bench, bundled};
 use wasmgrid_client::{Decimal, Grid};
 use wasmgrid_local::LocalCluster;
-use wasmgrid_workload::{self as workload, Approach, Customer, INVOICES_EACH, StarLine, TopTen};
+use wasmgrid_workload::{self as workload, Approach, Customer, INVOICES_EACH, Shuffled, StarLine, TopTen};
 
-use meter::{Meter, millis};
+use crate::meter::{Meter, millis};
+use crate::{NODES, Result, customer, renamed, revenue};
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
-const NODES: usize = 3;
 /// Loads up to this size are repeated. A larger one is timed once.
 const SMALL_CUSTOMERS_MAX: i64 = 100_000;
 /// How long nodes get to hand memory back before it is read. The peers' nodes get at least as long.
@@ -42,8 +36,6 @@ const STAR_QUERIES: [(&str, &str); 2] = [
     ),
 ];
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
-
 #[derive(Debug, PartialEq, Deserialize)]
 struct Summary {
     name: String,
@@ -52,26 +44,18 @@ struct Summary {
     revenue: Decimal,
 }
 
-fn main() -> Result<()> {
-    let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let [sizes, warm, time, repeats] = &arguments[..] else {
-        return Err("usage: race SIZES WARM_SECONDS SECONDS REPEATS; benches/peers/run passes these".into());
-    };
-    let (warm, time) = (Duration::try_from_secs_f64(warm.parse()?)?, Duration::try_from_secs_f64(time.parse()?)?);
-    let repeats: usize = repeats.parse()?;
-
+pub fn race(meters: &[Meter], repeats: usize) -> Result<()> {
     let mut startups = (1..repeats).map(|_| start().map(|(_, time)| time)).collect::<Result<Vec<_>>>()?;
     let (Bench { cluster, runtime }, startup) = &start()?;
     startups.push(*startup);
     runtime.block_on(async {
         workload::load_dimensions(cluster.grid()).await?;
-        for size in sizes.split(',') {
-            let meter = Meter { customers: size.parse()?, warm, time };
+        for meter in meters {
             meter.print("startup", "three nodes at once", startups.clone(), None);
-            fill(cluster, &meter, repeats).await?;
-            reports(cluster.grid(), &meter).await?;
-            requests(cluster.grid(), &meter).await?;
-            println!("{}", serde_json::json!({ "finished": meter.customers }));
+            fill(cluster, meter, repeats).await?;
+            reports(cluster.grid(), meter).await?;
+            requests(cluster.grid(), meter).await?;
+            meter.finish();
         }
         Ok(())
     })
@@ -89,47 +73,39 @@ fn start() -> Result<(Bench, f64)> {
 }
 
 async fn fill(cluster: &LocalCluster, meter: &Meter, repeats: usize) -> Result<()> {
-    let mut loads = vec![load(cluster.grid(), meter.customers).await?];
+    let order = Shuffled::new(meter.customers);
+    let mut loads = vec![load(cluster.grid(), &order, meter.customers).await?];
     tokio::time::sleep(RELEASE_TIME).await;
-    let resident =
-        (1..=NODES).map(|node| resident_mebibytes(cluster.pid(&format!("n{node}"))?)).sum::<Result<f64>>()?;
-    meter.print("memory", "as the nodes run", vec![resident], None);
+    let bytes = (1..=NODES).map(|node| Ok(Process(cluster.pid(&format!("n{node}"))?).proportional_bytes()));
+    meter.print("memory", "as the nodes run", vec![bytes.sum::<Result<u64>>()? as f64 / f64::from(1 << 20)], None);
     while meter.customers <= SMALL_CUSTOMERS_MAX && loads.len() < repeats {
-        loads.push(load(cluster.grid(), meter.customers).await?);
+        loads.push(load(cluster.grid(), &order, meter.customers).await?);
     }
     meter.print("load", "loader, with each invoice's customer checked", loads, None);
     Ok(())
 }
 
-/// Makes the caches anew, and returns the milliseconds that it takes to fill them.
-async fn load(grid: &Grid, customers: i64) -> Result<f64> {
+/// Makes the caches anew, and returns the milliseconds that it takes to fill them. Then it overwrites the drafts.
+async fn load(grid: &Grid, order: &Shuffled, customers: i64) -> Result<f64> {
     grid.drop_cache("invoices").await?;
     grid.drop_cache("customers").await?;
     workload::create(grid, true).await?;
     let began = Instant::now();
-    workload::load(grid, 1..=customers).await?;
+    order.load(grid).await?;
     let time = began.elapsed();
+    order.overwrite(grid).await?;
     let rows = grid.untyped("customers").await?.len().await? + grid.untyped("invoices").await?.len().await?;
     assert_eq!(rows as i64, customers * (1 + INVOICES_EACH));
     Ok(millis(time))
 }
 
-fn resident_mebibytes(pid: u32) -> Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).ok_or("a node has ended")?;
-    Ok(resident.trim_end_matches("kB").trim().parse::<f64>()? / 1024.0)
-}
-
 async fn reports(grid: &Grid, meter: &Meter) -> Result<()> {
-    let folding = TopTen::open(grid, &bundled("top-customers")).await?;
-    let mapping = TopTen::open(grid, &bundled("tests/untuned")).await?;
+    let top_ten = TopTen::open(grid, &bundled("top-customers")).await?;
     let right = workload::top_customers(meter.customers, 10);
-    for (work, variant, top_ten, approach) in [
-        ("broadcast", "a job that folds by affinity key", &folding, Approach::Broadcast),
-        ("broadcast", "a job with a hash map", &mapping, Approach::Broadcast),
-        ("partitions", "a job that folds by affinity key", &folding, Approach::Partitions),
-        ("partitions", "a job with a hash map", &mapping, Approach::Partitions),
-        ("pull", "a scan of all columns, by partition", &folding, Approach::PullRows),
+    for (work, variant, approach) in [
+        ("broadcast", "the top-customers job", Approach::Broadcast),
+        ("partitions", "the top-customers job", Approach::Partitions),
+        ("pull", "a scan of all columns, by partition", Approach::PullRows),
     ] {
         meter.report(work, variant, async || top_ten.ask(approach).await.expect("the top ten"), &right).await;
     }
@@ -166,17 +142,7 @@ async fn requests(grid: &Grid, meter: &Meter) -> Result<()> {
     Ok(())
 }
 
-fn customer(id: i64) -> Customer {
-    let (country, country_code) = (workload::home_country(id).into(), workload::country(id).0.into());
-    Customer { id, name: format!("Customer-{id}"), country, country_code }
-}
-
-fn renamed(id: i64) -> Customer {
-    Customer { id, name: format!("Renamed-{id}"), country: "India".into(), country_code: "IN".into() }
-}
-
 fn summary(id: i64) -> Summary {
     let Customer { name, country, .. } = customer(id);
-    let revenue: i64 = (1..=INVOICES_EACH).map(|seq| workload::invoice_total(id, seq)).sum();
-    Summary { name, country, invoices: INVOICES_EACH, revenue: revenue.into() }
+    Summary { name, country, invoices: INVOICES_EACH, revenue: revenue(id).into() }
 }

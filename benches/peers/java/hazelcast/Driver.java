@@ -18,12 +18,14 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.CompletableFuture;
-import java.util.concurrent.atomic.AtomicLong;
+import java.util.function.BiConsumer;
 import java.util.function.Function;
 import java.util.function.LongFunction;
+import race.Bank;
 import race.Customer;
 import race.Peer;
 import race.Race;
+import race.Shuffled;
 import race.Star;
 import race.Summary;
 import race.Threads;
@@ -32,7 +34,7 @@ import race.Workload;
 
 /** Hazelcast. The setup `binary` suits moving rows; `object` suits computing on them, and has SQL. */
 public final class Driver implements Peer {
-    private static final int CUSTOMERS_PER_BATCH = 4096;
+    private static final int ROWS_PER_BATCH = 8192;
     /** Two for each core, so that one makes a batch while the other waits. */
     private static final int LOADING_THREADS = 2 * Threads.CORES;
     /** The planner joins to a bare map by a get for each row. The empty branch makes it build a hash table. */
@@ -102,14 +104,18 @@ public final class Driver implements Peer {
     }
 
     @Override
-    public void load(long last) {
-        AtomicLong next = new AtomicLong(1);
-        Threads.each(LOADING_THREADS, thread -> {
-            for (long first; (first = next.getAndAdd(CUSTOMERS_PER_BATCH)) <= last;) {
-                loadBatch(first, Math.min(last, first + CUSTOMERS_PER_BATCH - 1));
-            }
-            return null;
+    public void load(Shuffled order) {
+        Threads.runs(LOADING_THREADS, order.customers(), ROWS_PER_BATCH, run -> {
+            Map<Long, Customer> some = new HashMap<>(2 * ROWS_PER_BATCH);
+            run.mapToLong(order::customer).forEach(id -> some.put(id, Workload.customer(id)));
+            customers.setAll(some);
         });
+        setInvoices(order.invoices(), ROWS_PER_BATCH, order::invoice);
+    }
+
+    @Override
+    public void overwrite(Shuffled order) {
+        setInvoices(order.overwrites(), Shuffled.OVERWRITES_AT_ONCE, order::overwrite);
     }
 
     @Override
@@ -162,18 +168,19 @@ public final class Driver implements Peer {
                 }, id -> customers.setAsync(id, Workload.renamed(id))));
     }
 
-    private void loadBatch(long first, long last) {
-        Map<Long, Customer> someCustomers = new HashMap<>(2 * CUSTOMERS_PER_BATCH);
-        Map<Rows.InvoiceKey, Rows.Invoice> someInvoices =
-                new HashMap<>(2 * CUSTOMERS_PER_BATCH * Workload.INVOICES_EACH);
-        for (long id = first; id <= last; id++) {
-            someCustomers.put(id, Workload.customer(id));
-            for (int seq = 1; seq <= Workload.INVOICES_EACH; seq++) {
-                someInvoices.put(Rows.InvoiceKey.of(id, seq), Rows.Invoice.of(id, seq));
-            }
-        }
-        customers.setAll(someCustomers);
-        invoices.setAll(someInvoices);
+    @Override
+    public Bank bank() {
+        return new Accounts(client);
+    }
+
+    private void setInvoices(int count, int atOnce, BiConsumer<Integer, Shuffled.Invoices> invoice) {
+        Threads.runs(LOADING_THREADS, count, atOnce, run -> {
+            Map<Rows.InvoiceKey, Rows.Invoice> some = new HashMap<>(2 * atOnce);
+            Shuffled.Invoices add =
+                    (id, seq, cents) -> some.put(Rows.InvoiceKey.of(id, seq), Rows.Invoice.of(id, seq, cents));
+            run.forEach(at -> invoice.accept(at, add));
+            invoices.setAll(some);
+        });
     }
 
     /** SQL cannot read a ReplicatedMap, so these are maps like the others. */

@@ -41,8 +41,8 @@ public final class Rows {
             this.mediaTypeCode = mediaTypeCode;
         }
 
-        static Invoice of(long customer, int seq) {
-            return new Invoice(customer, Workload.description(customer, seq), Workload.cents(customer, seq),
+        static Invoice of(long customer, int seq, long cents) {
+            return new Invoice(customer, Workload.description(customer, seq), cents,
                     Workload.genre(customer, seq).code(), Workload.mediaType(customer, seq));
         }
     }

@@ -23,6 +23,7 @@ final class Settings {
     private static final String LOOPBACK = "127.0.0.1";
     private static final String CLUSTER = "race";
     private static final int PORT = 25701;
+    private static final int TRANSFER_THREADS = 32;
     private static final List<String> MEMBERS =
             IntStream.range(0, Workload.NODES).mapToObj(number -> LOOPBACK + ":" + (PORT + number)).toList();
 
@@ -71,6 +72,8 @@ final class Settings {
         }
         config.getMapConfig("default").setBackupCount(1).setInMemoryFormat(format).setStatisticsEnabled(false);
         config.getExecutorConfig("default").setStatisticsEnabled(false);
+        // A transfer holds its thread while it waits for other members.
+        config.getExecutorConfig(Accounts.NAME).setStatisticsEnabled(false).setPoolSize(TRANSFER_THREADS);
         config.getMetricsConfig().setEnabled(false);
         config.getJetConfig().setEnabled(sql);
         return config;
@@ -96,6 +99,10 @@ final class Settings {
         add(config, Jobs.SummaryProcessor.class, (out, processor) -> { }, in -> new Jobs.SummaryProcessor());
         add(config, Jobs.SummaryTask.class,
                 (out, task) -> out.writeLong(task.id()), in -> new Jobs.SummaryTask(in.readLong()));
+        add(config, Accounts.OnOwner.class, (out, task) -> {
+            out.writeLong(task.from());
+            out.writeLong(task.to());
+        }, in -> new Accounts.OnOwner(in.readLong(), in.readLong()));
         return config;
     }
 

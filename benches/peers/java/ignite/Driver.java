@@ -4,7 +4,10 @@ import static ignite.Rows.CUSTOMERS;
 import static ignite.Rows.INVOICES;
 import static race.Workload.PARTITIONS;
 
+import java.util.Comparator;
 import java.util.List;
+import java.util.Map;
+import java.util.TreeMap;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.CompletionStage;
 import java.util.function.Function;
@@ -23,9 +26,11 @@ import org.apache.ignite.client.ClientCache;
 import org.apache.ignite.client.ClientException;
 import org.apache.ignite.client.IgniteClient;
 import org.apache.ignite.lang.IgniteFuture;
+import race.Bank;
 import race.Customer;
 import race.Peer;
 import race.Race;
+import race.Shuffled;
 import race.Star;
 import race.Threads;
 import race.Totals;
@@ -112,21 +117,34 @@ public final class Driver implements Peer {
     }
 
     @Override
-    public void load(long last) {
+    public void load(Shuffled order) {
         try (IgniteDataStreamer<Long, Customer> customers = thick.dataStreamer(CUSTOMERS);
                 IgniteDataStreamer<Rows.InvoiceKey, Rows.Invoice> invoices = thick.dataStreamer(INVOICES)) {
             customers.perNodeBufferSize(STREAMER_BUFFER_ROWS);
             invoices.perNodeBufferSize(STREAMER_BUFFER_ROWS);
+            Shuffled.Invoices add =
+                    (id, seq, cents) -> invoices.addData(new Rows.InvoiceKey(id, seq), new Rows.Invoice(id, seq, cents));
             Threads.each(Threads.CORES, thread -> {
-                for (long id = 1 + thread; id <= last; id += Threads.CORES) {
-                    customers.addData(id, Workload.customer(id));
-                    for (int seq = 1; seq <= Workload.INVOICES_EACH; seq++) {
-                        invoices.addData(new Rows.InvoiceKey(id, seq), new Rows.Invoice(id, seq));
-                    }
+                for (int at = thread; at < order.customers(); at += Threads.CORES) {
+                    customers.addData(order.customer(at), Workload.customer(order.customer(at)));
+                }
+                for (int at = thread; at < order.invoices(); at += Threads.CORES) {
+                    order.invoice(at, add);
                 }
                 return null;
             });
         }
+    }
+
+    @Override
+    public void overwrite(Shuffled order) {
+        Threads.runs(Threads.CORES, order.overwrites(), Shuffled.OVERWRITES_AT_ONCE, run -> {
+            // In the keys' order, as Ignite asks of batches that run side by side.
+            Map<Rows.InvoiceKey, Rows.Invoice> some = new TreeMap<>(Comparator.comparingLong(key -> key.invoiceId));
+            run.forEach(at -> order.overwrite(at,
+                    (id, seq, cents) -> some.put(new Rows.InvoiceKey(id, seq), new Rows.Invoice(id, seq, cents))));
+            thick.cache(INVOICES).putAll(some);
+        });
     }
 
     @Override
@@ -196,6 +214,11 @@ public final class Driver implements Peer {
                 }, id -> byThin.putAsync(id, Workload.renamed(id))));
     }
 
+    @Override
+    public Bank bank() {
+        return new Accounts(thick);
+    }
+
     private Report star(String variant, SqlFieldsQuery query) {
         return new Report("star_sql", variant, () -> thick.cache(INVOICES).query(query).getAll().stream()
                 .map(row -> new Workload.StarLine(
@@ -211,7 +234,7 @@ public final class Driver implements Peer {
                 () -> Totals.of(Threads.each(PARTITIONS, top)).top());
     }
 
-    private static <T> CompletionStage<T> stage(IgniteFuture<T> future) {
+    static <T> CompletionStage<T> stage(IgniteFuture<T> future) {
         CompletableFuture<T> stage = new CompletableFuture<>();
         future.listen(done -> {
             try {

@@ -48,9 +48,9 @@ final class Rows {
         final String genreCode;
         final String mediaTypeCode;
 
-        Invoice(long customer, int seq) {
+        Invoice(long customer, int seq, long cents) {
             description = Workload.description(customer, seq);
-            cents = Workload.cents(customer, seq);
+            this.cents = cents;
             genreCode = Workload.genre(customer, seq).code();
             mediaTypeCode = Workload.mediaType(customer, seq);
         }

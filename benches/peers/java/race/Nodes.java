@@ -46,14 +46,14 @@ final class Nodes implements AutoCloseable {
         order(Node.Order.GROW_HEAP);
     }
 
-    /** The nodes' resident MiB, once each has handed back all that it can. */
-    double leastResidentMebibytes() throws IOException, InterruptedException {
+    /** The nodes' MiB, with shared pages counted once, when each has handed back all that it can. */
+    double leastMebibytes() throws IOException, InterruptedException {
         order(Node.Order.SHRINK_HEAP);
         Thread.sleep(UNCOMMIT_MILLIS);
         long kibibytes = 0;
         for (Process process : processes) {
-            kibibytes += Files.readAllLines(Path.of("/proc/" + process.pid() + "/status")).stream()
-                    .filter(line -> line.startsWith("VmRSS:"))
+            kibibytes += Files.readAllLines(Path.of("/proc/" + process.pid() + "/smaps_rollup")).stream()
+                    .filter(line -> line.startsWith("Pss:"))
                     .mapToLong(line -> Long.parseLong(line.replaceAll("\\D", ""))).sum();
         }
         growHeaps();

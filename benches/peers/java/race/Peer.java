@@ -19,7 +19,7 @@ public interface Peer {
     /** How the rows are stored. */
     String storage();
 
-    /** Whether this is the product's lightest setup, which enters for `startup`, `load` and `memory`. */
+    /** Whether this is the product's lightest setup, which enters for `startup`, `load`, `memory` and transfers. */
     boolean lightest();
 
     /** Starts a node in this process. They are numbered from 0. */
@@ -33,8 +33,11 @@ public interface Peer {
     /** Makes all the caches anew, with `countries` and `genres` filled if the setup has SQL. */
     void reset();
 
-    /** Loads customers 1 to this one, and their invoices. */
-    void load(long customers);
+    /** Loads the customers, then their invoices. */
+    void load(Shuffled order);
+
+    /** Replaces the drafts by ordinary writes. */
+    void overwrite(Shuffled order);
 
     /** How the rows are loaded. */
     String loader();
@@ -48,4 +51,6 @@ public interface Peer {
     List<Report> reports();
 
     List<Request> requests();
+
+    Bank bank();
 }

@@ -9,8 +9,11 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
+import java.util.concurrent.ThreadLocalRandom;
 import java.util.function.DoubleFunction;
 import java.util.function.LongFunction;
+import java.util.function.LongUnaryOperator;
+import java.util.stream.Collectors;
 import java.util.stream.Stream;
 import javax.management.JMException;
 
@@ -24,6 +27,9 @@ public final class Race {
     private static final double JIT_SHARE_WARM = 0.1;
     /** Loads up to this size warm the JIT and are repeated. A larger one is timed once. */
     private static final long SMALL_CUSTOMERS_MAX = 100_000;
+    /** Transfers are between as many accounts as the first size has customers, up to this, and then between a few. */
+    private static final long ACCOUNTS_MAX = 100_000;
+    private static final long HOT_ACCOUNTS = 100;
 
     /** A variant of a work, and how to run it for some seconds. */
     private record Entry(String work, String variant, DoubleFunction<Window.Outcome> run) {
@@ -42,13 +48,14 @@ public final class Race {
     private final double seconds;
     private final int repeats;
     private final List<Double> startups = new ArrayList<>();
-    /** The best variant of each work at the first size, which alone runs at the others. */
-    private final Map<String, String> winners = new HashMap<>();
+    /** The best variant of each work at the first size alone runs at the others. */
+    private final Winners winners;
     private Nodes nodes;
     private long customers;
 
-    private Race(Peer peer, PrintStream figures, String[] args) {
+    private Race(Peer peer, PrintStream figures, String[] args) throws IOException {
         this.peer = peer;
+        this.winners = new Winners(peer.getClass().getPackageName(), args[0]);
         this.figures = figures;
         this.warmSecondsMax = Double.parseDouble(args[2]);
         this.seconds = Double.parseDouble(args[3]);
@@ -93,54 +100,68 @@ public final class Race {
         }
         nodes.growHeaps();
         if (peer.lightest() && sizes.get(0) > SMALL_CUSTOMERS_MAX) {
-            loads(SMALL_CUSTOMERS_MAX);
+            loads(new Shuffled(SMALL_CUSTOMERS_MAX));
         }
         for (long size : sizes) {
             customers = size;
-            fill();
-            if (winners.isEmpty()) {
-                warmUp();
+            boolean first = size == sizes.get(0);
+            Shuffled order = new Shuffled(size);
+            fill(order);
+            if (first) {
+                warmUp(order);
             }
             compete(entries());
             checkPuts();
+            if (first && peer.lightest()) {
+                transfers("transfer", Math.min(Math.max(size, HOT_ACCOUNTS), ACCOUNTS_MAX));
+                transfers("hot_transfer", HOT_ACCOUNTS);
+            }
             figures.println("{\"finished\":" + size + "}");
         }
         nodes.close();
     }
 
-    private void fill() throws IOException, InterruptedException {
-        List<Double> loads = List.of(load(customers));
+    private void fill(Shuffled order) throws IOException, InterruptedException {
+        List<Double> loads = List.of(load(order));
         if (!peer.lightest()) {
             nodes.growHeaps();
             return;
         }
         print("startup", "three nodes at once", startups, "");
-        print("memory", "heap shrunk to what is live", List.of(nodes.leastResidentMebibytes()), "");
+        print("memory", "heap shrunk to what is live", List.of(nodes.leastMebibytes()), "");
         if (customers <= SMALL_CUSTOMERS_MAX) {
             // The first round is for the JIT.
-            loads(customers);
-            loads = loads(customers);
+            loads(order);
+            loads = loads(order);
         }
         print("load", peer.loader(), loads, "");
     }
 
-    private List<Double> loads(long size) {
-        return Stream.generate(() -> load(size)).limit(repeats).toList();
+    private List<Double> loads(Shuffled order) {
+        return Stream.generate(() -> load(order)).limit(repeats).toList();
     }
 
-    private double load(long size) {
+    /** Times a load, and then overwrites the drafts. */
+    private double load(Shuffled order) {
         peer.reset();
         long began = System.nanoTime();
-        peer.load(size);
+        peer.load(order);
         double millis = secondsSince(began) * 1e3;
-        check(peer.rows(), size * (1 + Workload.INVOICES_EACH));
+        peer.overwrite(order);
+        check(peer.rows(), (long) order.customers() + order.invoices());
         return millis;
     }
 
     /** Puts come last, since they change the answers. */
     private List<Entry> entries() {
-        return Stream.of(reports(), requests("call", Workload::summary), requests("get", Workload::customer),
-                requests("put", id -> null)).flatMap(List::stream).toList();
+        return entering(Stream.of(reports(), requests("call", Workload::summary), requests("get", Workload::customer),
+                requests("put", id -> null)).flatMap(List::stream).toList());
+    }
+
+    private List<Entry> entering(List<Entry> entries) {
+        entries.stream().collect(Collectors.groupingBy(Entry::work, Collectors.mapping(Entry::variant, Collectors.toSet())))
+                .forEach(winners::checkKnown);
+        return entries.stream().filter(entry -> winners.enters(entry.work, entry.variant)).toList();
     }
 
     private List<Entry> reports() {
@@ -154,15 +175,39 @@ public final class Race {
     }
 
     private List<Entry> requests(String work, LongFunction<?> right) {
-        DoubleFunction<Window> window = time -> new Window(time, customers, right);
-        // Many callers go first, as they warm the JIT sooner.
-        return peer.requests().stream().filter(request -> request.work().equals(work)).flatMap(request -> Stream.of(
-                new Entry(work + "_throughput", request.variant() + ", asynchronous",
+        return peer.requests().stream().filter(request -> request.work().equals(work))
+                .flatMap(request -> entries(request, time -> new Window(time, customers, right))).toList();
+    }
+
+    /** Many callers go first, as they warm the JIT sooner. */
+    private static Stream<Entry> entries(Peer.Request request, DoubleFunction<Window> window) {
+        return Stream.of(
+                new Entry(request.work() + "_throughput", request.variant() + ", asynchronous",
                         time -> window.apply(time).async(CALLERS, request.async())),
-                new Entry(work + "_throughput", request.variant() + ", a thread a caller",
+                new Entry(request.work() + "_throughput", request.variant() + ", a thread a caller",
                         time -> window.apply(time).blocking(CALLERS, request.blocking())),
-                new Entry(work + "_latency", request.variant(),
-                        time -> window.apply(time).blocking(1, request.blocking())))).toList();
+                new Entry(request.work() + "_latency", request.variant(),
+                        time -> window.apply(time).blocking(1, request.blocking())))
+                .skip(request.async() == null ? 1 : 0);
+    }
+
+    /** Times transfers between two random accounts, and checks that money moved and that none was made or lost. */
+    private void transfers(String work, long accounts) {
+        Bank bank = peer.bank();
+        bank.open(accounts);
+        LongUnaryOperator other = id -> (id + ThreadLocalRandom.current().nextLong(accounts - 1)) % accounts + 1;
+        List<Entry> entries = entering(bank.ways().stream()
+                .map(way -> new Peer.Request(work, way.variant(), id -> {
+                    way.blocking().transfer(id, other.applyAsLong(id));
+                    return null;
+                }, way.async() == null ? null : id -> way.async().transfer(id, other.applyAsLong(id))))
+                .flatMap(request -> entries(request, time -> new Window(time, accounts, id -> null))).toList());
+        entries.forEach(this::runOnce);
+        compete(entries);
+        List<Long> balances = bank.balances();
+        check(balances.stream().mapToLong(Long::longValue).sum(), accounts * Bank.OPENING_CENTS);
+        check(balances.stream().anyMatch(cents -> cents != Bank.OPENING_CENTS), true);
+        bank.close();
     }
 
     private void checkPuts() {
@@ -177,22 +222,24 @@ public final class Race {
     private void compete(List<Entry> entries) {
         Map<Entry, Double> costs = new HashMap<>();
         for (Entry entry : entries) {
-            if (winners.getOrDefault(entry.work, entry.variant).equals(entry.variant)) {
-                warmUp(entry);
-                costs.put(entry, measure(entry));
-            }
+            warmUp(entry);
+            costs.put(entry, measure(entry));
         }
-        costs.keySet().stream().sorted(Comparator.comparing(costs::get))
-                .forEach(entry -> winners.putIfAbsent(entry.work, entry.variant));
+        costs.keySet().stream().sorted(Comparator.<Entry, Double>comparing(costs::get).reversed())
+                .forEach(entry -> winners.keepOnly(entry.work, entry.variant));
     }
 
     /** Everything runs before anything is measured, since one work can undo what the JIT assumed for another. */
-    private void warmUp() {
+    private void warmUp(Shuffled order) {
         List<Entry> entries = entries();
-        entries.forEach(entry -> entry.run.apply(Math.min(1, warmSecondsMax)));
+        entries.forEach(this::runOnce);
         if (entries.stream().anyMatch(entry -> entry.work.startsWith("put"))) {
-            load(customers);
+            load(order);
         }
+    }
+
+    private void runOnce(Entry entry) {
+        entry.run.apply(Math.min(1, warmSecondsMax));
     }
 
     private void warmUp(Entry entry) {
@@ -201,7 +248,7 @@ public final class Race {
         do {
             long compiled = nodes.compileMillis();
             long window = System.nanoTime();
-            entry.run.apply(Math.min(1, warmSecondsMax));
+            runOnce(entry);
             jitShare = jitShareSince(compiled, window);
         } while (jitShare > JIT_SHARE_WARM && secondsSince(began) < warmSecondsMax);
     }

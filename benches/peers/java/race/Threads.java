@@ -5,8 +5,10 @@ import java.util.List;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
+import java.util.concurrent.atomic.AtomicInteger;
 import java.util.concurrent.locks.LockSupport;
 import java.util.function.BooleanSupplier;
+import java.util.function.Consumer;
 import java.util.function.IntFunction;
 import java.util.stream.IntStream;
 
@@ -25,6 +27,17 @@ public final class Threads {
         List<CompletableFuture<T>> running = IntStream.range(0, count)
                 .mapToObj(number -> CompletableFuture.supplyAsync(() -> task.apply(number), POOL)).toList();
         return running.stream().map(CompletableFuture::join).toList();
+    }
+
+    /** Cuts 0 to `count - 1` into runs of this length, which some threads take in order. */
+    public static void runs(int threads, int count, int length, Consumer<IntStream> task) {
+        AtomicInteger next = new AtomicInteger();
+        each(threads, thread -> {
+            for (int first; (first = next.getAndAdd(length)) < count;) {
+                task.accept(IntStream.range(first, Math.min(count, first + length)));
+            }
+            return null;
+        });
     }
 
     public static void await(String what, BooleanSupplier done) {
