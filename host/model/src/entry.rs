@@ -13,7 +13,7 @@ pub struct Entry {
     pub epoch: u64,
     /// Its place in the partition's log, from 1.
     pub seq: u64,
-    /// Above that of the entry before it, unless both come from a log of the first format.
+    /// The primary's logical time when it was numbered. It never falls along a log, and many entries share one.
     pub stamp: Stamp,
     /// The primary's time in microseconds, by which all copies forget old answers alike.
     pub time: u64,
@@ -101,9 +101,9 @@ pub struct Commit {
     rkyv::Deserialize,
 )]
 pub struct Stamp {
-    /// The index of a map in which the stamper was the primary.
+    /// The index of the newest map that had been heard of.
     pub map_index: u64,
-    /// Rises within that.
+    /// Rises within that, as snapshots are read.
     pub counter: u64,
 }
 

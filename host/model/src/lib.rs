@@ -3,6 +3,7 @@
 mod affinity;
 mod caches;
 mod catalog;
+mod clock;
 mod consumers;
 mod entry;
 mod error;
@@ -23,6 +24,7 @@ mod write;
 pub use affinity::{affinity_hash, partition_of};
 pub use caches::Caches;
 pub use catalog::{CacheDef, CacheSpec};
+pub use clock::LogicalClock;
 pub use consumers::{Consumers, Enlisted};
 pub use entry::{Commit, Entry, EntryKind, Preparation, Stamp};
 pub use error::{Error, ErrorKind, Result, Retry};

@@ -11,7 +11,7 @@ use quinn::{AsyncUdpSocket, Connection, ConnectionError, Runtime, TokioRuntime, 
 use ring::hmac;
 use rustls::server::WebPkiClientVerifier;
 use tokio_util::task::TaskTracker;
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, LogicalClock, Result};
 
 use crate::authority::NODE_NAME;
 use crate::{Credentials, Role};
@@ -40,6 +40,7 @@ pub struct Endpoint {
     /// Holds a token for each scan, job and query being answered.
     pub(crate) long_calls: TaskTracker,
     traffic: Arc<Mutex<Traffic>>,
+    clock: LogicalClock,
 }
 
 /// Connections with nodes, for counting bytes.
@@ -81,7 +82,12 @@ impl Endpoint {
             Ok(quic)
         };
         let quic = build().map_err(|error| Error::refused(format!("cannot use these credentials: {error}")))?;
-        Ok(Self { quic, long_calls: TaskTracker::new(), traffic: Arc::default() })
+        Ok(Self { quic, long_calls: TaskTracker::new(), traffic: Arc::default(), clock: LogicalClock::default() })
+    }
+
+    /// The logical clock that its messages carry, which suits one cluster only.
+    pub fn logical_clock(&self) -> &LogicalClock {
+        &self.clock
     }
 
     /// The address that it is bound to.

@@ -9,7 +9,7 @@ use rkyv::de::Pool;
 use rkyv::rancor::{self, Strategy};
 use rkyv::ser::allocator::ArenaHandle;
 use rkyv::util::AlignedVec;
-use wasmgrid_model::{Error, NodeId, Result};
+use wasmgrid_model::{Error, NodeId, Result, Stamp};
 
 /// The longest message.
 pub const FRAME_BYTES_MAX: usize = 64 << 20;
@@ -17,7 +17,7 @@ pub const FRAME_BYTES_MAX: usize = 64 << 20;
 const STREAM_KEPT_BYTES_MAX: usize = 64 << 10;
 /// The same for a thread's, which holds a batch of rows without being copied as it grows.
 const THREAD_KEPT_BYTES_MAX: usize = 2 << 20;
-pub(crate) const HEADER_BYTES: usize = 25;
+pub(crate) const HEADER_BYTES: usize = 41;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -39,6 +39,8 @@ pub(crate) struct Header {
     pub map_index: u64,
     /// Whom a request is for.
     pub to: NodeId,
+    /// The sender's logical time. It counts only in calls to a named node, since any other may be of another cluster.
+    pub stamp: Stamp,
 }
 
 /// Why a stream can be read no further.
@@ -86,6 +88,11 @@ where
 }
 
 impl Header {
+    /// One that tells nothing of its sender.
+    pub fn bare(kind: Kind, call: u32) -> Self {
+        Self { kind, call, map_index: 0, to: NodeId::ANY, stamp: Stamp::default() }
+    }
+
     pub fn write(self, message: &[u8], out: &mut Vec<u8>) {
         out.reserve(HEADER_BYTES + message.len());
         out.put_u32_le(message.len() as u32);
@@ -93,6 +100,8 @@ impl Header {
         out.put_u32_le(self.call);
         out.put_u64_le(self.map_index);
         out.put_u64_le(self.to.0);
+        out.put_u64_le(self.stamp.map_index);
+        out.put_u64_le(self.stamp.counter);
         out.extend_from_slice(message);
     }
 
@@ -101,8 +110,9 @@ impl Header {
         let kinds = [Kind::Request, Kind::Cancel, Kind::Item, Kind::Last, Kind::Failed];
         let kind =
             *kinds.get(usize::from(bytes.get_u8())).ok_or_else(|| Error::refused("a malformed frame arrived"))?;
-        let header =
-            Self { kind, call: bytes.get_u32_le(), map_index: bytes.get_u64_le(), to: NodeId(bytes.get_u64_le()) };
+        let (call, map_index, to) = (bytes.get_u32_le(), bytes.get_u64_le(), NodeId(bytes.get_u64_le()));
+        let stamp = Stamp { map_index: bytes.get_u64_le(), counter: bytes.get_u64_le() };
+        let header = Self { kind, call, map_index, to, stamp };
         if len > FRAME_BYTES_MAX { Err(too_large()) } else { Ok((header, len)) }
     }
 }

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use quinn::{Connection, ReadError, SendStream};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
-use wasmgrid_model::{Error, NodeId, Result};
+use wasmgrid_model::{Error, LogicalClock, Result};
 
 use crate::Target;
 use crate::endpoint::tls_refusal;
@@ -76,6 +76,7 @@ struct Inbox {
     /// None once the stream has broken.
     waiters: Mutex<Option<HashMap<u32, Waiter>>>,
     newest_index: Arc<AtomicU64>,
+    clock: LogicalClock,
 }
 
 impl StreamChoice {
@@ -86,11 +87,16 @@ impl StreamChoice {
 }
 
 impl Link {
-    pub async fn start(connection: Connection, address: &str, newest_index: Arc<AtomicU64>) -> Result<Arc<Self>> {
+    pub async fn start(
+        connection: Connection,
+        address: &str,
+        newest_index: Arc<AtomicU64>,
+        clock: LogicalClock,
+    ) -> Result<Arc<Self>> {
         let (sending, receiving) = connection.open_bi().await.map_err(|_| not_sent(address))?;
         let _ = sending.set_priority(1);
-        let inbox =
-            Arc::new(Inbox { address: address.into(), waiters: Mutex::new(Some(HashMap::default())), newest_index });
+        let waiters = Mutex::new(Some(HashMap::default()));
+        let inbox = Arc::new(Inbox { address: address.into(), waiters, newest_index, clock });
         tokio::spawn(inbox.clone().deliver(FrameReader::new(receiving)));
         Ok(Arc::new(Self { connection, outbox: Outbox::start(sending), inbox, next_call: AtomicU32::new(0) }))
     }
@@ -106,8 +112,8 @@ impl Link {
         request: &Request,
         stream: Option<StreamChoice>,
     ) -> Result<Responses> {
-        let call = self.next_call.fetch_add(1, Relaxed);
-        let header = Header { kind: Kind::Request, call, map_index: target.map_index, to: target.node };
+        let (call, stamp) = (self.next_call.fetch_add(1, Relaxed), self.inbox.clock.now());
+        let header = Header { kind: Kind::Request, call, map_index: target.map_index, to: target.node, stamp };
         if !self.outbox.has_room() {
             self.outbox.room().await;
         }
@@ -184,6 +190,7 @@ impl Inbox {
         let response = response.await.and_then(|decoded| decoded.map_err(Broken::Malformed));
         let response = response.map_err(|broken| self.explain(broken))?;
         self.newest_index.fetch_max(header.map_index, Relaxed);
+        self.clock.observe(header.stamp);
         Ok((header.call, Answer { response, last: header.kind != Kind::Item, _permit: None }))
     }
 
@@ -214,7 +221,7 @@ impl Drop for Waiting {
     fn drop(&mut self) {
         let unanswered = self.link.inbox.waiters.lock().as_mut().and_then(|waiters| waiters.remove(&self.call));
         if unanswered.is_some() {
-            self.link.outbox.push(Header { kind: Kind::Cancel, call: self.call, map_index: 0, to: NodeId::ANY }, &[]);
+            self.link.outbox.push(Header::bare(Kind::Cancel, self.call), &[]);
         }
     }
 }

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::SetOnce;
-use wasmgrid_model::{Member, NodeId, Result};
+use wasmgrid_model::{LogicalClock, Member, NodeId, Result};
 
 use crate::link::Link;
 use crate::message::{Request, Response, unexpected};
@@ -97,6 +97,11 @@ impl Pool {
         self.0.newest_index.load(Relaxed)
     }
 
+    /// The logical clock that its messages carry.
+    pub fn logical_clock(&self) -> &LogicalClock {
+        self.0.endpoint.logical_clock()
+    }
+
     /// The bytes that the endpoint has received from nodes, as QUIC counted them.
     pub fn bytes_received(&self) -> u64 {
         self.0.endpoint.bytes_received()
@@ -148,7 +153,8 @@ impl Pool {
         // In a task of its own, so that a caller who gives up does not undo the handshake.
         let (endpoint, newest_index, done) = (self.0.endpoint.clone(), self.0.newest_index.clone(), link.clone());
         self.0.runtime.spawn(async move {
-            let started = async { Link::start(endpoint.connect(&address).await?, &address, newest_index).await };
+            let clock = endpoint.logical_clock().clone();
+            let started = async { Link::start(endpoint.connect(&address).await?, &address, newest_index, clock).await };
             let _ = done.set(started.await);
         });
         link

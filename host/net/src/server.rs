@@ -12,7 +12,7 @@ use rustls::pki_types::CertificateDer;
 use tokio::sync::{Notify, Semaphore, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
-use wasmgrid_model::{ClusterMap, Error, Memory, NodeId, Reservation, Result};
+use wasmgrid_model::{ClusterMap, Error, LogicalClock, Memory, NodeId, Reservation, Result, Stamp};
 
 use crate::endpoint::STREAMS_AT_FIRST;
 use crate::frame::{Broken, Encode, FrameReader, Header, Kind, decode, encode};
@@ -57,14 +57,23 @@ pub struct Reply {
 }
 
 enum Sink {
-    Remote { stream: Arc<ServedStream>, call: u32, cancel: Option<CancellationToken>, _memory: Option<Reservation> },
+    Remote { stream: Arc<ServedStream>, call: Call, cancel: Option<CancellationToken>, _memory: Option<Reservation> },
     Local { answers: mpsc::UnboundedSender<Answer>, room: Arc<Semaphore> },
+}
+
+/// A call, as its answers name it.
+#[derive(Clone, Copy)]
+struct Call {
+    number: u32,
+    /// Whether it named this node, and so is of this cluster and shares its logical time.
+    named: bool,
 }
 
 /// A stream being served.
 struct ServedStream {
     outbox: Arc<Outbox>,
     maps: watch::Receiver<Arc<ClusterMap>>,
+    clock: LogicalClock,
     gone: CancellationToken,
     cancellable: Mutex<HashMap<u32, (CancellationToken, TaskTrackerToken)>>,
     long_calls: TaskTracker,
@@ -93,7 +102,7 @@ impl Server {
         }
         let (streams, mut allowed) = (TaskTracker::new(), STREAMS_AT_FIRST);
         while let Ok((sending, receiving)) = connection.accept_bi().await {
-            streams.spawn(self.clone().serve_stream(role, endpoint.long_calls.clone(), sending, receiving));
+            streams.spawn(self.clone().serve_stream(role, endpoint.clone(), sending, receiving));
             if streams.len() as u32 > allowed / 2 && allowed < STREAMS_MAX {
                 allowed *= 2;
                 connection.set_max_concurrent_bi_streams(allowed.into());
@@ -101,21 +110,16 @@ impl Server {
         }
     }
 
-    async fn serve_stream(
-        self: Arc<Self>,
-        role: Role,
-        long_calls: TaskTracker,
-        sending: SendStream,
-        receiving: RecvStream,
-    ) {
+    async fn serve_stream(self: Arc<Self>, role: Role, endpoint: Endpoint, sending: SendStream, receiving: RecvStream) {
         // The first stream is the shared one.
         let _ = sending.set_priority((sending.id().index() == 0).into());
         let stream = Arc::new(ServedStream {
             outbox: Outbox::start(sending),
             maps: self.maps.clone(),
+            clock: endpoint.logical_clock().clone(),
             gone: CancellationToken::new(),
             cancellable: Mutex::default(),
-            long_calls,
+            long_calls: endpoint.long_calls,
             calls: AtomicUsize::new(0),
             call_ended: Notify::new(),
         });
@@ -129,7 +133,7 @@ impl Server {
             }
         };
         if let Broken::Malformed(error) = broken {
-            let _ = stream.push(Kind::Failed, u32::MAX, &error);
+            let _ = stream.push(Kind::Failed, Call { number: u32::MAX, named: false }, &error);
         }
         stream.outbox.close();
     }
@@ -146,8 +150,12 @@ impl Server {
             stream.cancellable.lock().get(&header.call).inspect(|(token, _)| token.cancel());
             return reader.skip().await;
         }
+        let call = Call { number: header.call, named: header.to == self.node };
         let admitted = match self.admit(role, header, len) {
-            Ok(memory) => self.reach(header.map_index, unreached).await.map(|()| memory),
+            Ok(memory) if !call.named || stream.hear(role, header.stamp) => {
+                self.reach(header.map_index, unreached).await.map(|()| memory)
+            }
+            Ok(memory) => Box::pin(self.reach_stamp(stream, header, unreached)).await.map(|()| memory),
             Err(error) => Err(error),
         };
         let outcome = match admitted {
@@ -156,11 +164,11 @@ impl Server {
         };
         match outcome {
             Ok((request, memory)) => {
-                let reply = Reply::remote(role, stream, header.call, &request, memory);
+                let reply = Reply::remote(role, stream, call, &request, memory);
                 // A panic drops the reply, which fails this request. The others on the stream go on.
                 let _ = catch_unwind(AssertUnwindSafe(|| self.handler.handle(request, reply)));
             }
-            Err(error) => drop(stream.push(Kind::Failed, header.call, &error)),
+            Err(error) => drop(stream.push(Kind::Failed, call, &error)),
         }
         Ok(())
     }
@@ -195,13 +203,30 @@ impl Server {
             }
             *unreached = index;
         }
-        Err(Error::transient("a node is behind the rest of the cluster; check `wasmgrid status`"))
+        Err(behind())
+    }
+
+    /// Believes a client whose clock is far ahead once the map that its stamp names is known to exist.
+    async fn reach_stamp(&self, stream: &ServedStream, header: Header, unreached: &mut u64) -> Result<()> {
+        self.reach(header.map_index.max(header.stamp.map_index), unreached).await?;
+        stream.clock.reach_map(header.stamp.map_index);
+        if stream.clock.observe_if_plausible(header.stamp) { Ok(()) } else { Err(behind()) }
     }
 }
 
 impl ServedStream {
-    fn push(&self, kind: Kind, call: u32, message: &impl Encode) -> Result<()> {
-        let header = Header { kind, call, map_index: self.maps.borrow().index, to: NodeId::ANY };
+    /// Takes a caller's logical time, unless it is a client's that this node has no reason to believe yet.
+    fn hear(&self, role: Role, stamp: Stamp) -> bool {
+        if role == Role::Node {
+            self.clock.observe(stamp);
+            return true;
+        }
+        self.clock.observe_if_plausible(stamp)
+    }
+
+    fn push(&self, kind: Kind, call: Call, message: &impl Encode) -> Result<()> {
+        let stamp = if call.named { self.clock.now() } else { Stamp::default() };
+        let header = Header { map_index: self.maps.borrow().index, stamp, ..Header::bare(kind, call.number) };
         if encode(message, |bytes| self.outbox.push(header, bytes))? { Ok(()) } else { Err(caller_gone()) }
     }
 
@@ -218,7 +243,7 @@ impl Reply {
     fn remote(
         role: Role,
         stream: &Arc<ServedStream>,
-        call: u32,
+        call: Call,
         request: &Request,
         memory: Option<Reservation>,
     ) -> Self {
@@ -226,7 +251,7 @@ impl Reply {
         // The most frequent requests are over too soon to be worth cancelling.
         let cancel = (!matches!(request, Request::Data(_) | Request::Peer(_))).then(|| {
             let token = stream.gone.child_token();
-            stream.cancellable.lock().insert(call, (token.clone(), stream.long_calls.token()));
+            stream.cancellable.lock().insert(call.number, (token.clone(), stream.long_calls.token()));
             token
         });
         Self {
@@ -300,7 +325,7 @@ impl Reply {
                     let _ = stream.push(Kind::Failed, *call, &error);
                 }
                 if cancel.is_some() {
-                    stream.cancellable.lock().remove(call);
+                    stream.cancellable.lock().remove(&call.number);
                 }
                 if stream.calls.fetch_sub(1, Relaxed) >= STREAM_CALLS_MAX {
                     stream.call_ended.notify_one();
@@ -322,6 +347,10 @@ impl Drop for Reply {
 fn role_of(connection: &Connection) -> Option<Role> {
     let chain = connection.peer_identity()?.downcast::<Vec<CertificateDer<'static>>>().ok()?;
     credentials::inspect(chain.first()?).map(|(role, _)| role)
+}
+
+fn behind() -> Error {
+    Error::transient("a node is behind the rest of the cluster; check `wasmgrid status`")
 }
 
 fn caller_gone() -> Error {

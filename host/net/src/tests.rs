@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 use tokio::sync::{mpsc, watch};
-use wasmgrid_model::{CacheId, ClusterMap, Error, ErrorKind, Memory, NodeId};
+use wasmgrid_model::{CacheId, ClusterMap, Error, ErrorKind, LogicalClock, Memory, NodeId, Stamp};
 use wasmgrid_record::{Batch, Type, ValueRef};
 
 use crate::frame::{FrameReader, Header, Kind, decode, encode};
@@ -33,6 +33,7 @@ struct Fixture {
     address: String,
     replies: mpsc::UnboundedReceiver<Reply>,
     maps: watch::Sender<Arc<ClusterMap>>,
+    clock: LogicalClock,
 }
 
 impl Fixture {
@@ -42,11 +43,11 @@ impl Fixture {
         let (sender, replies) = mpsc::unbounded_channel();
         let maps = watch::Sender::default();
         let address = endpoint.local_address().to_string();
-        let handler = Arc::new(Echo(sender));
+        let (handler, clock) = (Arc::new(Echo(sender)), endpoint.logical_clock().clone());
         tokio::spawn(
             Server { node: NodeId(7), maps: maps.subscribe(), memory: Memory::new(8 << 20), handler }.run(endpoint),
         );
-        Self { certs, address, replies, maps }
+        Self { certs, address, replies, maps, clock }
     }
 
     fn endpoint(&self, role: Role) -> Endpoint {
@@ -148,6 +149,27 @@ async fn requests_reach_only_their_node_and_only_at_their_map() {
 }
 
 #[tokio::test]
+async fn the_clock_travels_both_ways_with_a_named_node_and_a_client_cannot_run_it_ahead() {
+    let (fixture, stamp) = (Fixture::start(), |map_index, counter| Stamp { map_index, counter });
+    let (pool, named) = (fixture.pool(), Target { node: NodeId(7), ..fixture.target() });
+    fixture.clock.observe(stamp(2, 5));
+    pool.call(fixture.target(), get(1)).await.unwrap();
+    pool.call(Target { node: NodeId(8), ..named }, get(1)).await.unwrap_err();
+    assert_eq!(pool.logical_clock().now(), Stamp::default());
+    pool.call(named, get(1)).await.unwrap();
+    assert_eq!(pool.logical_clock().now(), stamp(2, 5));
+
+    fixture.maps.send_replace(Arc::new(ClusterMap { index: 3, ..ClusterMap::default() }));
+    pool.logical_clock().observe(stamp(3, 9));
+    pool.call(named, get(40_000)).await.unwrap();
+    for wild in [stamp(3, u64::MAX), stamp(4, 0)] {
+        pool.logical_clock().observe(wild);
+        assert!(pool.call(named, get(1)).await.unwrap_err().message().contains("behind"));
+    }
+    assert_eq!(fixture.clock.now(), stamp(3, 9));
+}
+
+#[tokio::test]
 async fn a_request_that_does_not_fit_in_memory_is_refused_alone() {
     let fixture = Fixture::start();
     let pool = fixture.pool();
@@ -161,10 +183,10 @@ async fn bad_frames_are_named_and_the_node_goes_on() {
     let fixture = Fixture::start();
     let connection = fixture.endpoint(Role::Reader).connect(&fixture.address).await.unwrap();
     let mut junk = Vec::new();
-    Header { kind: Kind::Request, call: 0, map_index: 0, to: NodeId::ANY }.write(&[0xff; 64], &mut junk);
+    Header::bare(Kind::Request, 0).write(&[0xff; 64], &mut junk);
     let oversized = [&u32::MAX.to_le_bytes(), &junk[4..]].concat();
     for (bytes, cause) in
-        [(&junk[..], "malformed"), (&junk[..40], "truncated"), (&junk[..9], "truncated"), (&oversized, "limit")]
+        [(&junk[..], "malformed"), (&junk[..60], "truncated"), (&junk[..9], "truncated"), (&oversized, "limit")]
     {
         let (mut sending, receiving) = connection.open_bi().await.unwrap();
         sending.write_all(bytes).await.unwrap();

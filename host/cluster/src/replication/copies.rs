@@ -63,6 +63,7 @@ impl Replication {
     /// Lets the copies take their parts, now that the map knows of this start.
     pub(super) fn activate_copies(&self) {
         let (mut followed, map) = (self.0.copies.followed.lock(), self.0.membership.applied());
+        self.logical_clock().reach_map(map.index);
         self.reconcile(&ClusterMap::default(), &map);
         *followed = Some(map);
     }
@@ -74,6 +75,8 @@ impl Replication {
             let map = {
                 let mut followed = self.0.copies.followed.lock();
                 let map = applied.borrow_and_update().clone();
+                // Before any copy leads by this map, so that it stamps above all that its predecessor has served.
+                self.logical_clock().reach_map(map.index);
                 if let Some(old) = followed.as_mut() {
                     self.reconcile(old, &map);
                     log_members(old, &map);
@@ -137,13 +140,14 @@ impl Replication {
                 tracing::debug!(epoch = owners.epoch, in_sync = names(&owners.in_sync), last = ?driven.replica.last(), "{}", map.describe(at));
             }
             driven.replica.state.store.set_caches(caches);
-            driven.replica.set_owners(self.clock().now(), map.index, owners);
+            driven.replica.set_owners(self.clock().now(), owners);
         });
         copy.written.store(true, Relaxed);
     }
 
     fn add_copy(&self, recovered: Recovered, durable: bool) -> Arc<LocalCopy> {
-        let copy = LocalCopy::new(recovered.at, Replica::new(recovered, self.id(), durable, self.memory()));
+        let (at, clock) = (recovered.at, self.logical_clock());
+        let copy = LocalCopy::new(at, Replica::new(recovered, self.id(), durable, self.memory(), clock));
         self.0.copies.table.write().insert(copy.at, copy.clone());
         copy
     }

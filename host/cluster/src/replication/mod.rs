@@ -14,7 +14,7 @@ mod writes;
 
 use std::sync::Arc;
 
-use wasmgrid_model::{ClusterMap, Memory, NodeId};
+use wasmgrid_model::{ClusterMap, LogicalClock, Memory, NodeId};
 use wasmgrid_net::message::PeerRequest;
 use wasmgrid_net::{Endpoint, Pool, Reply};
 
@@ -92,6 +92,10 @@ impl Replication {
 
     fn memory(&self) -> &Memory {
         &self.0.memory
+    }
+
+    fn logical_clock(&self) -> &LogicalClock {
+        self.0.pool.logical_clock()
     }
 
     fn clock(&self) -> Clock {

@@ -21,7 +21,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use wasmgrid_model::{Assignment, Entry, Memory, NodeId, PartitionId, Reservation, Stamp};
+use wasmgrid_model::{Assignment, Entry, LogicalClock, Memory, NodeId, PartitionId, Reservation, Stamp};
 use wasmgrid_net::message::Append;
 
 pub(super) use self::keys::{Keys, Mode};
@@ -40,8 +40,9 @@ pub(super) struct Replica {
     history: History,
     owners: Assignment,
     role: Role,
-    /// Above or at the stamp of every entry that this partition has had.
-    stamp: Stamp,
+    /// The node's. It is at or above the stamp of every entry here: each came in a message that carried the clock,
+    /// or is older than the map that told of this start.
+    clock: LogicalClock,
     last_turn: TurnId,
     actions: VecDeque<Action>,
     memory: Memory,
@@ -88,13 +89,19 @@ struct Log {
 
 impl Replica {
     /// A copy that takes no part until it is told its owners.
-    pub fn new(Recovered { at, state, pending }: Recovered, me: NodeId, durable: bool, memory: &Memory) -> Self {
+    pub fn new(
+        Recovered { at, state, pending }: Recovered,
+        me: NodeId,
+        durable: bool,
+        memory: &Memory,
+        clock: &LogicalClock,
+    ) -> Self {
         let mut log = Log::default();
         pending.into_iter().for_each(|entry| log.push(entry));
-        let (history, owners, stamp, last_turn, actions) = Default::default();
-        let (role, reserved, memory) = (Role::Outside, memory.reservation(), memory.clone());
+        let (history, owners, last_turn, actions) = Default::default();
+        let (role, reserved, memory, clock) = (Role::Outside, memory.reservation(), memory.clone(), clock.clone());
         let mut replica =
-            Self { at, me, durable, state, log, history, owners, role, stamp, last_turn, actions, memory, reserved };
+            Self { at, me, durable, state, log, history, owners, role, clock, last_turn, actions, memory, reserved };
         replica.count_memory();
         replica
     }
@@ -131,10 +138,8 @@ impl Replica {
         self.reserved.set(bytes as u64 + self.log.growth_bytes + self.state.transactions.bytes());
     }
 
-    /// Takes up its part by the map with this index.
-    pub fn set_owners(&mut self, now: Duration, map_index: u64, owners: &Assignment) {
-        // A primary stamps only by maps in which it leads, so its successor's stamps are higher.
-        self.stamp = self.stamp.max(Stamp { map_index, counter: 0 });
+    /// Takes up its part by a new map.
+    pub fn set_owners(&mut self, now: Duration, owners: &Assignment) {
         if owners.epoch == self.owners.epoch {
             return;
         }
@@ -157,12 +162,17 @@ impl Replica {
 
     /// Ends its part for good, as the node gives the copy up.
     pub fn retire(&mut self, now: Duration) {
-        self.set_owners(now, 0, &Assignment { epoch: u64::MAX, ..Assignment::default() });
+        self.set_owners(now, &Assignment { epoch: u64::MAX, ..Assignment::default() });
         self.actions.extend(self.durable.then_some(Action::Erase));
     }
 
     pub fn is_retired(&self) -> bool {
         self.owners.epoch == u64::MAX
+    }
+
+    /// The stamp of an entry that is numbered now.
+    fn next_stamp(&self) -> Stamp {
+        self.clock.now()
     }
 
     fn push(&mut self, entry: Arc<Entry>, committed: u64) {

@@ -21,6 +21,8 @@ struct Net {
     /// What writers were told.
     told: Vec<Action>,
     memories: [Memory; 3],
+    /// One for all, as the packets would make it.
+    clock: LogicalClock,
 }
 
 fn id(node: usize) -> NodeId {
@@ -39,8 +41,9 @@ impl Net {
     fn new(in_sync: &[usize], wanted: &[usize]) -> Self {
         let at = PartitionId::new(GroupId(1), 0);
         let memories = [A, B, C].map(|_| Memory::new(BUDGET));
+        let clock = LogicalClock::default();
         let empty = || Recovered { at, state: empty_state(), pending: Vec::new() };
-        let replicas = (0..3).map(|node| Replica::new(empty(), id(node), true, &memories[node])).collect();
+        let replicas = (0..3).map(|node| Replica::new(empty(), id(node), true, &memories[node], &clock)).collect();
         let members = (0..3).map(|node| (id(node), Member { id: id(node), up: true, ..Member::default() })).collect();
         let (map, owners) = (
             ClusterMap { members, ..ClusterMap::default() },
@@ -55,6 +58,7 @@ impl Net {
             syncs: true,
             told: Vec::new(),
             memories,
+            clock,
         };
         net.new_epoch(in_sync);
         net
@@ -62,8 +66,9 @@ impl Net {
 
     fn new_epoch(&mut self, in_sync: &[usize]) {
         (self.owners.epoch, self.owners.in_sync) = (self.owners.epoch + 1, ids(in_sync));
+        self.clock.reach_map(self.owners.epoch);
         for node in (0..3).filter(|node| !self.cut.contains(node)) {
-            self.replicas[node].set_owners(self.now, self.owners.epoch, &self.owners);
+            self.replicas[node].set_owners(self.now, &self.owners);
         }
         self.deliver();
     }
@@ -289,14 +294,16 @@ fn a_backup_holds_an_entry_that_widens_rows_only_once_it_has_reserved_its_growth
 }
 
 #[test]
-fn stamps_rise_through_a_change_of_primary() {
+fn stamps_rise_with_a_snapshot_or_a_change_of_primary() {
     let mut net = Net::new(&[A, B, C], &[A, B, C]);
     net.new_epoch(&[A, B]);
-    (0..3).for_each(|_| net.write(A));
+    (0..2).for_each(|_| net.write(A));
+    net.clock.pass(net.clock.now());
+    net.write(A);
     net.new_epoch(&[B, A]);
     net.write(B);
     let stamps: Vec<_> = net.replicas[B].committed_after((0, 0)).unwrap().iter().map(|entry| entry.stamp).collect();
-    assert!(stamps.len() == 4 && stamps.is_sorted_by(|a, b| a < b), "{stamps:?}");
+    assert_eq!(stamps, [(2, 0), (2, 0), (2, 1), (3, 0)].map(|(map_index, counter)| Stamp { map_index, counter }));
 }
 
 #[test]

@@ -87,10 +87,9 @@ impl Replica {
         room_of: impl Fn(NodeId) -> Option<Room>,
     ) -> Result<(), Refusal> {
         self.check_turn(turn)?;
-        let (epoch, seq, stamp) = (self.owners.epoch, self.last().1 + 1, self.stamp.next());
+        let (epoch, seq, stamp) = (self.owners.epoch, self.last().1 + 1, self.next_stamp());
         let entry = Entry { epoch, seq, stamp, time, growth_bytes, kind: EntryKind::Write { id, answer, changes } };
         self.admit(&entry, room_of)?;
-        self.stamp = stamp;
         if let Role::Primary(primary) = &mut self.role {
             primary.numbered.push_back(Numbered { seq, turn, deadline: Some(now + COMMIT_TIME_MAX) });
         }
