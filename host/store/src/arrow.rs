@@ -7,8 +7,9 @@ use arrow_array::types::{
     ByteArrayType, Date32Type, Decimal64Type, Decimal128Type, Float64Type, Int64Type, TimestampMicrosecondType,
 };
 use arrow_array::{
-    Array, ArrayRef, ArrowPrimitiveType, BinaryArray, BooleanArray, Date32Array, Decimal128Array, Float64Array,
-    GenericByteArray, Int64Array, RecordBatch, RecordBatchOptions, StringArray, TimestampMicrosecondArray,
+    Array, ArrayRef, ArrowPrimitiveType, BinaryArray, BooleanArray, Date32Array, Decimal64Array, Decimal128Array,
+    Float64Array, GenericByteArray, Int64Array, RecordBatch, RecordBatchOptions, StringArray,
+    TimestampMicrosecondArray,
 };
 use arrow_buffer::{BooleanBuffer, Buffer, NullBuffer, OffsetBuffer, ScalarBuffer};
 use arrow_schema::{DataType, Field, Schema, SchemaRef, TimeUnit};
@@ -17,6 +18,16 @@ use wasmgrid_record::{Batch, Column, Decimal, Type, ValueRef, Values};
 
 /// The zone of every timestamp, written so that Arrow needs no zone database.
 pub const UTC: &str = "+00:00";
+
+/// How [`Cursor::next_arrays`](crate::Cursor::next_arrays) gives a column. The default is as [`to_array`] does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Form {
+    /// Text or bytes that are stored with a dictionary come with it, and with `u32` keys. Its values are sorted and
+    /// distinct, and are the same array for all rows of a segment.
+    pub dictionary: bool,
+    /// A decimal of up to 18 digits comes in 64 bits.
+    pub narrow: bool,
+}
 
 /// The Arrow type that [`to_array`] gives.
 pub fn data_type(ty: Type) -> DataType {
@@ -57,6 +68,11 @@ pub fn schema<'a>(columns: impl IntoIterator<Item = &'a ColumnDef>) -> SchemaRef
 
 /// A sound column as an array. Only bools and decimals of up to 18 digits are copied.
 pub fn to_array(column: Column) -> ArrayRef {
+    to_array_in(column, false)
+}
+
+/// The same, with decimals of up to 18 digits left in 64 bits if it is `narrow`.
+pub(crate) fn to_array_in(column: Column, narrow: bool) -> ArrayRef {
     let (ty, len, has_nulls) = (column.ty(), column.len(), column.has_nulls());
     let (values, mut bits) = column.into_parts();
     let nulls = has_nulls.then(|| {
@@ -69,6 +85,10 @@ pub fn to_array(column: Column) -> ArrayRef {
     match (values, ty) {
         (Values::Bool(cells), _) => Arc::new(BooleanArray::new(cells.into(), nulls)),
         (Values::I32(cells), _) => Arc::new(Date32Array::new(cells.into(), nulls)),
+        (Values::I64(cells), Type::Decimal { precision, scale }) if narrow => {
+            let data_type = DataType::Decimal64(precision, scale as i8);
+            Arc::new(Decimal64Array::new(cells.into(), nulls).with_data_type(data_type))
+        }
         (Values::I64(cells), Type::Decimal { .. }) => {
             Arc::new(decimals(cells.into_iter().map(i128::from).collect(), nulls))
         }

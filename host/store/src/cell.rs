@@ -5,9 +5,9 @@ use std::sync::LazyLock;
 
 use foldhash::quality::RandomState;
 use hashbrown::HashTable;
+use smallvec::SmallVec;
 use wasmgrid_model::Schema;
-use wasmgrid_model::limits::KEY_COLUMNS_MAX;
-use wasmgrid_record::{Batch, Column, Type, ValueRef, Values};
+use wasmgrid_record::{Batch, Column, Type, Values};
 
 /// Seeded per process, and unrelated to the affinity hash, which all keys of a partition have partly in common.
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
@@ -19,11 +19,18 @@ pub(crate) enum Cell<'a> {
     Bytes(&'a [u8]),
 }
 
-/// The key columns of some rows, in key order.
-pub(crate) struct Keys<'a> {
-    columns: [&'a Column; KEY_COLUMNS_MAX],
-    len: usize,
+/// A [`Cell`] that borrows nothing.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Owned {
+    Number(i128),
+    Bytes(Vec<u8>),
 }
+
+/// A key's cells, in [`key_order`].
+pub(crate) type Key<'a> = SmallVec<[Cell<'a>; 3]>;
+
+/// The key columns of some rows, in [`key_order`].
+pub(crate) struct Keys<'a>(SmallVec<[&'a Column; 4]>);
 
 impl<'a> Cell<'a> {
     #[inline(always)]
@@ -36,6 +43,7 @@ impl<'a> Cell<'a> {
         }
     }
 
+    #[inline]
     fn other(column: &'a Column, row: usize) -> Self {
         let span = |offsets: &[u32]| offsets[row] as usize..offsets[row + 1] as usize;
         match column.values() {
@@ -43,49 +51,107 @@ impl<'a> Cell<'a> {
             Values::I32(cells) => Self::Number(cells[row].into()),
             Values::I64(cells) => Self::Number(cells[row].into()),
             Values::I128(cells) => Self::Number(cells[row]),
-            Values::F64(cells) => Self::Number(float_rank(cells[row]).into()),
+            Values::F64(cells) => Self::float(cells[row]),
             Values::Text { offsets, data } => Self::Bytes(&data.as_bytes()[span(offsets)]),
             Values::Bytes { offsets, data } => Self::Bytes(&data[span(offsets)]),
         }
+    }
+
+    /// A float's place in IEEE 754's total order, but with the two zeros equal.
+    #[inline]
+    pub fn float(float: f64) -> Self {
+        let magnitude = float.abs().to_bits() as i64;
+        Self::Number(if float.is_sign_negative() { -magnitude } else { magnitude }.into())
+    }
+
+    /// A number that is never less for a greater cell.
+    #[inline]
+    pub fn rank(self) -> i128 {
+        match self {
+            Self::Number(number) => number,
+            Self::Bytes(bytes) => leading_word(bytes).into(),
+        }
+    }
+
+    /// The same in 64 bits, which tell more cells apart, for one that lies between `least` and a cell with which
+    /// that shares `shared` bytes.
+    #[inline]
+    pub fn rank_above(self, least: Self, shared: usize) -> u64 {
+        match self {
+            Self::Number(number) => u64::try_from(number.abs_diff(least.rank())).unwrap_or(u64::MAX),
+            Self::Bytes(bytes) => leading_word(&bytes[shared..]),
+        }
+    }
+
+    /// How many bytes both start with.
+    pub fn shared_bytes(self, other: Self) -> usize {
+        match (self, other) {
+            (Self::Bytes(a), Self::Bytes(b)) => a.iter().zip(b).take_while(|(a, b)| a == b).count(),
+            _ => 0,
+        }
+    }
+
+    pub fn owned(self) -> Owned {
+        match self {
+            Self::Number(number) => Owned::Number(number),
+            Self::Bytes(bytes) => Owned::Bytes(bytes.to_vec()),
+        }
+    }
+}
+
+impl Owned {
+    #[inline]
+    pub fn cell(&self) -> Cell<'_> {
+        match self {
+            Self::Number(number) => Cell::Number(*number),
+            Self::Bytes(bytes) => Cell::Bytes(bytes),
+        }
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        size_of::<Self>() + if let Self::Bytes(bytes) = self { bytes.capacity() } else { 0 }
     }
 }
 
 impl<'a> Keys<'a> {
     /// The keys of `rows`, whose columns are at `positions` in the schema and include the whole key.
+    #[inline]
     pub fn within(schema: &Schema, positions: &[u16], rows: &'a Batch) -> Self {
-        let find = |key: &u16| positions.iter().position(|at| at == key).expect("a checked change has its key");
-        Self::new(schema.key.iter().map(|key| &rows.columns[find(key)]))
+        Self::among(schema, positions, |at| &rows.columns[at])
     }
 
-    /// The keys made of these columns, of which there is at least one.
-    pub fn new(columns: impl IntoIterator<Item = &'a Column>) -> Self {
-        let mut rest = columns.into_iter();
-        let mut keys = Self { columns: [rest.next().expect("a key has a column"); KEY_COLUMNS_MAX], len: 1 };
-        for column in rest {
-            keys.columns[keys.len] = column;
-            keys.len += 1;
-        }
-        keys
+    /// The same, for columns that are not in a batch.
+    #[inline]
+    pub fn among(schema: &Schema, positions: &[u16], column: impl Fn(usize) -> &'a Column) -> Self {
+        let find = |key: u16| positions.iter().position(|&at| at == key).expect("checked rows have their key");
+        Self(key_order(schema).map(|key| column(find(key))).collect())
     }
 
     /// How many rows there are.
     pub fn rows(&self) -> usize {
-        self.columns[0].len()
+        self.0[0].len()
     }
 
     pub fn columns(&self) -> &[&'a Column] {
-        &self.columns[..self.len]
+        &self.0
     }
 
     #[inline]
     pub fn cells(&self, row: usize) -> impl Iterator<Item = Cell<'a>> + Clone {
-        self.columns().iter().map(move |column| Cell::of(column, row))
+        self.0.iter().map(move |column| Cell::of(column, row))
+    }
+
+    #[inline]
+    pub fn key(&self, row: usize) -> Key<'a> {
+        let mut key = Key::new();
+        self.cells(row).for_each(|cell| key.push(cell));
+        key
     }
 
     /// The last row with each key, in order.
-    pub fn last_of_each(&self) -> Vec<u32> {
+    pub fn last_of_each(&self) -> SmallVec<[u32; 4]> {
         if self.rows() == 1 {
-            return vec![0];
+            return SmallVec::from_slice(&[0]);
         }
         let mut seen = HashTable::<u32>::with_capacity(self.rows());
         let mut last: Vec<u32> = (0..self.rows() as u32).rev().collect();
@@ -99,14 +165,14 @@ impl<'a> Keys<'a> {
             new
         });
         last.reverse();
-        last
+        last.into()
     }
+}
 
-    /// One key as a message shows it, such as `id = 7, name = "x"`.
-    pub fn describe(&self, schema: &Schema, row: usize) -> String {
-        let part = |(&at, cells): (&u16, &&Column)| format!("{} = {}", schema.column(at).name, cells.get(row).quoted());
-        schema.key.iter().zip(self.columns()).map(part).collect::<Vec<_>>().join(", ")
-    }
+/// The key's columns as sealed rows are sorted by them: the affinity column first.
+#[inline]
+pub(crate) fn key_order(schema: &Schema) -> impl Iterator<Item = u16> + Clone {
+    std::iter::once(schema.affinity).chain(schema.key.iter().copied().filter(|&at| at != schema.affinity))
 }
 
 #[inline]
@@ -121,13 +187,36 @@ pub(crate) fn hash<'a>(cells: impl IntoIterator<Item = Cell<'a>>) -> u64 {
     hasher.finish()
 }
 
-/// A column of just this value, if it fits the type.
-pub(crate) fn single(ty: Type, value: ValueRef<'_>) -> Result<Column, wasmgrid_record::ValueError> {
-    let mut column = Column::with_capacity(ty, 1);
-    column.push(value).map(|()| column)
+/// The offsets and data of a column of text or bytes.
+#[inline]
+pub(crate) fn spans(column: &Column) -> Option<(&[u32], &[u8])> {
+    match column.values() {
+        Values::Text { offsets, data } => Some((offsets, data.as_bytes())),
+        Values::Bytes { offsets, data } => Some((offsets, data)),
+        _ => None,
+    }
+}
+
+/// One of some bits, lowest first, which are clear past their end.
+#[inline]
+pub(crate) fn bit(bits: &[u8], at: usize) -> bool {
+    bits.get(at / 8).is_some_and(|byte| byte >> (at % 8) & 1 == 1)
+}
+
+/// Whether a column, which has cells, has only nulls.
+#[inline]
+pub(crate) fn is_all_null(column: &Column) -> bool {
+    column.is_null(0) && count_bits(column.nulls()) == column.len()
+}
+
+pub(crate) fn count_bits(bits: &[u8]) -> usize {
+    let (words, rest) = bits.as_chunks();
+    let ones = words.iter().map(|&word| u64::from_le_bytes(word).count_ones());
+    ones.chain(rest.iter().map(|byte| byte.count_ones())).sum::<u32>() as usize
 }
 
 /// The bytes of a cell, beside any text or bytes in it.
+#[inline]
 pub(crate) fn width(ty: Type) -> usize {
     match ty {
         Type::Bool => 1,
@@ -137,8 +226,11 @@ pub(crate) fn width(ty: Type) -> usize {
     }
 }
 
-/// A float's place in IEEE 754's total order, but with the two zeros equal.
-fn float_rank(float: f64) -> i64 {
-    let magnitude = float.abs().to_bits() as i64;
-    if float.is_sign_negative() { -magnitude } else { magnitude }
+/// The first eight bytes, as a number that sorts as they do.
+#[inline]
+fn leading_word(bytes: &[u8]) -> u64 {
+    match bytes.first_chunk() {
+        Some(&word) => u64::from_be_bytes(word),
+        None => bytes.iter().zip((0..8).rev()).fold(0, |word, (&byte, at)| word | u64::from(byte) << (8 * at)),
+    }
 }

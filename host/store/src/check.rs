@@ -1,11 +1,10 @@
 //! What a write must satisfy against the rows that are there, the parent-row rule above all.
 
-use wasmgrid_model::{CacheDef, Change, ChangeKind, Error, Result};
+use wasmgrid_model::{CacheDef, Change, ChangeKind, Error, ErrorKind, Result, Schema};
 use wasmgrid_record::{Batch, Column};
 
 use crate::cell::Keys;
-use crate::draft::required_but_left_out;
-use crate::segment::{SEGMENTS_MAX, segment_of};
+use crate::mutable::PAGES_MAX;
 use crate::{Draft, Snapshot};
 
 /// What a write's rows may take once the columns that it leaves out are added.
@@ -14,18 +13,18 @@ const WIDENED_BYTES_MAX: usize = 256 << 20;
 /// See [`Partition::check`](crate::Partition::check).
 pub(crate) fn check(before: Snapshot, changes: &[Change]) -> Result<u64> {
     changes.iter().try_for_each(|change| check_size(&before, change))?;
-    // A load or a plain put cannot be refused for the rows that it replaces, so it need not be tried out.
+    // A put by itself cannot take a parent away, so it need not be tried out.
     if let [change] = changes
-        && change.kind == ChangeKind::Put
-        && required_but_left_out(&before.cache(change.cache)?.schema, change).is_none()
+        && change.kind != ChangeKind::Delete
     {
+        check_rows(&before, change)?;
         check_has_parents(&before, change, false)?;
         return Ok(change.rows.len() as u64);
     }
     let (mut draft, mut count) = (Draft::new(before.clone()), 0);
     for change in changes {
         let cache = before.cache(change.cache)?;
-        draft.check_rows(cache, change)?;
+        check_rows(draft.snapshot(), change)?;
         count += draft.stage(cache, &keys_only(cache, change), false);
     }
     for change in changes {
@@ -35,6 +34,38 @@ pub(crate) fn check(before: Snapshot, changes: &[Change]) -> Result<u64> {
         }
     }
     Ok(count)
+}
+
+/// Refuses an insert of an existing key, and a new row without a `not null` column.
+pub(crate) fn check_rows(snapshot: &Snapshot, change: &Change) -> Result<()> {
+    let (cache, layers) = snapshot.open(change.cache)?;
+    let (name, schema) = (&cache.name, &cache.schema);
+    let keys = || Keys::within(schema, &change.columns, &change.rows);
+    let first = |exists| {
+        let (keys, reader) = (keys(), layers.read());
+        (0..keys.rows()).find(|&row| reader.find(schema, &keys.key(row)).is_some() == exists)
+    };
+    if change.kind == ChangeKind::Insert
+        && let Some(row) = first(true).or_else(|| first_repeated(&keys()))
+    {
+        let key = describe_key(schema, change, row);
+        let message = format!("`{name}` already has a row with {key}; use put to replace it");
+        return Err(Error::new(ErrorKind::AlreadyExists, message));
+    }
+    if let Some(column) = required_but_left_out(schema, change)
+        && let Some(row) = first(false)
+    {
+        let key = describe_key(schema, change, row);
+        return Err(Error::refused(format!(
+            "the row of `{name}` with {key} is new, so it needs column `{column}`, which cannot be null"
+        )));
+    }
+    Ok(())
+}
+
+/// A change's key columns, in the schema's order.
+pub(crate) fn key_columns<'a>(schema: &Schema, change: &'a Change) -> impl Iterator<Item = &'a Column> {
+    schema.key.iter().map(|&at| change.column(at).expect("a checked change has its key"))
 }
 
 fn check_size(snapshot: &Snapshot, change: &Change) -> Result<()> {
@@ -50,7 +81,7 @@ fn check_size(snapshot: &Snapshot, change: &Change) -> Result<()> {
             WIDENED_BYTES_MAX >> 20
         )));
     }
-    if segment_of(layers.base.extent.end) >= SEGMENTS_MAX {
+    if layers.tables.last().is_some_and(|version| version.pages() >= PAGES_MAX) {
         return Err(Error::refused(format!(
             "this partition of `{}` is as large as one can be; delete rows, or use a cache with more partitions",
             cache.name
@@ -59,9 +90,27 @@ fn check_size(snapshot: &Snapshot, change: &Change) -> Result<()> {
     Ok(())
 }
 
+/// The name of a `not null` column that a put or insert does not write.
+fn required_but_left_out<'a>(schema: &'a Schema, change: &Change) -> Option<&'a str> {
+    if change.kind == ChangeKind::Delete || change.columns.len() == schema.columns.len() {
+        return None;
+    }
+    let mut columns = (0..).zip(&schema.columns);
+    columns.find(|(at, column)| !column.nullable && !change.columns.contains(at)).map(|(_, column)| &*column.name)
+}
+
+fn first_repeated(keys: &Keys<'_>) -> Option<usize> {
+    (0..).zip(keys.last_of_each()).find(|&(row, last)| row != last as usize).map(|(row, _)| row)
+}
+
+/// One key as a message shows it, such as `id = 7, name = "x"`.
+fn describe_key(schema: &Schema, change: &Change, row: usize) -> String {
+    let part = |(&at, cells): (&u16, &Column)| format!("{} = {}", schema.column(at).name, cells.get(row).quoted());
+    schema.key.iter().zip(key_columns(schema, change)).map(part).collect::<Vec<_>>().join(", ")
+}
+
 fn keys_only(cache: &CacheDef, change: &Change) -> Change {
-    let keys = Keys::within(&cache.schema, &change.columns, &change.rows);
-    let rows = Batch { columns: keys.columns().iter().copied().cloned().collect() };
+    let rows = Batch { columns: key_columns(&cache.schema, change).cloned().collect() };
     Change { cache: change.cache, kind: change.kind, columns: cache.schema.key.clone(), rows }
 }
 
@@ -78,7 +127,8 @@ fn check_has_parents(snapshot: &Snapshot, change: &Change, applied: bool) -> Res
         return Ok(());
     }
     let keys = Keys::within(&child.schema, &change.columns, &change.rows);
-    match lacking.into_iter().find(|&row| !applied || rows.contains(&child.schema, &keys, row as usize)) {
+    let contains = |row: u32| rows.read().find(&child.schema, &keys.key(row as usize)).is_some();
+    match lacking.into_iter().find(|&row| !applied || contains(row)) {
         Some(row) => Err(no_parent(child, snapshot.cache(parent)?, change, row as usize)),
         None => Ok(()),
     }

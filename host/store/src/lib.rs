@@ -1,34 +1,35 @@
 //! A partition's columns, indexes and snapshots. No I/O.
 //!
-//! Each cache of a [`Partition`] has a table to which rows are only ever appended. A write appends the new version
-//! of a row and stamps the old one as dead, so a [`Snapshot`] is just a table, a length and a count of deaths.
-//! [`Partition::upkeep`] makes a new table once enough are dead; snapshots keep the old one alive.
-//! A writer job works in a [`Draft`], a private table laid over a snapshot.
+//! Each cache of a [`Partition`] has sealed [`Segment`]s, which are sorted and encoded, and over them a small table
+//! to which rows are only ever appended. A write appends the new version of a row and stamps the old one as dead,
+//! wherever it lies, so a [`Snapshot`] is just those parts and how far the table had come. [`Partition::upkeep`] seals
+//! the table and merges segments; snapshots keep the old ones alive. A writer job works in a [`Draft`], one more
+//! table laid over a snapshot.
 
 #[cfg(feature = "arrow")]
 pub mod arrow;
 mod cell;
+mod cells;
 mod check;
-mod cursor;
 mod draft;
-mod order;
+mod encoding;
+mod layers;
+mod mutable;
+mod part;
 mod partition;
-mod pick;
+mod picks;
 mod query;
-mod segment;
-mod slots;
+mod scan;
+mod sealed;
 mod snapshot;
-mod successor;
-mod table;
 mod upkeep;
-mod widen;
+mod write;
 
-pub use cursor::Cursor;
 pub use draft::Draft;
-pub use order::index_bytes;
 pub use partition::Partition;
-pub use pick::Rows;
 pub use query::{LocalQuery, LocalTable};
+pub use scan::{Condition, Cursor, Rows, Test};
+pub use sealed::{SEGMENT_BYTES, Segment, index_bytes};
 pub use snapshot::Snapshot;
 
 /// About the most that one [`Cursor::fill`] appends. A larger row comes by itself.

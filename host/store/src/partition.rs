@@ -3,13 +3,11 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use wasmgrid_model::{CacheDef, Change, ChangeKind, Memory, Result};
-use wasmgrid_record::Batch;
+use wasmgrid_model::{CacheDef, CacheId, Change, Memory, Result};
 
-use crate::cell::Keys;
-use crate::snapshot::{Layers, View};
-use crate::table::Version;
-use crate::{Snapshot, check};
+use crate::layers::Layers;
+use crate::snapshot::{Budget, View};
+use crate::{Segment, Snapshot, check};
 
 /// The rows of one partition, across all caches of its group.
 pub struct Partition {
@@ -22,7 +20,8 @@ pub struct Partition {
 impl Partition {
     /// A partition with no caches. Its rows count against `memory` for as long as it or a snapshot holds them.
     pub fn new(memory: &Memory) -> Self {
-        let view = View { caches: Vec::new(), layers: Vec::new(), memory: memory.clone() };
+        let budget = Arc::new(Budget { memory: memory.clone(), large: memory.tallied() });
+        let view = View { caches: Vec::new(), layers: Vec::new(), budget };
         Self { view: Mutex::new(Arc::new(view)), upkeeping: Mutex::new(()) }
     }
 
@@ -34,16 +33,10 @@ impl Partition {
         }
         let mut caches = caches.to_vec();
         caches.sort_unstable_by_key(|cache| cache.id);
-        let carry_over = |cache: &Arc<CacheDef>| {
-            let Some(at) = view.position(cache.id) else { return Layers { base: Version::empty(), draft: None } };
-            let layers = view.layers[at].clone();
-            if layers.base.extent.end > 0 && view.caches[at].schema.indexes != cache.schema.indexes {
-                layers.base.table.write().unsorted = true;
-            }
-            layers
-        };
+        let carry_over =
+            |cache: &Arc<CacheDef>| view.position(cache.id).map_or_else(Layers::default, |at| view.layers[at].clone());
         let layers = caches.iter().map(carry_over).collect();
-        *view = Arc::new(View { caches, layers, memory: view.memory.clone() });
+        *view = Arc::new(View { caches, layers, budget: view.budget.clone() });
     }
 
     /// Refuses changes that insert an existing key, leave a `not null` column out of a new row, or leave a child
@@ -71,11 +64,19 @@ impl Partition {
         let view = Arc::make_mut(&mut view);
         for change in changes.iter().filter(|change| !change.rows.is_empty()) {
             let Some(at) = view.position(change.cache) else { continue };
-            let (schema, Change { columns, rows, .. }) = (&view.caches[at].schema, change);
-            view.layers[at].base.write(&view.memory, |table| match change.kind {
-                ChangeKind::Put | ChangeKind::Insert => table.put(schema, columns, rows, None, &mut Batch::new([])),
-                ChangeKind::Delete => table.delete(schema, &Keys::within(schema, columns, rows)),
-            });
+            view.layers[at].change_or_seal(&view.caches[at].schema, change, &view.budget);
+        }
+    }
+
+    /// Takes in the live rows of a segment as they are encoded. They replace whole any rows with their keys. It is
+    /// skipped if the partition does not have the cache.
+    ///
+    /// A segment that was read from bytes must have passed [`Segment::check`].
+    pub fn adopt(&self, cache: CacheId, segment: Segment) {
+        let mut view = self.view.lock();
+        let view = Arc::make_mut(&mut view);
+        if let Some(at) = view.position(cache) {
+            view.layers[at].adopt(&view.caches[at].schema, segment, &view.budget);
         }
     }
 
@@ -84,18 +85,14 @@ impl Partition {
         Snapshot(self.view.lock().clone())
     }
 
-    /// The memory that its rows and indexes take, without what only snapshots still hold.
+    /// The memory that its rows and indexes take. Of what only snapshots and drafts hold, just large cells count.
     pub fn bytes(&self) -> u64 {
-        self.view.lock().layers.iter().map(|layers| layers.base.table.read().heap_bytes()).sum()
+        let view = self.view.lock();
+        view.layers.iter().map(Layers::heap_bytes).sum::<u64>() + view.budget.large.tally()
     }
 
     /// About what [`Partition::bytes`] would be without the dead rows, and so what a new copy takes.
     pub fn live_bytes(&self) -> u64 {
-        let live = |layers: &Layers| {
-            let table = layers.base.table.read();
-            let (written, dead) = (table.segments.written_bytes, table.segments.dead_bytes);
-            (table.heap_bytes() as f64 * written.saturating_sub(dead) as f64 / written.max(1) as f64) as u64
-        };
-        self.view.lock().layers.iter().map(live).sum()
+        self.view.lock().layers.iter().map(Layers::live_bytes).sum()
     }
 }

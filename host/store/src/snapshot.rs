@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use wasmgrid_model::{CacheDef, CacheId, Change, ChangeKind, Error, Memory, Result, Schema};
+use wasmgrid_model::{CacheDef, CacheId, Change, ChangeKind, Error, Memory, Reservation, Result, Schema};
 use wasmgrid_record::{Batch, Column};
 
-use crate::cell::{Cell, Keys};
-use crate::segment::{NONE, RowId, is_all_null};
-use crate::table::{Extent, Table, Version};
-use crate::{Cursor, Rows};
+use crate::cell::{Keys, is_all_null};
+use crate::encoding::Effort;
+use crate::layers::Layers;
+use crate::picks::Picks;
+use crate::upkeep::Gathered;
+use crate::{BATCH_BYTES, Condition, Cursor, Rows, SEGMENT_BYTES, Segment};
 
 /// All caches of a partition at one moment. It holds whatever is written, compacted or dropped afterwards.
 #[derive(Clone)]
@@ -20,14 +22,14 @@ pub(crate) struct View {
     pub caches: Vec<Arc<CacheDef>>,
     /// The rows of each.
     pub layers: Vec<Layers>,
-    pub memory: Memory,
+    pub budget: Arc<Budget>,
 }
 
-/// A cache's rows. Whoever locks both tables locks the draft first.
-#[derive(Clone)]
-pub(crate) struct Layers {
-    pub base: Version,
-    pub draft: Option<Version>,
+/// What a partition's rows count against.
+pub(crate) struct Budget {
+    pub memory: Memory,
+    /// The same, with a tally of the large cells, which belong to no one page or segment.
+    pub large: Memory,
 }
 
 impl Snapshot {
@@ -43,31 +45,41 @@ impl Snapshot {
 
     /// How many rows a cache has; 0 if it is not there.
     pub fn len(&self, cache: CacheId) -> u64 {
-        self.0.position(cache).map_or(0, |at| self.0.layers[at].len())
+        self.0.position(cache).map_or(0, |at| self.0.layers[at].len)
     }
 
     /// Appends to `out` these columns of the row whose key is row `key_row` of `keys`, and says whether there is one.
     /// `keys` has the key's columns, in key order.
     pub fn get(&self, cache: CacheId, keys: &Batch, key_row: usize, columns: &[u16], out: &mut Batch) -> Result<bool> {
-        let (cache, layers) = self.open(cache)?;
-        let schema = &cache.schema;
-        if !has_types(schema, &schema.key, keys) || key_row >= keys.len() {
-            return Err(Error::refused(format!("that is not a key of `{}`", cache.name)));
-        }
-        if !has_types(schema, columns, out) {
-            return Err(Error::refused(format!("those are not columns of `{}`", cache.name)));
-        }
-        let key = keys.columns.iter().map(|column| Cell::of(column, key_row));
-        let copy = |table: &Table, row| {
-            columns.iter().zip(&mut out.columns).for_each(|(&at, out)| table.segments.gather(at, &[row], out));
-        };
-        Ok(layers.find(schema, key, copy).is_some())
+        let mut found = false;
+        self.get_each(cache, keys, &[key_row.try_into().unwrap_or(u32::MAX)], columns, out, |is| found = is)?;
+        Ok(found)
     }
 
-    /// Starts reading these columns of some rows, in no order.
+    /// [`Snapshot::get`] for each of `key_rows` in turn. It stops once it has appended four times [`BATCH_BYTES`],
+    /// and the result then covers only the first of them.
+    pub fn get_many(
+        &self,
+        cache: CacheId,
+        keys: &Batch,
+        key_rows: &[u32],
+        columns: &[u16],
+        out: &mut Batch,
+    ) -> Result<Vec<bool>> {
+        let mut found = Vec::with_capacity(key_rows.len());
+        self.get_each(cache, keys, key_rows, columns, out, |is| found.push(is))?;
+        Ok(found)
+    }
+
+    /// Starts reading these columns of some rows.
     pub fn scan(&self, cache: CacheId, columns: &[u16], rows: Rows) -> Result<Cursor> {
+        self.scan_where(cache, columns, rows, &[])
+    }
+
+    /// The same, for only those that meet all the conditions, which are tried in the order given.
+    pub fn scan_where(&self, cache: CacheId, columns: &[u16], rows: Rows, conditions: &[Condition]) -> Result<Cursor> {
         let (cache, layers) = self.open(cache)?;
-        Cursor::new(cache, layers, columns, &rows)
+        Cursor::new(cache, layers, columns, &rows, conditions)
     }
 
     /// About how many rows a scan of `rows` would look at, to be weighed against [`Snapshot::len`].
@@ -100,6 +112,72 @@ impl Snapshot {
         })
     }
 
+    /// All rows of a cache. The sealed ones come as they are, and then the others, which are sealed on the way.
+    pub fn segments(&self, cache: CacheId) -> Result<impl Iterator<Item = Segment> + Send + 'static + use<>> {
+        let (cache, layers) = self.open(cache).map(|(cache, layers)| (cache.clone(), Arc::new(layers.clone())))?;
+        let pages = |level: usize| (0..layers.tables[level].pages()).map(move |page| (level, page));
+        let pages: Vec<(usize, usize)> = (0..layers.tables.len()).flat_map(pages).collect();
+        let (held, above): (Vec<_>, _) = (layers.runs().segments().cloned().collect(), layers.clone());
+        let sealed =
+            held.into_iter().map(move |held| Segment { dead: above.read().dead_in(&held), ..held.segment.clone() });
+        let others = pages.into_iter().flat_map(move |(level, page)| {
+            let mut gathered = Gathered::new(&cache.schema, &layers);
+            gathered.add_page(&layers, level, page);
+            gathered.seal(&cache.schema, SEGMENT_BYTES, Effort::Hasty)
+        });
+        Ok(sealed.filter(|segment| !segment.is_empty()).chain(others))
+    }
+
+    /// The partition as it would be with these changes, which must have passed [`Change::check`]. Those to caches
+    /// that it does not have are skipped.
+    pub fn overlaid(&self, changes: &[Change]) -> Self {
+        let mut view = View::clone(&self.0);
+        view.layers.iter_mut().for_each(|layers| layers.open = false);
+        for change in changes.iter().filter(|change| !change.rows.is_empty()) {
+            let Some(at) = view.position(change.cache) else { continue };
+            view.layers[at].change(&view.caches[at].schema, change, &view.budget);
+        }
+        Self(Arc::new(view))
+    }
+
+    #[inline]
+    fn get_each(
+        &self,
+        cache: CacheId,
+        keys: &Batch,
+        key_rows: &[u32],
+        columns: &[u16],
+        out: &mut Batch,
+        mut found: impl FnMut(bool),
+    ) -> Result<()> {
+        const KEYS_PER_LOCK: usize = 1024;
+        let (cache, layers) = self.open(cache)?;
+        let schema = &cache.schema;
+        if !has_types(schema, &schema.key, keys) || key_rows.iter().any(|&row| row as usize >= keys.len()) {
+            return Err(Error::refused(format!("that is not a key of `{}`", cache.name)));
+        }
+        if !has_types(schema, columns, out) {
+            return Err(Error::refused(format!("those are not columns of `{}`", cache.name)));
+        }
+        let keys = Keys::within(schema, &schema.key, keys);
+        let bytes_max = (key_rows.len() > 1).then(|| out.bytes() + 4 * BATCH_BYTES);
+        for key_rows in key_rows.chunks(KEYS_PER_LOCK) {
+            let reader = layers.read();
+            for &row in key_rows {
+                let place = reader.find(schema, &keys.key(row as usize));
+                if let Some(place) = place {
+                    let picks = Picks::one(place.offset);
+                    columns.iter().zip(&mut out.columns).for_each(|(&at, out)| place.part.read(at, &picks, out));
+                }
+                found(place.is_some());
+                if bytes_max.is_some_and(|most| out.bytes() > most) {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+
     #[inline]
     pub(crate) fn open(&self, cache: CacheId) -> Result<(&Arc<CacheDef>, &Layers)> {
         let at = self.0.position(cache).ok_or_else(|| {
@@ -116,92 +194,18 @@ impl View {
     }
 }
 
-impl Layers {
-    pub fn len(&self) -> u64 {
-        let (live, hidden) = self.draft.as_ref().map_or((0, 0), |draft| (draft.extent.live, draft.extent.hidden));
-        u64::from(self.base.extent.live - hidden) + u64::from(live)
+impl Budget {
+    /// Counts memory that is taken already.
+    pub fn take(&self, bytes: usize) -> Reservation {
+        let mut reservation = self.memory.reservation();
+        reservation.set(bytes as u64);
+        reservation
     }
 
-    /// Calls `read` with the row that has this key, if there is one.
-    #[inline]
-    pub fn find<'a, T>(
-        &self,
-        schema: &Schema,
-        key: impl Iterator<Item = Cell<'a>> + Clone,
-        read: impl FnOnce(&Table, RowId) -> T,
-    ) -> Option<T> {
-        let draft = self.draft.as_ref().map(|draft| (draft.table.read(), draft.extent));
-        if let Some((table, extent)) = &draft
-            && let Some(row) = table.find(schema, key.clone(), *extent)
-        {
-            return Some(read(table, row));
-        }
-        let base = self.base.table.read();
-        let row = base.find(schema, key, self.base.extent)?;
-        (!draft.is_some_and(|(table, extent)| table.hides(row, extent))).then(|| read(&base, row))
+    /// The decoded size of a new segment. A small node makes small ones, so that it has room to rewrite one.
+    pub fn segment_bytes(&self) -> usize {
+        (self.memory.max() / 64).clamp(64 << 10, SEGMENT_BYTES as u64) as usize
     }
-
-    pub fn contains(&self, schema: &Schema, keys: &Keys<'_>, row: usize) -> bool {
-        self.find(schema, keys.cells(row), |_, _| ()).is_some()
-    }
-
-    /// See [`Snapshot::lacking`].
-    pub fn lacking(&self, schema: &Schema, values: &Column) -> Vec<u32> {
-        const ROWS_PER_LOCK: usize = 8192;
-        let (mut lacking, mut last) = (Vec::new(), None);
-        for start in (0..values.len()).step_by(ROWS_PER_LOCK) {
-            let draft = self.draft.as_ref().map(|draft| (draft.table.read(), draft.extent));
-            let base = self.base.table.read();
-            let has = |value| match &draft {
-                None => has_member(&base, schema, value, self.base.extent, 0, |_| false),
-                Some((top, extent)) => {
-                    has_member(top, schema, value, *extent, 0, |_| false)
-                        || has_member(&base, schema, value, self.base.extent, extent.hidden, |row| {
-                            top.hides(row, *extent)
-                        })
-                }
-            };
-            for row in (start..values.len().min(start + ROWS_PER_LOCK)).filter(|&row| !values.is_null(row)) {
-                // A parent's children tend to come together.
-                let value = Cell::of(values, row);
-                let found = match last {
-                    Some((before, found)) if before == value => found,
-                    _ => last.insert((value, has(value))).1,
-                };
-                if !found {
-                    lacking.push(row as u32);
-                }
-            }
-        }
-        lacking
-    }
-}
-
-/// Whether a row with this affinity key was alive at `extent`, beside the `hidden` rows that `hides` picks out.
-#[inline]
-fn has_member(
-    table: &Table,
-    schema: &Schema,
-    affinity: Cell<'_>,
-    extent: Extent,
-    hidden: u32,
-    hides: impl Fn(RowId) -> bool,
-) -> bool {
-    // Today's count settles it, unless what was appended, killed or hidden could account for all of it.
-    let (members, now) = (table.members(schema, affinity), table.extent);
-    if members > hidden.saturating_add(now.end - extent.end) {
-        return true;
-    }
-    if members == 0 && now.deletes == extent.deletes {
-        return false;
-    }
-    let mut at = table.first_member(schema, affinity);
-    while at != NONE {
-        if table.next_member(schema, &mut at, extent).is_some_and(|row| !hides(row)) {
-            return true;
-        }
-    }
-    false
 }
 
 #[inline]

@@ -7,7 +7,7 @@ use wasmgrid_model::{CacheDef, Memory};
 use wasmgrid_record::{Value, ValueRef};
 use wasmgrid_store::{BATCH_BYTES, Draft, Partition, Rows, index_bytes};
 
-use crate::{cache, change, for_seeds, ints, partition, rows_of, scan, shared};
+use crate::{cache, change, for_seeds, ints, noise, partition, rows_of, scan, shared};
 
 fn events() -> CacheDef {
     cache(1, "events", "n int, source int, size int", "n,source", None)
@@ -107,7 +107,7 @@ fn a_compaction_catches_up_with_the_writes_beside_it() {
 }
 
 #[test]
-fn large_rows_come_in_bounded_batches_and_are_not_copied_for_each_mention() {
+fn large_rows_come_in_bounded_batches_and_are_not_copied_by_updates() {
     const TEXT_BYTES: usize = 300_000;
     let (blobs, memory) = (cache(1, "blobs", "id int, hits int, body text", "id", None), Memory::unlimited());
     let store = partition(&memory, &[&blobs]);
@@ -117,7 +117,14 @@ fn large_rows_come_in_bounded_batches_and_are_not_copied_for_each_mention() {
     }
     let before = memory.used();
     store.apply(&[ints(&blobs, Put, (0..1000).map(|hits| [69, hits]))]);
-    assert!(memory.used() < before + 10 * TEXT_BYTES as u64);
+    (0..70).for_each(|id| store.apply(&[ints(&blobs, Put, [[id, 1]])]));
+    assert!(store.growth(&[ints(&blobs, Put, [[7, 2]])]) < 100);
+    assert!(memory.used() < before + TEXT_BYTES as u64 / 10);
+    let pinned = store.snapshot();
+    store.settle();
+    store.apply(&[ints(&blobs, Put, [[7, 2]])]);
+    assert!(memory.used() < before + TEXT_BYTES as u64 / 5);
+    drop(pinned);
 
     let mut ids = Vec::new();
     for change in store.snapshot().changes() {
@@ -128,7 +135,12 @@ fn large_rows_come_in_bounded_batches_and_are_not_copied_for_each_mention() {
             ids.push(id);
         }
     }
+    ids.sort_unstable();
     assert_eq!(ids, (0..70).collect::<Vec<_>>());
+
+    store.apply(&[ints(&blobs, Delete, (0..60).map(|id| [id]))]);
+    store.upkeep();
+    assert!(memory.used() < 15 * TEXT_BYTES as u64);
 }
 
 #[test]
@@ -187,13 +199,14 @@ fn columns_that_hold_only_nulls_take_no_memory() {
 
 #[test]
 fn a_table_that_fills_its_budget_is_compacted_a_part_at_a_time() {
-    const BUDGET: u64 = 64 << 20;
-    const ROWS: i64 = 2400;
+    const BUDGET: u64 = 16 << 20;
+    const ROWS: i64 = 6200;
+    const BODY_BYTES: usize = 2000;
     for_seeds(2, |random| {
         let (docs, memory) =
-            (cache(1, "docs", "id int, shelf int, n int, body text", "id,shelf", None), Memory::new(BUDGET));
+            (cache(1, "docs", "id int, shelf int, n int, body bytes", "id,shelf", None), Memory::new(BUDGET));
         let store = partition(&memory, &[&docs]);
-        let body = |id: i64| Value::Text((id % 10).to_string().repeat(20_000));
+        let body = |id: i64| Value::Bytes(noise(id as u64, BODY_BYTES));
         let mut model = std::collections::BTreeMap::new();
         for id in 0..ROWS {
             store.apply(&[change(
@@ -203,13 +216,14 @@ fn a_table_that_fills_its_budget_is_compacted_a_part_at_a_time() {
                 [[Value::Int(id), Value::Int(id % 50), Value::Int(0), body(id)]],
             )]);
             model.insert(id, 0);
+            store.compact();
         }
         let mut rounds = 0;
         for n in 1..60 {
             let ids: Vec<i64> = model.keys().copied().filter(|_| random.u8(..100) == 0).collect();
             let kind = random.choice([Put, Put, Put, Delete]).unwrap();
             let write = [ints(&docs, kind, ids.iter().map(|&id| [id, id % 50, n]))];
-            assert!(kind == Delete || store.growth(&write) >= ids.len() as u64 * 20_000);
+            assert!(kind == Delete || store.growth(&write) >= ids.len() as u64 * BODY_BYTES as u64);
             store.apply(&write);
             ids.iter().for_each(|id| _ = if kind == Put { model.insert(*id, n) } else { model.remove(id) });
             // It keeps the old table, so what is in use afterwards is the compaction's peak.

@@ -3,15 +3,17 @@
 #[cfg(feature = "arrow")]
 mod arrow;
 mod columns;
+mod encodings;
 mod limits;
 mod model;
 mod rules;
+mod sealing;
 
 use std::sync::Arc;
 
 use wasmgrid_model::{CacheDef, CacheId, Change, ChangeKind, ColumnDef, GroupId, Memory, Schema};
 use wasmgrid_record::{Batch, Date, Decimal, Timestamp, Type, Value};
-use wasmgrid_store::{Partition, Rows, Snapshot};
+use wasmgrid_store::{Partition, Rows, Segment, Snapshot};
 
 const TYPES: [Type; 9] = [
     Type::Bool,
@@ -95,4 +97,20 @@ fn rows_of(batches: impl IntoIterator<Item = Batch>) -> Vec<Vec<Value>> {
 
 fn scan(snapshot: &Snapshot, cache: &CacheDef, rows: Rows) -> Vec<Vec<Value>> {
     rows_of(snapshot.scan(cache.id, &cache.schema.all(), rows).unwrap().batches())
+}
+
+/// A segment as another node gets it.
+fn through_bytes(segment: &Segment, cache: &CacheDef) -> Segment {
+    let mut bytes = Vec::new();
+    segment.write(&mut bytes);
+    let read = Segment::read(&bytes).unwrap();
+    read.check(cache).unwrap();
+    read
+}
+
+/// Bytes that nothing compresses.
+fn noise(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
 }

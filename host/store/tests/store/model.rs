@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use fastrand::Rng;
 use wasmgrid_model::{CacheDef, Change, ChangeKind, ColumnDef, Memory};
 use wasmgrid_record::{Column, Value};
-use wasmgrid_store::{Draft, Partition, Rows, Snapshot};
+use wasmgrid_store::{Draft, Partition, Rows, Segment, Snapshot};
 
-use crate::{TYPES, cache, change, for_seeds, partition, rows_of, scan, shared, value};
+use crate::{TYPES, cache, change, for_seeds, partition, rows_of, scan, shared, through_bytes, value};
 
 /// A row as the numbers from which [`value`] makes its cells. It may be shorter than a schema that has widened.
 type Row = Vec<Option<i64>>;
@@ -137,12 +137,11 @@ impl Model {
             };
             assert_eq!(snapshot.len(cache.id), rows.len() as u64);
             assert_finds(Rows::All, &|_| true);
-            if snapshot.scan(cache.id, &[], Rows::Grouped).is_ok() {
-                assert_finds(Rows::Grouped, &|_| true);
-                let mut runs = rows_of(snapshot.scan(cache.id, &[schema.affinity], Rows::Grouped).unwrap().batches());
-                runs.dedup();
-                assert_eq!(runs.len(), (0..self.families).filter(|&family| self.has_family(at, family)).count());
-            }
+            assert_finds(Rows::Grouped, &|_| true);
+            let mut runs = rows_of(snapshot.scan(cache.id, &[schema.affinity], Rows::Grouped).unwrap().batches());
+            runs.dedup();
+            let families = (0..self.families).filter(|&family| self.has_family(at, family));
+            assert_eq!(runs, families.map(|family| [value(schema.affinity_column().ty, family)]).collect::<Vec<_>>());
 
             let key = self.random_key(random, at);
             let keys = change(cache, ChangeKind::Delete, &schema.key, [values(cache, &schema.key, &key)]).rows;
@@ -230,13 +229,47 @@ fn write_by_draft(model: &mut Model, store: &Partition, random: &mut Rng) -> (Mo
     midway
 }
 
+/// Changes laid over a snapshot in two steps, and a draft over those.
+fn overlay(model: &Model, snapshot: &Snapshot, random: &mut Rng) -> (Model, Snapshot) {
+    let (mut model, mut snapshot) = (model.clone(), snapshot.clone());
+    for step in 0..4 {
+        let (write, mut after) = (model.random_write(random), model.clone());
+        if after.write(&write).is_none() {
+            continue;
+        }
+        if step < 3 {
+            snapshot = snapshot.overlaid(&[model.change(&write)]);
+        } else {
+            let mut draft = Draft::new(snapshot);
+            draft.write(&model.change(&write)).unwrap();
+            snapshot = draft.snapshot().clone();
+        }
+        model = after;
+    }
+    (model, snapshot)
+}
+
+/// Replaces some rows with themselves, as a segment that has been bytes.
+fn readopt(model: &Model, store: &Partition, random: &mut Rng) {
+    let (cache, rows) = &model.caches[random.usize(..3)];
+    let all = cache.schema.all();
+    let some = rows.values().filter(|_| random.bool()).map(|row| all.iter().map(|&at| cell(row, at)).collect());
+    let put = change(cache, ChangeKind::Put, &all, some.map(|row| values(cache, &all, &row)));
+    for segment in Segment::seal(&cache.schema, &all, &put.rows) {
+        store.adopt(cache.id, through_bytes(&segment, cache));
+    }
+}
+
 fn run(model: &mut Model, store: &Partition, random: &mut Rng) {
     let mut held = Vec::new();
     for _ in 0..250 {
         match random.u8(..50) {
             0..2 => held.push(write_by_draft(model, store, random)),
             2 => held.push((model.clone(), store.snapshot())),
-            3..7 => store.upkeep(),
+            3..6 => store.upkeep(),
+            6 | 8 => store.settle(),
+            9 => held.push(overlay(model, &store.snapshot(), random)),
+            10 => readopt(model, store, random),
             7 => {
                 model.alter(random);
                 store.set_caches(&shared(&model.defs()));
@@ -261,7 +294,13 @@ fn the_store_follows_plain_maps() {
         let copy = partition(&memory, &model.defs());
         store.snapshot().changes().for_each(|change| copy.apply(&[change]));
         model.assert_matches(&copy.snapshot(), random);
-        drop((store, copy));
+        let moved = partition(&memory, &model.defs());
+        for cache in model.defs() {
+            let segments = store.snapshot().segments(cache.id).unwrap();
+            segments.for_each(|segment| moved.adopt(cache.id, through_bytes(&segment, cache)));
+        }
+        model.assert_matches(&moved.snapshot(), random);
+        drop((store, copy, moved));
         assert_eq!(memory.used(), 0);
     });
 }
@@ -278,7 +317,11 @@ fn upkeep_on_another_thread_changes_no_answer() {
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 while !done.load(Relaxed) {
-                    store.upkeep();
+                    if fastrand::bool() {
+                        store.upkeep()
+                    } else {
+                        store.settle()
+                    }
                     std::thread::sleep(std::time::Duration::from_micros(50));
                 }
             });

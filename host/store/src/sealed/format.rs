@@ -1,0 +1,98 @@
+//! A segment as bytes, for files and for other machines. docs/architecture.md describes them.
+
+use std::sync::Arc;
+
+use wasmgrid_model::limits::COLUMNS_MAX;
+use wasmgrid_model::{CacheDef, Error, Result, Schema};
+use wasmgrid_record::{Batch, Column};
+
+use super::{Dead, SEGMENT_BYTES, Segment};
+use crate::cell::{Keys, bit, key_order, width};
+use crate::encoding::Packed;
+use crate::encoding::bytes::{Input, put_count, put_counted, require};
+use crate::part::PART_ROWS_MAX;
+use crate::picks::Picks;
+
+const VERSION: u8 = 1;
+
+impl Segment {
+    /// Appends the bytes that [`Segment::read`] takes. They have no checksum, and do not say how long they are.
+    pub fn write(&self, out: &mut Vec<u8>) {
+        out.reserve(self.bytes());
+        out.push(VERSION);
+        put_count(out, self.rows);
+        put_counted(out, self.dead.as_ref().map_or(&[], |dead| &dead.bits));
+        put_count(out, self.packed().count());
+        for (at, packed) in self.packed() {
+            out.extend(at.to_le_bytes());
+            packed.write(out);
+        }
+    }
+
+    /// Reads one segment from bytes that need not be trusted, and checks every cell against its type.
+    pub fn read(bytes: &[u8]) -> Result<Self> {
+        let input = &mut Input(bytes);
+        let version = input.byte()?;
+        if version != VERSION {
+            return Err(Error::refused(format!(
+                "a segment of rows has format {version}, and this release reads only {VERSION}; use a newer release"
+            )));
+        }
+        let (rows, dead) = (input.count()?, input.counted()?);
+        require(rows <= PART_ROWS_MAX, "it has too many rows")?;
+        let fits = dead.len() == rows.div_ceil(8) && !(rows..dead.len() * 8).any(|row| bit(dead, row));
+        require(dead.is_empty() || fits, "its dead rows are not among its rows")?;
+        // Many rows could decode to far more than their bytes. One row cannot.
+        let mut bytes_left = if rows > 1 { SEGMENT_BYTES } else { usize::MAX };
+        let mut columns = Vec::new();
+        for _ in 0..input.count()? {
+            let at = usize::from(u16::from_le_bytes(input.array()?));
+            require((columns.len()..COLUMNS_MAX).contains(&at) && rows > 0, "a column is out of place")?;
+            let packed = Packed::parse(input, rows, bytes_left)?;
+            let bytes = rows * width(packed.ty) + packed.summary.data_bytes;
+            require(bytes <= bytes_left, "it is too large")?;
+            bytes_left -= bytes;
+            columns.resize(at, None);
+            columns.push(Some(Arc::new(packed)));
+        }
+        require(input.0.is_empty(), "more follows it")?;
+        let dead = Some(Dead::from_bits(dead)).filter(|dead| dead.count > 0).map(Arc::new);
+        Ok(Self { rows, columns: columns.into(), dead })
+    }
+
+    /// Refuses a segment that a partition cannot adopt for this cache: one with other types, a null where none may
+    /// be, or keys that are missing, repeated or out of order.
+    pub fn check(&self, cache: &CacheDef) -> Result<()> {
+        let (schema, name) = (&cache.schema, &cache.name);
+        if self.columns().any(|(at, ty)| schema.columns.get(usize::from(at)).is_none_or(|column| column.ty != ty)) {
+            return Err(Error::refused(format!("a segment of rows has other columns than `{name}`")));
+        }
+        if self.rows == 0 {
+            return Ok(());
+        }
+        for (at, column) in (0..).zip(&schema.columns).filter(|(_, column)| !column.nullable) {
+            if self.column(at).is_none_or(|packed| packed.nulls.iter().any(|&byte| byte != 0)) {
+                return Err(Error::refused(format!("column `{}` of `{name}` cannot be null", column.name)));
+            }
+        }
+        require(schema.key.iter().all(|&at| self.key_column(at).large.is_empty()), "a key is kept apart")?;
+        let (positions, cells) = self.keys(schema, &Picks::Run(0..self.rows));
+        let keys = Keys::within(schema, &positions, &cells);
+        require((1..self.rows).all(|row| keys.cells(row - 1).lt(keys.cells(row))), "its keys are out of order")
+    }
+
+    /// The positions and cells of the picked rows' keys.
+    pub(crate) fn keys(&self, schema: &Schema, picks: &Picks<'_>) -> (Vec<u16>, Batch) {
+        let read = |at: u16| {
+            let mut column = Column::new(schema.column(at).ty);
+            self.key_column(at).read(picks, &mut column);
+            column
+        };
+        (key_order(schema).collect(), Batch { columns: key_order(schema).map(read).collect() })
+    }
+
+    #[inline]
+    pub(crate) fn key_column(&self, position: u16) -> &Packed {
+        self.column(position).expect("a key is never null")
+    }
+}
