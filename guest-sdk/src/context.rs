@@ -10,7 +10,7 @@ use wasmgrid_record::{FieldDef, cells};
 use crate::host::Host;
 use crate::host::HostRef;
 use crate::row::Names;
-use crate::{Cache, CacheMut, Error, Field, Query, Result, Row, Shape, Timestamp};
+use crate::{Cache, CacheMut, Error, Field, Query, Result, Row, Shape, Timestamp, ValueRef};
 
 /// What a job reads through: one snapshot of its scope, and of the replicated caches.
 pub struct Context {
@@ -68,16 +68,28 @@ impl Context {
         Query::new(self, query)
     }
 
-    /// The affinity key that the job was called with. It fails if the scope is whole partitions.
+    /// The affinity key that the job was called with. It fails if there are several, or the scope is whole partitions.
     pub fn affinity_key<T: Field>(&self) -> Result<T> {
-        let packed = self.host.affinity_key();
-        let Some(value) = cells::Reader::new(&packed).next().transpose()? else {
+        let mut keys = self.affinity_keys()?;
+        match keys.len() {
+            1 => Ok(keys.remove(0)),
+            count => Err(Error::refused(format!("this job takes one affinity key, but was called with {count}"))),
+        }
+    }
+
+    /// The affinity keys that the job was called with, each once, in the caller's order. It fails if the scope is
+    /// whole partitions.
+    pub fn affinity_keys<T: Field>(&self) -> Result<Vec<T>> {
+        let packed = self.host.affinity_keys();
+        if packed.is_empty() {
             return Err(Error::refused("this job needs an affinity key, but was called on whole partitions"));
-        };
-        T::from_value(value).ok_or_else(|| {
+        }
+        let misfit = |value: ValueRef<'_>| {
             let wanted = std::any::type_name::<T>();
             Error::refused(format!("the affinity key {} does not fit `{wanted}`", value.quoted()))
-        })
+        };
+        let read = |value| T::from_value(value).ok_or_else(|| misfit(value));
+        cells::Reader::new(&packed).map(|value| read(value?)).collect()
     }
 
     /// The partitions that the scope lies in, in rising order.

@@ -1,7 +1,7 @@
 //! Write jobs that run where the rows are.
 //!
 //! A job is a function that takes a [`Context`], or a [`Transaction`] if it writes. It sees the rows of its *scope*
-//! (one affinity key, or whole partitions) and the replicated caches. `wasmgrid job new` makes a crate for it.
+//! (some affinity keys, or whole partitions) and the replicated caches. `wasmgrid job new` makes a crate for it.
 //!
 //! ```
 //! use wasmgrid_sdk::{Context, Decimal, Record, Result, export, job};

@@ -83,8 +83,8 @@ impl Host for Imports {
         data::delete(cache, key).map_err(error)
     }
 
-    fn affinity_key(&self) -> Vec<u8> {
-        context::affinity_key()
+    fn affinity_keys(&self) -> Vec<u8> {
+        context::affinity_keys()
     }
 
     fn partitions(&self) -> Vec<u32> {

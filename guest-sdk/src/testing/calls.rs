@@ -21,6 +21,8 @@ pub(super) const NODES: u32 = 3;
 pub enum Scope {
     /// Those of one affinity key.
     Key(Value),
+    /// Those of several affinity keys.
+    Keys(Vec<Value>),
     /// Those of these partitions. A job that writes has just one.
     Partitions(Vec<u32>),
     /// The whole group, as on a cluster of one node.
@@ -39,6 +41,11 @@ impl Scope {
     /// The rows of one affinity key.
     pub fn key(key: impl AsValue) -> Self {
         Self::Key(key.as_value().to_value())
+    }
+
+    /// The rows of several affinity keys.
+    pub fn keys(keys: impl IntoIterator<Item = impl AsValue>) -> Self {
+        Self::Keys(keys.into_iter().map(|key| key.as_value().to_value()).collect())
     }
 }
 
@@ -74,6 +81,16 @@ impl Grid {
         self.call(J::ENTRY, cache, [Scope::key(key)], args)
     }
 
+    /// Runs the job `J` once, over the rows of all these affinity keys. Its writes are committed as one.
+    pub fn affinity_call_many<J: Job>(
+        &self,
+        cache: &str,
+        keys: impl IntoIterator<Item = impl AsValue>,
+        args: impl Serialize,
+    ) -> Result<Results> {
+        self.call(J::ENTRY, cache, [Scope::keys(keys)], args)
+    }
+
     fn partition_count(&self, cache: &str) -> Result<u32> {
         Ok(self.map.groups[&self.definition(cache)?.group].partition_count())
     }
@@ -100,28 +117,28 @@ impl Grid {
     ) -> Result<T> {
         let cache = self.definition(cache)?;
         let (group, stores) = (self.map.groups[&cache.group].clone(), &self.groups[&cache.group]);
-        let (mut numbers, key) = match scope {
-            Scope::Key(key) => {
-                let key = fit_affinity_key(cache, key.as_ref())?;
-                (vec![group.locate(key.as_ref()).number], Some(key))
-            }
-            Scope::Partitions(numbers) => (numbers, None),
-            Scope::All => ((0..group.partition_count()).collect(), None),
+        let (mut numbers, keys) = match scope {
+            Scope::Key(key) => (Vec::new(), vec![key]),
+            Scope::Keys(keys) => (Vec::new(), keys),
+            Scope::Partitions(numbers) => (numbers, Vec::new()),
+            Scope::All => ((0..group.partition_count()).collect(), Vec::new()),
         };
+        let keys = keys.iter().map(|key| fit_affinity_key(cache, key.as_ref())).collect::<Result<Vec<_>>>()?;
+        numbers.extend(keys.iter().map(|key| group.locate(key.as_ref()).number));
         numbers.sort_unstable();
         numbers.dedup();
         numbers.iter().try_for_each(|&number| group.assignment(number).map(drop)).map_err(convert)?;
-        let first = match numbers[..] {
-            [] => return Err(Error::refused("a scope has at least one partition")),
-            [_, _, ..] if writes => return Err(writes_too_widely()),
-            [first, ..] => &stores[first as usize],
-        };
+        match numbers[..] {
+            [] => return Err(Error::refused("a scope has at least one partition or affinity key")),
+            [_, _, ..] if writes && keys.is_empty() => return Err(writes_too_widely()),
+            _ => {}
+        }
         let partitions = numbers.into_iter().map(|number| (number, stores[number as usize].snapshot())).collect();
-        let scope = wasmgrid_scope::Scope { map: self.map.clone(), group, partitions, key, writes };
+        let scope = wasmgrid_scope::Scope { map: self.map.clone(), group, partitions, keys, writes };
         let host = Rc::new(Native::new(self, scope));
         let value = catching_panics(|| job(Context::new(host.clone())))?;
         if writes {
-            self.commit(first, &Rc::into_inner(host).expect("the job's context is gone").into_changes())?;
+            self.commit(stores, &Rc::into_inner(host).expect("the job's context is gone").into_changes())?;
         }
         Ok(value)
     }
@@ -162,7 +179,7 @@ fn fit_affinity_key(cache: &CacheDef, key: ValueRef<'_>) -> Result<Value> {
 }
 
 fn writes_too_widely() -> Error {
-    Error::refused("a job that writes runs by affinity key or by partition, since only one partition commits at a time")
+    Error::refused("a job that writes runs by affinity key or by partition, one partition at a time")
 }
 
 fn catching_panics<T>(job: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use wasmgrid_model::{Change, Group, GroupId};
-use wasmgrid_record::{Batch, FieldDef, cells};
+use wasmgrid_record::{Batch, FieldDef};
 use wasmgrid_scope::{Scope, Session, Surroundings, Table};
 use wasmgrid_store::Snapshot;
 
@@ -33,7 +33,7 @@ impl Native {
         Self { session: RefCell::new(session), time: grid.time, log: grid.log.clone() }
     }
 
-    pub fn into_changes(self) -> Vec<Change> {
+    pub fn into_changes(self) -> Vec<(u32, Vec<Change>)> {
         self.session.into_inner().into_changes()
     }
 
@@ -104,10 +104,8 @@ impl Host for Native {
         self.call(|session| session.delete(cache, key))
     }
 
-    fn affinity_key(&self) -> Vec<u8> {
-        let mut packed = Vec::new();
-        self.session.borrow().scope().key.iter().for_each(|key| cells::push(&mut packed, key.as_ref()));
-        packed
+    fn affinity_keys(&self) -> Vec<u8> {
+        self.session.borrow().affinity_keys()
     }
 
     fn partitions(&self) -> Vec<u32> {

@@ -133,22 +133,28 @@ impl Grid {
         }
         /// Keeps each write well under the size that a partition takes at once.
         const WRITE_ROWS_MAX: usize = 1024;
-        for (partition, placed) in partitions.iter().zip(placed) {
+        for (number, placed) in (0..).zip(placed) {
             for some in placed.chunks(WRITE_ROWS_MAX) {
                 let mut own = rows.empty_like();
                 own.gather_from(rows, some);
-                self.commit(partition, &[change(own)])?;
+                self.commit(partitions, &[(number, vec![change(own)])])?;
             }
         }
         Ok(())
     }
 
-    fn commit(&self, partition: &Partition, changes: &[Change]) -> Result<()> {
-        changes.iter().try_for_each(|change| change.check(&self.map.caches[&change.cache])).map_err(convert)?;
-        partition.check(changes).map_err(convert)?;
-        partition.apply(changes);
-        if partition.needs_upkeep() {
-            partition.upkeep();
+    /// Applies the changes of each of these partitions, or of none.
+    fn commit(&self, partitions: &[Partition], changes: &[(u32, Vec<Change>)]) -> Result<()> {
+        let each = || changes.iter().map(|(number, changes)| (&partitions[*number as usize], changes));
+        for (partition, changes) in each() {
+            changes.iter().try_for_each(|change| change.check(&self.map.caches[&change.cache])).map_err(convert)?;
+            partition.check(changes).map_err(convert)?;
+        }
+        for (partition, changes) in each() {
+            partition.apply(changes);
+            if partition.needs_upkeep() {
+                partition.upkeep();
+            }
         }
         Ok(())
     }

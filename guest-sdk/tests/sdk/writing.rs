@@ -72,3 +72,23 @@ fn a_write_sets_only_the_columns_that_it_names() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn a_transaction_over_several_keys_commits_in_all_their_partitions_or_in_none() -> Result<()> {
+    let (grid, keys) = (shop(0), [5, 1, 2, 3, 1, 4]);
+    let bill_each = |tx: &Transaction| {
+        assert!(tx.partitions().len() > 1);
+        assert_fails(tx.affinity_key::<i64>(), "one affinity key, but was called with");
+        assert_fails(tx.cache("invoices")?.put(&invoice(1, 6)), "affinity keys 5, 1, 2, 3, 4");
+        tx.affinity_keys()?.into_iter().try_for_each(|key| tx.cache("invoices")?.insert(&invoice(1, key)))
+    };
+    // No customer has any of these ids, and they lie in different partitions.
+    for orphan in 100..108 {
+        assert_fails(grid.run("invoices", Scope::keys(keys.into_iter().chain([orphan])), bill_each), "customers");
+        assert_eq!(grid.rows::<Invoice>("invoices")?, []);
+    }
+    grid.run("invoices", Scope::keys(keys), bill_each)?;
+    assert_eq!(grid.rows::<Invoice>("invoices")?.len(), 5);
+    assert_fails(grid.run("invoices", Scope::Keys(Vec::new()), bill_each), "at least one");
+    Ok(())
+}

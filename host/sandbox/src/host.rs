@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use ring::rand::{SecureRandom, SystemRandom};
 use wasmgrid_model::{ColumnDef, Error, ErrorKind, Result, Schema};
-use wasmgrid_record::{Batch, Column, FieldDef, Type, Values, cells};
+use wasmgrid_record::{Batch, Column, FieldDef, Type, Values};
 use wasmgrid_scope::Session;
 
 use self::bindings::wasmgrid::job::{context, data, types};
@@ -119,11 +119,14 @@ impl data::Host for State {
 
 impl context::Host for State {
     fn affinity_key(&mut self) -> wasmtime::Result<Vec<u8>> {
-        let mut packed = Vec::new();
-        if let Some(key) = self.session.as_ref().and_then(|session| session.scope().key.as_ref()) {
-            cells::push(&mut packed, key.as_ref());
+        match self.session.as_ref().map_or(0, |session| session.scope().keys.len()) {
+            0 | 1 => self.affinity_keys(),
+            count => Err(Error::job_failed(format!("it takes one affinity key, but was called with {count}")).into()),
         }
-        Ok(packed)
+    }
+
+    fn affinity_keys(&mut self) -> wasmtime::Result<Vec<u8>> {
+        Ok(self.session.as_ref().map(Session::affinity_keys).unwrap_or_default())
     }
 
     fn partitions(&mut self) -> wasmtime::Result<Vec<u32>> {

@@ -34,7 +34,7 @@ pub(crate) struct State {
 
 impl LocalCall {
     pub(crate) fn run(self: &Arc<Self>, scope: Scope, surroundings: Arc<dyn Surroundings>) -> Result<Outcome> {
-        let only = matches!(scope.partitions[..], [_] if scope.key.is_none()).then(|| scope.partitions[0].0);
+        let only = matches!(scope.partitions[..], [_] if scope.keys.is_empty()).then(|| scope.partitions[0].0);
         let bytes_max = if scope.writes { WRITER_RESULT_BYTES_MAX } else { RESULT_BYTES_MAX };
         let session = Session::new(scope, surroundings, &self.memory);
         let state = State { session: Some(session), ..self.state() };

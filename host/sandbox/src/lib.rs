@@ -99,8 +99,8 @@ pub struct Outcome {
     pub result: String,
     /// How much it read.
     pub read: Read,
-    /// What it wrote, to be committed by the caller.
-    pub changes: Vec<Change>,
+    /// What it wrote, for each partition that it changed, in rising order. The caller commits it.
+    pub changes: Vec<(u32, Vec<Change>)>,
 }
 
 impl Sandbox {
@@ -157,7 +157,7 @@ impl Sandbox {
         surroundings: Arc<dyn Surroundings>,
     ) -> Result<Outcome> {
         let theirs = Arc::clone(call);
-        if scope.key.is_none() {
+        if scope.keys.is_empty() {
             return self.0.workers.run(move || theirs.run(scope, surroundings)).await;
         }
         let timed = move || theirs.export().pace.time(|| theirs.run(scope, surroundings));

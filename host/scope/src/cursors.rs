@@ -2,7 +2,7 @@
 
 use wasmgrid_model::{Error, Memory, Reservation, Result};
 use wasmgrid_record::Batch;
-use wasmgrid_store::{Cursor, Rows};
+use wasmgrid_store::{Cursor, Rows, Snapshot};
 
 /// Scans, lookups and queries that one call may have open at once.
 const CURSORS_MAX: usize = 64;
@@ -19,13 +19,15 @@ pub(crate) enum Source {
     Query { batches: std::vec::IntoIter<Batch>, _memory: Reservation },
 }
 
-/// A scan across the partitions of a scope.
+/// A scan across the stretches of a scope.
 pub(crate) struct Scan {
     pub handle: usize,
     pub rows: Rows,
     pub cursor: Cursor,
-    /// The places in the scope that come after the cursor's.
+    /// The stretches that come after the cursor's.
     pub later: std::ops::Range<usize>,
+    /// If the job writes, the snapshot of each stretch but the first, from when the scan began.
+    pub pinned: Vec<Snapshot>,
 }
 
 impl Cursors {

@@ -7,16 +7,18 @@ mod cursors;
 mod read;
 #[cfg(test)]
 mod tests;
+mod view;
 mod write;
 
 use std::sync::Arc;
 
-use wasmgrid_model::{CacheDef, Change, ClusterMap, Error, Group, Memory, Result, partition_of};
+use wasmgrid_model::{CacheDef, Change, ClusterMap, Error, Group, Memory, Result};
 use wasmgrid_record::{Batch, FieldDef, Value, ValueRef, cells};
 pub use wasmgrid_store::LocalTable as Table;
-use wasmgrid_store::{Draft, Snapshot};
+use wasmgrid_store::Snapshot;
 
 use crate::cursors::Cursors;
+use crate::view::View;
 
 /// The different caches and sets of fields that one call may open.
 const HANDLES_MAX: usize = 256;
@@ -28,10 +30,11 @@ pub struct Scope {
     pub map: Arc<ClusterMap>,
     /// The group.
     pub group: Arc<Group>,
-    /// Each partition's number and snapshot, in rising order. There is at least one, and a job that writes has one.
+    /// Each partition's number and snapshot, in rising order. There is at least one.
     pub partitions: Vec<(u32, Snapshot)>,
-    /// The affinity key that narrows the scope, as its column holds it.
-    pub key: Option<Value>,
+    /// The affinity keys that narrow the scope, as their column holds them, or none for whole partitions.
+    /// Each belongs in one of `partitions`. One that is repeated counts once.
+    pub keys: Vec<Value>,
     /// Whether the job may write.
     pub writes: bool,
 }
@@ -67,14 +70,6 @@ pub struct Read {
     pub bytes: u64,
 }
 
-/// The snapshots that a session reads.
-struct View {
-    scope: Scope,
-    surroundings: Arc<dyn Surroundings>,
-    draft: Option<Draft>,
-    replicated: Vec<Snapshot>,
-}
-
 /// An open cache, with buffers that spare each `get` and `put` its allocations.
 struct Handle {
     cache: Arc<CacheDef>,
@@ -90,9 +85,8 @@ struct Handle {
 impl Session {
     /// A session with nothing open. The results of its queries count against `memory` until they are read.
     pub fn new(scope: Scope, surroundings: Arc<dyn Surroundings>, memory: &Memory) -> Self {
-        let draft = scope.writes.then(|| Draft::new(scope.partitions[0].1.clone()));
         Self {
-            view: View { scope, surroundings, draft, replicated: Vec::new() },
+            view: View::new(scope, surroundings),
             handles: Vec::new(),
             cursors: Cursors::new(memory),
             read: Read::default(),
@@ -109,9 +103,16 @@ impl Session {
         self.read
     }
 
-    /// The net effect of its writes.
-    pub fn into_changes(self) -> Vec<Change> {
-        self.view.draft.map(Draft::into_changes).unwrap_or_default()
+    /// The scope's affinity keys, as cells.
+    pub fn affinity_keys(&self) -> Vec<u8> {
+        let mut packed = Vec::new();
+        self.view.scope.keys.iter().for_each(|key| cells::push(&mut packed, key.as_ref()));
+        packed
+    }
+
+    /// The net effect of its writes, for each partition that they change, in rising order.
+    pub fn into_changes(self) -> Vec<(u32, Vec<Change>)> {
+        self.view.into_changes()
     }
 
     /// Opens a cache with these fields, or with all its columns if there are none.
@@ -135,67 +136,6 @@ impl Session {
     /// The definition of an open cache.
     pub fn describe(&self, cache: u32) -> Result<&Arc<CacheDef>> {
         Ok(&self.handles.get(cache as usize).ok_or_else(|| no_handle(cache))?.cache)
-    }
-}
-
-impl View {
-    /// The cache with this name, with its snapshot if it is replicated, unless the job may not open it.
-    fn find(&mut self, name: &str) -> Result<(Arc<CacheDef>, Option<Snapshot>)> {
-        let Scope { map, group: own, partitions, .. } = &self.scope;
-        let cache = map.cache_named(name)?;
-        let (id, group) = (cache.id, map.group(cache.group)?);
-        let snapshot = if group.id == own.id {
-            &partitions[0].1
-        } else if !group.replicated {
-            return Err(Error::refused(format!(
-                "`{}` is not colocated with `{}`, so its rows are outside this job's scope; create one with \
-                 `--colocate-with` the other, or make it `--replicated`",
-                cache.name, own.name
-            )));
-        } else if let Some(at) = self.replicated.iter().position(|snapshot| snapshot.cache(id).is_ok()) {
-            &self.replicated[at]
-        } else {
-            self.replicated.push_mut(self.surroundings.replicated(group)?)
-        };
-        Ok((snapshot.cache(id)?.clone(), group.replicated.then(|| snapshot.clone())))
-    }
-
-    /// The snapshot at this place in the scope, with the job's writes.
-    #[inline]
-    fn snapshot(&self, at: usize) -> &Snapshot {
-        self.draft.as_ref().map_or(&self.scope.partitions[at].1, Draft::snapshot)
-    }
-
-    /// Where in the scope the rows of `cache` with this affinity key are, or an error if they are outside it.
-    #[inline]
-    fn locate(&self, cache: &CacheDef, affinity: ValueRef<'_>) -> Result<usize> {
-        let Scope { group, partitions, key, .. } = &self.scope;
-        let found = match key {
-            Some(key) => (key.as_ref() == affinity).then_some(0),
-            None => {
-                let number = partition_of(affinity, group.partition_count());
-                partitions.binary_search_by_key(&number, |(number, _)| *number).ok()
-            }
-        };
-        found.ok_or_else(|| self.outside(cache, affinity))
-    }
-
-    #[cold]
-    fn outside(&self, cache: &CacheDef, affinity: ValueRef<'_>) -> Error {
-        let column = &cache.schema.affinity_column().name;
-        let scope = match &self.scope.key {
-            Some(key) => format!("the rows with affinity key {}", key.as_ref().quoted()),
-            None => {
-                let numbers = wasmgrid_model::list_numbers(self.scope.partitions.iter().map(|(number, _)| *number));
-                format!("partitions {numbers}, and the row belongs in {}", self.scope.group.locate(affinity).number)
-            }
-        };
-        Error::refused(format!(
-            "the row of `{}` with `{column}` {} is outside this job's scope, which is {scope}; run the job for that \
-             key, or colocate the rows that it needs",
-            cache.name,
-            affinity.quoted()
-        ))
     }
 }
 

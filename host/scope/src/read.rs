@@ -4,10 +4,10 @@ use std::ops::Bound;
 
 use wasmgrid_model::{ColumnDef, Error, Result};
 use wasmgrid_record::{Batch, Value, cells};
-use wasmgrid_store::{BATCH_BYTES, Rows, Snapshot};
+use wasmgrid_store::{BATCH_BYTES, Cursor, Rows, Snapshot};
 
 use crate::cursors::{Scan, Source};
-use crate::{Handle, Session, Table, View, handle, no_handle, values};
+use crate::{Handle, Session, handle, no_handle, values};
 
 /// The rows of one batch. A few narrow columns of this length stay in the processor's cache.
 const BATCH_ROWS_MAX: usize = 4096;
@@ -18,11 +18,12 @@ impl Session {
     /// How many of the cache's rows are in the scope.
     pub fn count(&mut self, cache: u32) -> Result<u64> {
         let handle = handle(&mut self.handles, cache)?;
-        let id = handle.cache.id;
-        match self.view.affinity(handle) {
-            Some(key) => Ok(self.view.snapshot(0).scan(id, &[], Rows::Affinity(key))?.count()),
-            None => Ok(self.view.snapshots(handle.replicated.as_ref()).map(|snapshot| snapshot.len(id)).sum()),
-        }
+        let (id, replicated) = (handle.cache.id, handle.replicated.as_ref());
+        let count = |at| match self.view.stretch(replicated, at) {
+            (snapshot, Some(key)) => Ok(snapshot.scan(id, &[], Rows::Affinity(key.clone()))?.count()),
+            (snapshot, None) => Ok(snapshot.len(id)),
+        };
+        self.view.stretches(replicated).map(count).sum()
     }
 
     /// The row with this key as cells, or no cells if there is none.
@@ -50,14 +51,12 @@ impl Session {
 
     /// The first of the cache's rows in the scope, and a cursor for the rest, or 0 if there are no more.
     pub fn scan(&mut self, cache: u32) -> Result<(Batch, u32)> {
-        let rows = self.view.affinity(handle(&mut self.handles, cache)?).map_or(Rows::All, Rows::Affinity);
-        self.start_scan(cache as usize, rows)
+        self.start_scan(cache, Rows::All)
     }
 
     /// As [`Session::scan`], with the rows of each affinity key one after another.
     pub fn scan_grouped(&mut self, cache: u32) -> Result<(Batch, u32)> {
-        let rows = self.view.affinity(handle(&mut self.handles, cache)?).map_or(Rows::Grouped, Rows::Affinity);
-        self.start_scan(cache as usize, rows)
+        self.start_scan(cache, Rows::Grouped)
     }
 
     /// As [`Session::scan`], for the rows whose `column` lies between two bounds.
@@ -77,9 +76,9 @@ impl Session {
             column: handle.cache.schema.position(column)?,
             low: bound(low, exclusive & 1 != 0)?,
             high: bound(high, exclusive & 2 != 0)?,
-            affinity: self.view.affinity(handle),
+            affinity: None,
         };
-        self.start_scan(cache as usize, rows)
+        self.start_scan(cache, rows)
     }
 
     /// Runs a query over the scope. Returns its columns, its first rows, and a cursor for the rest or 0.
@@ -103,14 +102,15 @@ impl Session {
         self.cursors.take(cursor);
     }
 
-    fn start_scan(&mut self, at: usize, rows: Rows) -> Result<(Batch, u32)> {
-        let handle = &self.handles[at];
-        let (first, later) = match &handle.replicated {
-            Some(snapshot) => (snapshot, 0..0),
-            None => (self.view.snapshot(0), 1..self.view.scope.partitions.len()),
-        };
-        let cursor = first.scan(handle.cache.id, &handle.columns, rows.clone())?;
-        self.advance(Source::Scan(Box::new(Scan { handle: at, rows, cursor, later })))
+    fn start_scan(&mut self, cache: u32, rows: Rows) -> Result<(Batch, u32)> {
+        let handle = handle(&mut self.handles, cache)?;
+        let later = 1..self.view.stretches(handle.replicated.as_ref()).end;
+        // The scan reads its later stretches as they are now, whatever the job writes meanwhile.
+        let pin = |at| self.view.stretch(None, at).0.clone();
+        let pinned = if self.view.scope.writes { later.clone().map(pin).collect() } else { Vec::new() };
+        let (snapshot, key) = self.view.stretch(handle.replicated.as_ref(), 0);
+        let cursor = handle.scan(snapshot, key, &rows)?;
+        self.advance(Source::Scan(Box::new(Scan { handle: cache as usize, rows, cursor, later, pinned })))
     }
 
     fn advance(&mut self, mut source: Source) -> Result<(Batch, u32)> {
@@ -123,9 +123,9 @@ impl Session {
         Ok((batch, if more { self.cursors.keep(source)? } else { 0 }))
     }
 
-    /// Reads one batch, across partitions, and says whether more may follow.
+    /// Reads one batch, across stretches, and says whether more may follow.
     fn fill(&self, scan: &mut Scan) -> Result<(Batch, bool)> {
-        let Handle { cache, columns, .. } = &self.handles[scan.handle];
+        let handle = &self.handles[scan.handle];
         let (mut batch, mut passed) = (scan.cursor.batch(), 0);
         loop {
             let room = BATCH_ROWS_MAX - batch.len();
@@ -133,9 +133,10 @@ impl Session {
                 return Ok((batch, true));
             }
             let Some(at) = scan.later.next() else { return Ok((batch, false)) };
-            let snapshot = self.view.snapshot(at);
-            scan.cursor = snapshot.scan(cache.id, columns, scan.rows.clone())?;
-            passed += snapshot.len(cache.id);
+            let (snapshot, key) = self.view.stretch(None, at);
+            let snapshot = scan.pinned.get(at - 1).unwrap_or(snapshot);
+            scan.cursor = handle.scan(snapshot, key, &scan.rows)?;
+            passed += if key.is_some() { 0 } else { snapshot.len(handle.cache.id) };
             if passed > PASSED_ROWS_MAX || batch.bytes() > BATCH_BYTES / 2 {
                 return Ok((batch, true));
             }
@@ -143,22 +144,15 @@ impl Session {
     }
 }
 
-impl View {
-    /// The affinity key that the rows of this cache must have, if any.
-    fn affinity(&self, handle: &Handle) -> Option<Value> {
-        self.scope.key.as_ref().filter(|_| handle.replicated.is_none()).cloned()
-    }
-
-    /// A replicated cache's snapshot, or else those of the scope.
-    fn snapshots<'a>(&'a self, replicated: Option<&'a Snapshot>) -> impl Iterator<Item = &'a Snapshot> {
-        let own = if replicated.is_some() { 0 } else { self.scope.partitions.len() };
-        replicated.into_iter().chain((0..own).map(|at| self.snapshot(at)))
-    }
-
-    fn table(&mut self, name: &str) -> Result<Table> {
-        let (cache, replicated) = self.find(name)?;
-        let affinity = self.scope.key.clone().filter(|_| replicated.is_none());
-        Ok(Table { cache, snapshots: self.snapshots(replicated.as_ref()).cloned().collect(), affinity })
+impl Handle {
+    /// Begins to read those `rows` of a snapshot that have this affinity key, if one is given.
+    fn scan(&self, snapshot: &Snapshot, key: Option<&Value>, rows: &Rows) -> Result<Cursor> {
+        let rows = match (rows.clone(), key.cloned()) {
+            (Rows::Range { column, low, high, .. }, affinity) => Rows::Range { column, low, high, affinity },
+            (_, Some(key)) => Rows::Affinity(key),
+            (rows, None) => rows,
+        };
+        snapshot.scan(self.cache.id, &self.columns, rows)
     }
 }
 

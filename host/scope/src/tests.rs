@@ -21,7 +21,7 @@ impl Surroundings for Alone {
 }
 
 /// A session over some partitions of `rows`, in which the row `id` has the owner `id % 100` and the amount `id`.
-fn session(numbers: &[u32], key: Option<i64>, writes: bool) -> Session {
+fn session(numbers: &[u32], keys: &[i64], writes: bool) -> Session {
     let columns = ColumnDef::parse_list("id int, owner int, amount int").unwrap();
     let schema = Schema::new(&columns, &["id".into(), "owner".into()], Some("owner")).unwrap();
     let (id, name) = (CacheId(1), String::from("rows"));
@@ -43,7 +43,7 @@ fn session(numbers: &[u32], key: Option<i64>, writes: bool) -> Session {
     let (partitions, group) = (numbers.iter().map(snapshot).collect(), Arc::new(group));
     let (caches, groups) = ([cache].into_iter().collect(), BTreeMap::from([(group.id, group.clone())]));
     let map = Arc::new(ClusterMap { caches, groups, ..ClusterMap::default() });
-    let scope = Scope { map, group, partitions, key: key.map(Value::Int), writes };
+    let scope = Scope { map, group, partitions, keys: keys.iter().copied().map(Value::Int).collect(), writes };
     Session::new(scope, Arc::new(Alone), &Memory::unlimited())
 }
 
@@ -73,9 +73,12 @@ fn drain(session: &mut Session, (mut batch, mut rest): (Batch, u32)) -> Vec<i64>
 
 #[test]
 fn scans_lookups_counts_and_gets_agree_on_the_scope() {
-    for (numbers, key) in [(&[0, 1, 2, 3][..], None), (&[1, 3], None), (&[place(7)], Some(7))] {
-        let within = |id: &i64| numbers.contains(&place(id % 100)) && key.is_none_or(|key| id % 100 == key);
-        let mut session = session(numbers, key, false);
+    let all = &[0, 1, 2, 3][..];
+    for (numbers, keys) in
+        [(all, &[][..]), (&[1, 3], &[]), (&[place(7)], &[7]), (all, &[7, 7]), (all, &[9, 7, 1, 2, 7, 3])]
+    {
+        let within = |id: &i64| numbers.contains(&place(id % 100)) && (keys.is_empty() || keys.contains(&(id % 100)));
+        let mut session = session(numbers, keys, false);
         let cache = session.open("ROWS", &[]).unwrap();
         let (scan, right) = (session.scan(cache).unwrap(), Vec::from_iter((0..ROWS).filter(within)));
         assert_eq!(drain(&mut session, scan), right);
@@ -90,7 +93,7 @@ fn scans_lookups_counts_and_gets_agree_on_the_scope() {
 
 #[test]
 fn a_key_beside_the_row_fills_in_its_columns_and_must_agree_with_it() {
-    let mut session = session(&[place(7)], Some(7), true);
+    let mut session = session(&[place(7)], &[7], true);
     let cache = session.open("rows", &["amount", "id"].map(FieldDef::named)).unwrap();
     for (key, row, cause) in [
         (&[][..], &[5, 7][..], "pass the key"),
@@ -105,12 +108,34 @@ fn a_key_beside_the_row_fills_in_its_columns_and_must_agree_with_it() {
     session.put(cache, &ints(&[7, 7]), &ints(&[5, 7])).unwrap();
     assert_eq!(session.get(cache, &ints(&[7, 7])), Ok(ints(&[5, 7])));
     assert_eq!([(); 2].map(|()| session.delete(cache, &ints(&[107, 7]))), [Ok(true), Ok(false)]);
-    assert_eq!(session.into_changes().iter().map(|change| change.rows.len()).collect::<Vec<_>>(), [1, 1]);
+    assert_eq!(session.into_changes()[0].1.iter().map(|change| change.rows.len()).collect::<Vec<_>>(), [1, 1]);
+}
+
+#[test]
+fn a_writer_of_several_keys_gives_its_changes_by_partition() {
+    let keys: Vec<i64> = (0..50).rev().collect();
+    let mut session = session(&[0, 1, 2, 3], &keys, true);
+    assert_eq!(session.affinity_keys(), ints(&keys));
+    let cache = session.open("rows", &[]).unwrap();
+    let scan = session.scan(cache).unwrap();
+    let written = || keys.iter().copied().filter(|&owner| place(owner) != 2);
+    written().for_each(|owner| session.put(cache, &[], &ints(&[-1, owner, 5])).unwrap());
+    assert!(session.put(cache, &[], &ints(&[-1, 50, 5])).unwrap_err().message().contains("50 other affinity keys"));
+    assert_eq!(drain(&mut session, scan), Vec::from_iter((0..ROWS).filter(|id| id % 100 < 50)));
+    assert_eq!(session.count(cache), Ok(ROWS as u64 / 2 + written().count() as u64));
+
+    let changes = session.into_changes();
+    assert_eq!(changes.iter().map(|(number, _)| *number).collect::<Vec<_>>(), [0, 1, 3]);
+    for (number, changes) in changes {
+        let owners = changes[0].column(1).unwrap();
+        let right: Vec<_> = written().filter(|&owner| place(owner) == number).map(ValueRef::Int).collect();
+        assert!(owners.len() == right.len() && (0..owners.len()).all(|row| right.contains(&owners.get(row))));
+    }
 }
 
 #[test]
 fn only_so_many_scans_are_open_at_once() {
-    let mut session = session(&[0, 1, 2, 3], None, false);
+    let mut session = session(&[0, 1, 2, 3], &[], false);
     let cache = session.open("rows", &[FieldDef::named("id")]).unwrap();
     let open: Vec<u32> = (0..100).map_while(|_| Some(session.scan(cache).ok()?.1)).collect();
     assert_eq!(open.len(), 64);
@@ -125,7 +150,7 @@ fn no_handle_or_cells_make_it_panic_or_let_a_write_out_of_its_scope() {
     println!("seed {seed}");
     let mut random = fastrand::Rng::with_seed(seed);
     for writes in [false, true] {
-        let mut session = session(&[place(1)], Some(1), writes);
+        let mut session = session(&[place(1)], &[1], writes);
         session.open("rows", &[]).unwrap();
         session.open("rows", &[FieldDef::named("amount")]).unwrap();
         for _ in 0..20_000 {
@@ -149,7 +174,7 @@ fn no_handle_or_cells_make_it_panic_or_let_a_write_out_of_its_scope() {
         }
         let changes = session.into_changes();
         assert_eq!(changes.is_empty(), !writes);
-        for owners in changes.iter().map(|change| change.column(1).unwrap()) {
+        for owners in changes.iter().flat_map(|(_, changes)| changes).map(|change| change.column(1).unwrap()) {
             assert!((0..owners.len()).all(|row| owners.get(row) == ValueRef::Int(1)));
         }
     }

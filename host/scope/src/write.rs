@@ -49,11 +49,10 @@ impl View {
             )));
         }
         // The draft has the better words for a null in the key.
-        if let Some(affinity) = change.column(cache.schema.affinity).filter(|column| !column.is_null(0)) {
-            self.locate(cache, affinity.get(0))?;
-        }
+        let affinity = change.column(cache.schema.affinity).filter(|column| !column.is_null(0));
+        let at = affinity.map_or(Ok(0), |affinity| self.locate(cache, affinity.get(0)))?;
         let reads_only = || Error::refused("this job may only read; have it take a `&Transaction` to write");
-        self.draft.as_mut().ok_or_else(reads_only)?.write(change)
+        self.drafts.get_mut(at).ok_or_else(reads_only)?.write(change)
     }
 }
 

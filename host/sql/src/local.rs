@@ -73,7 +73,7 @@ fn prepare(query: &mut LocalQuery<'_>, parameters: &[Expr]) -> Result<(Arc<Plann
         return Err(Error::refused("a job cannot run EXPLAIN; ask with `wasmgrid sql`"));
     }
     let size = |cache: &CacheDef| match scope.tables.iter().find(|table| table.cache.id == cache.id) {
-        Some(LocalTable { affinity: None, snapshots, .. }) => {
+        Some(LocalTable { affinity, snapshots, .. }) if affinity.is_empty() => {
             let rows = snapshots.iter().map(|snapshot| snapshot.len(cache.id)).sum();
             Size { rows, everywhere: true, sample: snapshots.first().cloned() }
         }

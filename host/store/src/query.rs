@@ -29,6 +29,6 @@ pub struct LocalTable {
     pub cache: Arc<CacheDef>,
     /// A snapshot of each partition.
     pub snapshots: Vec<Snapshot>,
-    /// If given, only the rows with this affinity key.
-    pub affinity: Option<Value>,
+    /// For each snapshot, the distinct affinity keys whose rows are read. If there are no lists, all rows are.
+    pub affinity: Vec<Vec<Value>>,
 }

@@ -18,8 +18,8 @@ macro_rules! bundled {
     };
 }
 
-static BUNDLED: [(&str, &[u8]); 5] =
-    bundled!("credit", "customer-summary", "local-sql", "star-report", "top-customers");
+static BUNDLED: [(&str, &[u8]); 6] =
+    bundled!("credit", "customer-summary", "local-sql", "star-report", "top-customers", "transfer");
 
 /// Make and build a crate of jobs
 #[derive(clap::Args)]

@@ -49,6 +49,7 @@ fn the_bundled_jobs_built_from_source_agree_with_the_checked_in_ones() {
         ("customer-summary", "--cache invoices --affinity-key 47"),
         ("star-report", "--cache invoices --each-partition"),
         ("credit", "--cache accounts --affinity-key 1 --args 0"),
+        ("transfer", r#"--cache accounts --affinity-key 1 --args '{"from": 1, "to": 1, "amount": "2"}'"#),
         #[cfg(feature = "sql")]
         ("local-sql", r#"--cache invoices --affinity-key 47 --args '"select sum(total) from invoices"'"#),
     ];

@@ -139,6 +139,7 @@ impl Running<'_> {
             Begun::Done(answer) => return Ok(self.part(remembered(answer)?, vec![number], Read::default())),
         };
         let Outcome { result, read, changes } = self.execute(vec![(number, turn.snapshot())], key, node).await?;
+        let changes = changes.into_iter().next().map(|(_, changes)| changes).unwrap_or_default();
         // From here on a time-out or `cancel` could no longer promise that nothing changed.
         turn.commit(changes, result.clone().into_bytes()).await?;
         Ok(self.part(result, vec![number], read))
@@ -147,7 +148,8 @@ impl Running<'_> {
     async fn execute(&self, partitions: Pinned, key: Option<Value>, node: &Arc<NodeView>) -> Result<Outcome> {
         let map = self.services.cluster.map();
         let group = map.group(self.group)?.clone();
-        let scope = Scope { map, group, partitions, key, writes: self.call.export().writes };
+        let scope =
+            Scope { map, group, partitions, keys: key.into_iter().collect(), writes: self.call.export().writes };
         self.sandbox.run(&self.call, scope, node.clone()).await
     }
 

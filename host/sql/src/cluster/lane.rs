@@ -89,7 +89,7 @@ impl Site for Lane {
             }
             None => return Err(fault("a partition is read outside its lane")),
         };
-        Ok(LocalTable { cache: cache.clone(), snapshots: self.share.snapshots(&partitions)?, affinity: None })
+        Ok(LocalTable { cache: cache.clone(), snapshots: self.share.snapshots(&partitions)?, affinity: Vec::new() })
     }
 
     async fn view(&self, name: &str) -> Result<Batch> {

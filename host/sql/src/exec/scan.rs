@@ -61,8 +61,8 @@ impl Reading {
                 }
                 self.cursors.pop();
             } else if let Some(snapshot) = self.table.snapshots.pop() {
-                let wanted = match &self.table.affinity {
-                    Some(key) => vec![wasmgrid_store::Rows::Affinity(key.clone())],
+                let wanted = match self.table.affinity.pop() {
+                    Some(keys) => keys.into_iter().map(wasmgrid_store::Rows::Affinity).collect(),
                     None => self.access.rows(&self.table.cache, &snapshot)?,
                 };
                 let open = |rows| snapshot.scan(self.table.cache.id, &columns, rows);

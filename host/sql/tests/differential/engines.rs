@@ -113,7 +113,7 @@ impl Engines {
         let tables = &mut |name: &str| {
             let found = self.snapshots.iter().find(|(cache, _)| cache.name == name).cloned();
             let (cache, snapshots) = found.ok_or_else(|| Error::not_found(format!("no cache `{name}`")))?;
-            Ok(LocalTable { cache, snapshots, affinity: None })
+            Ok(LocalTable { cache, snapshots, affinity: Vec::new() })
         };
         let started = Instant::now();
         let stop = &|| if started.elapsed() < TIMEOUT { Ok(()) } else { Err(Error::job_failed("out of time")) };

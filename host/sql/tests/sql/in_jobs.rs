@@ -43,7 +43,7 @@ impl Job {
             "lines" => Ok(LocalTable {
                 cache: self.cache.clone(),
                 snapshots: vec![self.snapshot.clone()],
-                affinity: self.affinity.clone(),
+                affinity: self.affinity.iter().map(|key| vec![key.clone()]).collect(),
             }),
             _ => Err(Error::refused(format!("`{name}` is outside the scope"))),
         };

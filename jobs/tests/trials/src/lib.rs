@@ -121,7 +121,7 @@ fn misbehave(cx: &Context, fault: String) -> Result<String> {
 
 /// Calls the host as no SDK would.
 mod raw {
-    #[link(wasm_import_module = "wasmgrid:job/data@1.0.0")]
+    #[link(wasm_import_module = "wasmgrid:job/data@1.1.0")]
     unsafe extern "C" {
         #[link_name = "get"]
         fn host_get(cache: u32, key: *const u8, length: usize, answer: *mut [usize; 4]);
