@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Change, Locks, PartitionId, TransactionId, WriteId};
+use crate::{Change, Locks, PackedRow, PartitionId, TransactionId, WriteId};
 
 /// One numbered, atomic step of a partition: the unit of replication and of the log.
 #[derive(
@@ -50,6 +50,21 @@ pub enum EntryKind {
     },
     /// Commits that every partition of theirs has applied, so that nobody will ask about them.
     Forget(Vec<TransactionId>),
+    /// Writes of one row each, to different affinity keys, which arrived together.
+    Rows(Vec<RowWrite>),
+}
+
+/// One of the writes in [`EntryKind::Rows`].
+#[derive(
+    Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
+)]
+pub struct RowWrite {
+    /// Its id.
+    pub id: WriteId,
+    /// How many rows it writes or removes, which a retry of it is told.
+    pub count: u64,
+    /// What it changes.
+    pub row: PackedRow,
 }
 
 /// What [`EntryKind::Prepare`] promises.
@@ -113,14 +128,20 @@ impl Entry {
         (self.epoch, self.seq)
     }
 
-    /// The changes that it carries.
+    /// The changes that it carries, beside its [`rows`](Entry::rows).
     pub fn changes(&self) -> &[Change] {
         match &self.kind {
             EntryKind::Write { changes, .. } => changes,
             EntryKind::Prepare(preparation) => &preparation.changes,
             EntryKind::Commit(commit) => &commit.changes,
-            EntryKind::Finish { .. } | EntryKind::Forget(_) => &[],
+            EntryKind::Finish { .. } | EntryKind::Forget(_) | EntryKind::Rows(_) => &[],
         }
+    }
+
+    /// The packed rows that it carries.
+    pub fn rows(&self) -> impl Iterator<Item = &PackedRow> {
+        let writes = if let EntryKind::Rows(writes) = &self.kind { &writes[..] } else { &[] };
+        writes.iter().map(|write| &write.row)
     }
 
     /// Roughly the bytes that it takes, in memory or on disk.
@@ -136,12 +157,20 @@ impl Entry {
                 }
                 EntryKind::Finish { .. } => 0,
                 EntryKind::Forget(ids) => size_of_val(&**ids),
+                EntryKind::Rows(writes) => writes.iter().map(RowWrite::bytes).sum(),
             }
     }
 
     /// The memory that a copy needs for it: in its log, and then in its store.
     pub fn memory_bytes(&self) -> u64 {
         self.bytes() as u64 + self.growth_bytes
+    }
+}
+
+impl RowWrite {
+    fn bytes(&self) -> usize {
+        let id_bytes = if let WriteId::Chosen { id, .. } = &self.id { id.len() } else { 0 };
+        size_of::<Self>() + id_bytes + self.row.bytes()
     }
 }
 

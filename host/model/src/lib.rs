@@ -26,7 +26,7 @@ pub use caches::Caches;
 pub use catalog::{CacheDef, CacheSpec};
 pub use clock::LogicalClock;
 pub use consumers::{Consumers, Enlisted};
-pub use entry::{Commit, Entry, EntryKind, Preparation, Stamp};
+pub use entry::{Commit, Entry, EntryKind, Preparation, RowWrite, Stamp};
 pub use error::{Error, ErrorKind, Result, Retry};
 pub use ids::{CacheId, GroupId, NodeId, PartitionId};
 pub use map::{Assignment, ClusterMap, Group, Member};

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use wasmgrid_record::{Batch, Column, Date, Decimal, Timestamp, Type, ValueRef};
 
 use crate::limits::COLUMNS_MAX;
-use crate::{CacheId, Change, ChangeKind, Error, Result};
+use crate::{CacheId, Change, ChangeKind, ClusterMap, Error, PartitionId, Result};
 
 /// Most rows are packed without growing their buffer.
 const USUAL_BYTES: usize = 128;
@@ -47,6 +47,25 @@ impl PackedRow {
     /// The bytes that it takes.
     pub fn bytes(&self) -> usize {
         self.0.len()
+    }
+
+    /// Its cache.
+    pub fn cache(&self) -> Result<CacheId> {
+        take(&mut &self.0[..])
+    }
+
+    /// The partition of its affinity key. The other cells are not checked.
+    pub fn locate(&self, map: &ClusterMap) -> Result<PartitionId> {
+        let mut rest = &self.0[..];
+        let (cache, _): (CacheId, ChangeKind) = take(&mut rest)?;
+        let cache = map.cache(cache)?;
+        while !rest.is_empty() {
+            let (position, _, cell): (u16, Type, Cell<'_>) = take(&mut rest)?;
+            if position == cache.schema.affinity {
+                return Ok(map.group(cache.group)?.locate(cell.value().ok_or_else(malformed)?));
+            }
+        }
+        Err(cache.lacks_key(cache.schema.affinity))
     }
 
     /// The change, which has yet to pass [`Change::check`].

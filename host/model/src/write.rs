@@ -81,8 +81,7 @@ impl Change {
         let schema = &cache.schema;
         schema.check_batch(&self.columns, &self.rows)?;
         if let Some(&missing) = schema.key.iter().find(|at| !self.columns.contains(at)) {
-            let name = &schema.column(missing).name;
-            return Err(Error::refused(format!("a row of `{}` needs its key column `{name}`", cache.name)));
+            return Err(cache.lacks_key(missing));
         }
         for (&at, cells) in self.columns.iter().zip(&self.rows.columns) {
             let column = schema.column(at);
@@ -110,6 +109,14 @@ impl Change {
             "a row of `{}` was sent to partition {number}, where it does not belong",
             cache.name
         )))
+    }
+}
+
+impl CacheDef {
+    /// The error for a row without the key column at this position.
+    pub(crate) fn lacks_key(&self, position: u16) -> Error {
+        let name = &self.schema.column(position).name;
+        Error::refused(format!("a row of `{}` needs its key column `{name}`", self.name))
     }
 }
 

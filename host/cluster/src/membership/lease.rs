@@ -30,6 +30,8 @@ pub(super) struct Lease {
     given_up: AtomicBool,
     /// The other nodes that are short of room.
     tight: Mutex<BTreeMap<NodeId, Room>>,
+    /// Whether there are any, which spares writes the lock.
+    any_tight: AtomicBool,
 }
 
 impl Lease {
@@ -47,6 +49,12 @@ impl Lease {
             let until = (asked + LEASE_TIME).min(current_at + LAG_TIME_MAX);
             self.until_micros.fetch_max(until.as_micros() as u64, SeqCst);
         }
+    }
+
+    fn change_tight(&self, change: impl FnOnce(&mut BTreeMap<NodeId, Room>)) {
+        let mut tight = self.tight.lock();
+        change(&mut tight);
+        self.any_tight.store(!tight.is_empty(), SeqCst);
     }
 
     fn until(&self) -> Duration {
@@ -107,7 +115,7 @@ impl Membership {
         };
         match answer {
             message::Lease::Granted { index, tight } => {
-                *self.0.lease.tight.lock() = tight.into_iter().collect();
+                self.0.lease.change_tight(|known| *known = tight.into_iter().collect());
                 self.0.lease.prolong(self.clock().now(), asked);
                 self.reach(index).await;
                 self.0.lease.begin(asked);
@@ -120,20 +128,27 @@ impl Membership {
 
     /// A node's room, if it was last heard to be short of it.
     pub(crate) fn tight_room(&self, node: NodeId) -> Option<Room> {
-        self.0.lease.tight.lock().get(&node).copied()
+        let lease = &self.0.lease;
+        if lease.any_tight.load(SeqCst) { lease.tight.lock().get(&node).copied() } else { None }
     }
 
     pub(crate) fn note_room(&self, node: NodeId, room: Room) {
-        note_if_tight(&mut self.0.lease.tight.lock(), node, room);
+        if is_tight(room) || self.0.lease.any_tight.load(SeqCst) {
+            self.0.lease.change_tight(|tight| note_if_tight(tight, node, room));
+        }
     }
 }
 
 pub(super) fn note_if_tight(tight: &mut BTreeMap<NodeId, Room>, node: NodeId, room: Room) {
-    if room.memory_bytes.min(room.disk_bytes) < AMPLE_BYTES {
+    if is_tight(room) {
         tight.insert(node, room);
     } else {
         tight.remove(&node);
     }
+}
+
+fn is_tight(room: Room) -> bool {
+    room.memory_bytes.min(room.disk_bytes) < AMPLE_BYTES
 }
 
 #[cfg(test)]

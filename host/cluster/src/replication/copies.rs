@@ -11,7 +11,6 @@ use wasmgrid_net::message::CopyReport;
 
 use super::Replication;
 use super::driver::LocalCopy;
-use super::links::Links;
 use super::replica::Replica;
 use crate::storage::Recovered;
 use crate::storage::State;
@@ -22,7 +21,6 @@ pub(super) struct Copies {
     /// The map that the copies follow, locked while they take up another. None until the restart has been
     /// committed, since until then the map may count on copies that are gone.
     pub followed: Mutex<Option<Arc<ClusterMap>>>,
-    pub links: Links,
     /// Calls for steering before it is due.
     pub stirred: Notify,
     /// Whether stores are being compacted, so that memory may soon be free.
@@ -35,10 +33,10 @@ impl Replication {
     pub fn copies(&self, group: Option<GroupId>) -> Vec<CopyReport> {
         let report = |copy: Arc<LocalCopy>| {
             let driven = copy.driven.lock();
-            let (store, last) = (&driven.replica.state.store, driven.replica.last());
+            let (store, last, writes) = (&driven.replica.state.store, driven.replica.last(), driven.replica.writes);
             let snapshot = store.snapshot();
             let rows = snapshot.caches().iter().map(|cache| (cache.id, snapshot.len(cache.id))).collect();
-            CopyReport { at: copy.at, last, rows, bytes: store.bytes(), reads: driven.reads, writes: driven.writes }
+            CopyReport { at: copy.at, last, rows, bytes: store.bytes(), reads: driven.reads, writes }
         };
         self.copies_where(|copy| group.is_none_or(|group| copy.at.group == group)).into_iter().map(report).collect()
     }

@@ -9,7 +9,9 @@ use tokio::sync::oneshot;
 use wasmgrid_model::PartitionId;
 
 use super::Replication;
+use super::puts::Callers;
 use super::replica::{Action, Replica, TurnId};
+use super::syncs::AfterSync;
 
 /// A copy of a partition on this node.
 pub(super) struct LocalCopy {
@@ -24,17 +26,21 @@ pub(super) struct LocalCopy {
     pub peak_bytes: AtomicU64,
 }
 
-/// A replica, with the tasks that wait for it.
+/// A replica, with the writers that wait for it.
 pub(super) struct Driven {
     pub replica: Replica,
-    waiting: HashMap<TurnId, oneshot::Sender<()>>,
+    waiting: HashMap<TurnId, Waiter>,
     pub reads: u64,
-    pub writes: u64,
+}
+
+enum Waiter {
+    Task(oneshot::Sender<()>),
+    Puts(Callers),
 }
 
 impl LocalCopy {
     pub fn new(at: PartitionId, replica: Replica) -> Arc<Self> {
-        let driven = Mutex::new(Driven { replica, waiting: HashMap::default(), reads: 0, writes: 0 });
+        let driven = Mutex::new(Driven { replica, waiting: HashMap::default(), reads: 0 });
         Arc::new(Self { at, driven, restless: false.into(), written: true.into(), peak_bytes: 0.into() })
     }
 }
@@ -43,8 +49,13 @@ impl Driven {
     /// Gets a value when the replica next lets this writer proceed, or an error if it abandons it.
     pub fn wait(&mut self, turn: TurnId) -> oneshot::Receiver<()> {
         let (sender, receiver) = oneshot::channel();
-        self.waiting.insert(turn, sender);
+        self.waiting.insert(turn, Waiter::Task(sender));
         receiver
+    }
+
+    /// Has these callers told what becomes of the entry that was numbered in this turn.
+    pub fn answer_on_commit(&mut self, turn: TurnId, callers: Callers) {
+        self.waiting.insert(turn, Waiter::Puts(callers));
     }
 
     pub fn release(&mut self, turn: TurnId) {
@@ -72,13 +83,22 @@ impl Replication {
                 Action::Log { entry, committed } => _ = disk.append(copy.at, entry, committed),
                 Action::Truncate { after } => _ = disk.truncate(copy.at, after),
                 Action::Erase => _ = disk.remove(copy.at),
-                Action::Sync { epoch, seq } => self.await_sync(copy, epoch, seq),
-                Action::Proceed(turn) => _ = driven.waiting.remove(&turn).map(|writer| writer.send(())),
-                Action::Abandon(turn) => _ = driven.waiting.remove(&turn),
+                Action::Sync { epoch, seq } => {
+                    self.after_sync(self.lane_of(copy.at), AfterSync::Stored { copy: copy.clone(), epoch, seq })
+                }
+                Action::Proceed(turn) => match driven.waiting.remove(&turn) {
+                    Some(Waiter::Task(writer)) => _ = writer.send(()),
+                    Some(Waiter::Puts(callers)) => callers.answer(),
+                    None => {}
+                },
+                Action::Abandon(turn) => {
+                    if let Some(Waiter::Puts(callers)) = driven.waiting.remove(&turn) {
+                        callers.fail(&self.outcome_unknown(copy.at));
+                    }
+                }
             }
         }
         if driven.replica.committed() > before {
-            driven.writes += driven.replica.committed() - before;
             copy.written.store(true, Relaxed);
         }
         driven.replica.count_memory();

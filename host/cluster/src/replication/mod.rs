@@ -3,22 +3,26 @@
 
 mod copies;
 mod driver;
+mod lanes;
 mod links;
 mod puts;
 mod reads;
 mod replica;
 mod steering;
+mod syncs;
 mod transfer;
 mod upkeep;
 mod writes;
 
 use std::sync::Arc;
 
+use tokio::runtime::Handle;
 use wasmgrid_model::{ClusterMap, LogicalClock, Memory, NodeId};
 use wasmgrid_net::message::PeerRequest;
 use wasmgrid_net::{Endpoint, Pool, Reply};
 
 use self::copies::Copies;
+use self::lanes::Lane;
 pub use self::writes::{Begun, Turn};
 use crate::storage::{Disk, Recovered};
 use crate::{Clock, Env, Membership};
@@ -32,8 +36,7 @@ struct Parts {
     env: Env,
     memory: Memory,
     disk: Disk,
-    /// For entries alone, so that no transfer or scan delays a commit.
-    entry_pool: Pool,
+    lanes: Vec<Lane>,
     pool: Pool,
     copies: Copies,
 }
@@ -48,9 +51,10 @@ impl Replication {
         memory: Memory,
         env: Env,
     ) -> Self {
-        let (entry_pool, copies) = (Pool::new(endpoint), Copies::default());
-        let replication = Self(Arc::new(Parts { membership, env, memory, disk, entry_pool, pool, copies }));
+        let (lanes, copies) = (vec![Lane::new(Pool::new(endpoint), Handle::current())], Copies::default());
+        let replication = Self(Arc::new(Parts { membership, env, memory, disk, lanes, pool, copies }));
         replication.adopt(recovered);
+        replication.start_lanes();
         replication.0.env.vital.spawn("following the map", replication.clone().follow_map());
         replication
     }
@@ -58,7 +62,6 @@ impl Replication {
     /// Starts the work of an owner, now that the map knows of this start.
     pub fn activate(&self) {
         self.activate_copies();
-        self.0.env.vital.spawn("relaying syncs", self.clone().relay_syncs());
         self.0.env.vital.spawn("keeping the partitions' owners in step", self.clone().steer_primaries());
         self.0.env.vital.spawn("compacting", self.clone().keep_up());
         self.0.env.vital.spawn("writing checkpoints", self.clone().write_checkpoints());

@@ -1,27 +1,183 @@
-//! Writes of one row.
+//! The short way for writes of one row. Those that arrive together are checked, numbered and sent under one lock of
+//! their partition, as one entry, and their replies wait in the replica.
+//!
+//! Only a write that can go at once goes this way. Any other gets a task and goes the way of all writes, which knows how
+//! to wait, to answer a repeat, and to explain a refusal.
 
-use wasmgrid_model::{PackedRow, Result, WriteId};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use tokio::sync::Notify;
+use wasmgrid_model::{ClusterMap, EntryKind, Error, PackedRow, PartitionId, RowWrite, WriteId, affinity_hash};
 use wasmgrid_net::Reply;
 use wasmgrid_net::message::DataResponse;
 
 use super::Replication;
+use super::driver::{Driven, LocalCopy};
+use super::replica::{Keys, Replica, Write};
+use super::writes::check_change;
+
+/// These bound the size of an entry, and how long its partition stays locked.
+const ENTRY_ROWS_MAX: usize = 64;
+const ROW_BYTES_MAX: usize = 16 << 10;
+/// A lane keeps the room for this many puts between its batches.
+const KEPT_PUTS_MAX: usize = 1024;
+
+/// The puts that have arrived for a lane.
+#[derive(Default)]
+pub(super) struct Intake {
+    puts: Mutex<Vec<Put>>,
+    arrived: Notify,
+}
+
+struct Put {
+    at: PartitionId,
+    id: WriteId,
+    row: PackedRow,
+    reply: Reply,
+}
+
+/// The callers of one entry's writes, each with the count that it will be told.
+#[derive(Default)]
+pub(super) struct Callers(Vec<(Reply, u64)>);
+
+/// What is the same for all the puts of a batch.
+struct Moment {
+    map: Arc<ClusterMap>,
+    now: Duration,
+    wall_micros: u64,
+}
+
+/// The puts that will make one entry.
+struct Gathered {
+    keys: SmallVec<[u64; 8]>,
+    writes: Vec<RowWrite>,
+    callers: Callers,
+    growth_bytes: u64,
+}
 
 impl Replication {
     /// See [`Cluster::serve_write`](crate::Cluster::serve_write).
     pub fn serve_write(&self, id: WriteId, row: PackedRow, reply: Reply) {
-        let replication = self.clone();
-        tokio::spawn(async move { reply.finish(replication.write_row(id, row).await.map(DataResponse::WroteOne)) });
+        let put = match row.locate(&self.map()) {
+            Ok(at) => Put { at, id, row, reply },
+            Err(error) => return reply.fail(error),
+        };
+        let intake = &self.0.lanes[self.lane_of(put.at)].intake;
+        let mut puts = intake.puts.lock();
+        puts.push(put);
+        if puts.len() == 1 {
+            drop(puts);
+            intake.arrived.notify_one();
+        }
     }
 
-    async fn write_row(&self, id: WriteId, row: PackedRow) -> Result<u64> {
-        let change = row.to_change()?;
-        let number = {
-            let map = self.map();
-            let cache = map.cache(change.cache)?;
-            change.check(cache)?;
-            let key = change.column(cache.schema.affinity).expect("a checked change has its key").get(0);
-            map.group(cache.group)?.locate(key).number
-        };
-        self.write(number, id, change).await
+    pub(super) async fn take_puts(self, lane: usize) {
+        let (intake, mut batch) = (&self.0.lanes[lane].intake, Vec::new());
+        loop {
+            intake.arrived.notified().await;
+            std::mem::swap(&mut *intake.puts.lock(), &mut batch);
+            self.take_batch(&mut batch);
+            batch.shrink_to(KEPT_PUTS_MAX);
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    fn take_batch(&self, batch: &mut Vec<Put>) {
+        // A lease that runs out from here on does no harm: any new primary makes this epoch unable to commit.
+        let (leased, clock) = (self.0.membership.is_leased(), self.clock());
+        let moment = Moment { map: self.map(), now: clock.now(), wall_micros: clock.wall_micros() };
+        batch.sort_by_key(|put| put.at);
+        let mut rest = batch.drain(..);
+        while let Some(&Put { at, .. }) = rest.as_slice().first() {
+            let count = rest.as_slice().iter().take(ENTRY_ROWS_MAX).take_while(|put| put.at == at).count();
+            let puts = rest.by_ref().take(count);
+            match self.copy(at).filter(|_| leased) {
+                Some(copy) => self.drive(&copy, |driven| self.number_puts(&copy, driven, puts, &moment)),
+                None => puts.for_each(|put| self.write_in_task(put)),
+            }
+        }
+    }
+
+    fn number_puts(
+        &self,
+        copy: &LocalCopy,
+        driven: &mut Driven,
+        puts: impl ExactSizeIterator<Item = Put>,
+        moment: &Moment,
+    ) {
+        let mut gathered = Gathered::with_capacity(puts.len());
+        for put in puts {
+            match gathered.check(&mut driven.replica, &put, moment) {
+                Some(count) => {
+                    gathered.writes.push(RowWrite { id: put.id, count, row: put.row });
+                    gathered.callers.0.push((put.reply, count));
+                }
+                None => self.write_in_task(put),
+            }
+        }
+        let Gathered { keys, writes, callers, growth_bytes } = gathered;
+        if writes.is_empty() {
+            return;
+        }
+        let write = Write { kind: EntryKind::Rows(writes), growth_bytes, time: moment.wall_micros };
+        match driven.replica.write_at_once(moment.now, Keys::of(keys.into_iter()), write, |node| self.room_of(node)) {
+            Ok(turn) => driven.answer_on_commit(turn, callers),
+            // There may be room for some of them, and a delete needs none.
+            Err(EntryKind::Rows(writes)) => {
+                for (RowWrite { id, row, .. }, (reply, _)) in writes.into_iter().zip(callers.0) {
+                    self.write_in_task(Put { at: copy.at, id, row, reply });
+                }
+            }
+            Err(_) => unreachable!("it hands back what it was given"),
+        }
+    }
+
+    fn write_in_task(&self, Put { at, id, row, reply }: Put) {
+        let replication = self.clone();
+        tokio::spawn(async move {
+            let write = async { replication.write(at.number, id, row.to_change()?).await };
+            reply.finish(write.await.map(DataResponse::WroteOne));
+        });
+    }
+}
+
+impl Gathered {
+    fn with_capacity(puts: usize) -> Self {
+        let (writes, callers) = (Vec::with_capacity(puts), Callers(Vec::with_capacity(puts)));
+        Self { keys: SmallVec::new(), writes, callers, growth_bytes: 0 }
+    }
+
+    /// If the put is new, sound and free to go, takes its key and returns how many rows it writes or removes.
+    fn check(&mut self, replica: &mut Replica, put: &Put, moment: &Moment) -> Option<u64> {
+        if put.row.bytes() > ROW_BYTES_MAX {
+            return None;
+        }
+        let checked = put.row.with(|change| {
+            let key = affinity_hash(check_change(&moment.map, put.at, change).ok()?.get(0));
+            if self.keys.contains(&key) || !replica.is_free(key) {
+                return None;
+            }
+            let (state, changes) = (&mut replica.state, std::slice::from_ref(change));
+            state.answers.recall(&put.id, moment.wall_micros).ok().filter(Option::is_none)?;
+            let count = state.store.check(changes).ok()?;
+            self.keys.push(key);
+            self.growth_bytes += state.store.growth(changes);
+            Some(count)
+        });
+        checked.ok()?
+    }
+}
+
+impl Callers {
+    /// Tells them that their writes have committed.
+    pub fn answer(self) {
+        self.0.into_iter().for_each(|(reply, count)| reply.finish(Ok(DataResponse::WroteOne(count))));
+    }
+
+    pub fn fail(self, error: &Error) {
+        self.0.into_iter().for_each(|(reply, _)| reply.fail(error.clone()));
     }
 }

@@ -6,9 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use wasmgrid_model::limits::WRITE_BYTES_MAX;
-use wasmgrid_model::{Change, Error, NodeId, PartitionId, Result, Retry, WriteId, affinity_hash};
+use wasmgrid_model::{
+    Change, ClusterMap, EntryKind, Error, NodeId, PartitionId, Result, Retry, WriteId, affinity_hash,
+};
 use wasmgrid_net::message::Room;
-use wasmgrid_record::ValueRef;
+use wasmgrid_record::{Column, ValueRef};
 use wasmgrid_store::{Partition, Snapshot};
 
 use super::Replication;
@@ -48,8 +50,7 @@ impl Replication {
             let map = self.map();
             let cache = map.cache(change.cache)?;
             let at = PartitionId::new(cache.group, number);
-            self.check_change(at, &change)?;
-            let cells = change.column(cache.schema.affinity).expect("a checked change has its key");
+            let cells = check_change(&map, at, &change)?;
             (at, Keys::of((0..cells.len()).map(|row| affinity_hash(cells.get(row)))))
         };
         let holder = if change.rows.len() == 1 { "a write of one row" } else { "a write of several rows" };
@@ -112,17 +113,11 @@ impl Replication {
         Ok(answer.map_or_else(|| Begun::Turn(Turn { claim, store, id }), Begun::Done))
     }
 
-    fn check_change(&self, at: PartitionId, change: &Change) -> Result<()> {
-        let map = self.map();
-        let (cache, group) = (map.cache(change.cache)?, map.group(at.group)?);
-        if cache.group != at.group {
-            return Err(Error::refused(format!("`{}` is not colocated with `{}`", cache.name, group.name)));
-        }
-        change.check(cache)?;
-        change.check_placed(cache, at.number, group.partition_count())
+    pub(super) fn outcome_unknown(&self, at: PartitionId) -> Error {
+        Error::unanswered(format!("{} lost its primary or its backups during the write", self.map().describe(at)))
     }
 
-    fn room_of(&self, node: NodeId) -> Option<Room> {
+    pub(super) fn room_of(&self, node: NodeId) -> Option<Room> {
         if node == self.id() { Some(self.room()) } else { self.0.membership.tight_room(node) }
     }
 
@@ -163,7 +158,9 @@ impl Turn {
 
     /// Commits the changes whole, or not at all. A retry of the write will be told `answer`.
     pub async fn commit(self, changes: Vec<Change>, answer: Vec<u8>) -> Result<()> {
-        changes.iter().try_for_each(|change| self.claim.replication.check_change(self.claim.copy.at, change))?;
+        let map = self.claim.replication.map();
+        changes.iter().try_for_each(|change| check_change(&map, self.claim.copy.at, change).map(drop))?;
+        drop(map);
         if answer.len() + changes.iter().map(|change| change.rows.bytes()).sum::<usize>() > WRITE_BYTES_MAX {
             return Err(Error::refused(format!(
                 "the job's writes and result are larger than the limit of {} MiB per partition; write less in one call",
@@ -178,7 +175,7 @@ impl Turn {
         let Self { mut claim, store, id } = self;
         let (replication, copy, turn) = (&claim.replication, &claim.copy, claim.turn);
         let (growth_bytes, clock) = (store.growth(&changes), replication.clock());
-        let write = Write { id, answer, changes, growth_bytes, time: clock.wall_micros() };
+        let write = Write { kind: EntryKind::Write { id, answer, changes }, growth_bytes, time: clock.wall_micros() };
         // A lease that has just run out does no harm here: any new primary makes this epoch unable to commit.
         let numbered = replication.drive(copy, |driven| {
             driven.replica.write(clock.now(), turn, write, |node| replication.room_of(node)).map(|()| driven.wait(turn))
@@ -192,10 +189,7 @@ impl Turn {
         })?;
         drop(store);
         claim.numbered = true;
-        committed.await.map_err(|_| {
-            let partition = replication.map().describe(copy.at);
-            Error::unanswered(format!("{partition} lost its primary or its backups during the write"))
-        })
+        committed.await.map_err(|_| replication.outcome_unknown(copy.at))
     }
 }
 
@@ -205,4 +199,15 @@ impl Drop for Claim {
             self.replication.drive(&self.copy, |driven| driven.release(self.turn));
         }
     }
+}
+
+/// Refuses a change that is unsound, or not for this partition. Returns its affinity keys.
+pub(super) fn check_change<'a>(map: &ClusterMap, at: PartitionId, change: &'a Change) -> Result<&'a Column> {
+    let (cache, group) = (map.cache(change.cache)?, map.group(at.group)?);
+    if cache.group != at.group {
+        return Err(Error::refused(format!("`{}` is not colocated with `{}`", cache.name, group.name)));
+    }
+    change.check(cache)?;
+    change.check_placed(cache, at.number, group.partition_count())?;
+    Ok(change.column(cache.schema.affinity).expect("a checked change has its key"))
 }

@@ -84,7 +84,15 @@ impl Answers {
                     self.forget_auto(*times.select_nth_unstable(middle).1);
                 }
                 self.auto_bytes += added;
-                self.auto_bytes -= self.auto.insert(*caller, kept(*stamp)).map_or(0, |old| old.bytes());
+                match self.auto.get_mut(caller) {
+                    // A caller's answers are mostly of one size, which spares an allocation.
+                    Some(old) if old.answer.len() == answer.len() => {
+                        self.auto_bytes -= added;
+                        (old.tag, old.time) = (*stamp, time);
+                        old.answer.copy_from_slice(answer);
+                    }
+                    _ => self.auto_bytes -= self.auto.insert(*caller, kept(*stamp)).map_or(0, |old| old.bytes()),
+                }
             }
             WriteId::Chosen { id, fingerprint } => {
                 self.chosen_bytes += added + id.len();

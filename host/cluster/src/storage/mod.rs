@@ -70,6 +70,9 @@ struct Shared {
     volume: Arc<dyn Volume>,
     queue: Mutex<Queue>,
     queued: Notify,
+    /// What the queue last showed, for writes to read without its lock.
+    last: AtomicU64,
+    left_bytes: (AtomicU64, AtomicU64),
     synced: watch::Sender<Ticket>,
     failure: watch::Sender<Option<Error>>,
     /// The number of the last checkpoint begun.
@@ -102,6 +105,8 @@ impl Disk {
         let shared = Arc::new(Shared {
             volume,
             synced: watch::Sender::new(found.ledger.last),
+            last: found.ledger.last.into(),
+            left_bytes: Default::default(),
             queue: Mutex::new(Queue { ledger: found.ledger, freed: true, ..Queue::default() }),
             queued: Notify::new(),
             failure: watch::Sender::new(None),
@@ -189,7 +194,7 @@ impl Disk {
 
     /// The last ticket given out.
     pub fn last_ticket(&self) -> Ticket {
-        self.shared.queue.lock().ledger.last
+        self.shared.last.load(Relaxed)
     }
 
     /// The ticket up to which all is durable.
@@ -220,8 +225,8 @@ impl Disk {
 
     /// The bytes that writes may still add, and deletes. Checkpoints have room beyond that.
     pub fn room(&self) -> (u64, u64) {
-        let queue = self.shared.queue.lock();
-        queue.room.left(queue.ledger.last)
+        let (writes, deletes) = &self.shared.left_bytes;
+        (writes.load(Relaxed), deletes.load(Relaxed))
     }
 
     /// The bytes that the checkpoints of new copies may take.
@@ -250,19 +255,32 @@ impl Disk {
     }
 
     fn enqueue(&self, change: impl FnOnce(&mut Queue) -> Ticket) -> Ticket {
-        let ticket = change(&mut self.shared.queue.lock());
-        self.shared.queued.notify_one();
+        let mut queue = self.shared.queue.lock();
+        let (idle, ticket) = (queue.writes.is_empty(), change(&mut queue));
+        self.shared.publish(&queue);
+        drop(queue);
+        if idle {
+            self.shared.queued.notify_one();
+        }
         ticket
     }
 }
 
 impl Shared {
+    fn publish(&self, queue: &Queue) {
+        let (writes, deletes) = queue.room.left(queue.ledger.last);
+        self.last.store(queue.ledger.last, Relaxed);
+        self.left_bytes.0.store(writes, Relaxed);
+        self.left_bytes.1.store(deletes, Relaxed);
+    }
+
     async fn measure_space(&self) -> io::Result<()> {
         let (volume, written) = (self.volume.clone(), *self.synced.borrow());
         let space = blocking(&*self.volume, Urgency::Now, move || volume.space()).await?;
         let mut queue = self.queue.lock();
         let room = Room::new(space, written, &queue.ledger);
         let before = std::mem::replace(&mut queue.room, room);
+        self.publish(&queue);
         // The log's last file may now be too large, and hold nothing that is needed.
         if queue.room.log_file_bytes(written) < before.log_file_bytes(written) {
             self.queued.notify_one();

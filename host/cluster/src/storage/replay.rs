@@ -8,7 +8,7 @@ use std::io;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
-use wasmgrid_model::{CacheDef, Change, ClusterMap, Entry, Error, Memory, PartitionId, Reservation, Result};
+use wasmgrid_model::{CacheDef, CacheId, Change, ClusterMap, Entry, Error, Memory, PartitionId, Reservation, Result};
 
 use super::checkpoint::Stored;
 use super::format::{corrupt, describe, is_damage};
@@ -52,7 +52,7 @@ pub(super) async fn replay(
             break;
         }
         // Rows of a cache that the map has yet to make must not pass for those of a dropped one.
-        if round.values().flatten().flat_map(Entry::changes).any(|change| change.cache.0 > map.last_id) {
+        if round.values().flatten().flat_map(caches_of).any(|cache| cache.0 > map.last_id) {
             return Err(older_than_log(&**volume));
         }
         advance(volume, &mut copies, round).await?;
@@ -63,6 +63,10 @@ pub(super) async fn replay(
     let unread = copies.values().filter(|copy| copy.unread.is_some()).map(|copy| (copy.at, Vec::new())).collect();
     advance(volume, &mut copies, unread).await?;
     Ok(copies.into_values().map(|rebuilt| (rebuilt.at, rebuilt.copy)).collect())
+}
+
+fn caches_of(entry: &Entry) -> impl Iterator<Item = CacheId> {
+    entry.changes().iter().map(|change| change.cache).chain(entry.rows().filter_map(|row| row.cache().ok()))
 }
 
 async fn read_round(volume: &Arc<dyn Volume>, mut entries: Entries, bytes_max: u64) -> Result<(Entries, Round)> {
@@ -145,6 +149,7 @@ impl Rebuilding {
                 return Err(corrupt(format!("the log lacks entry {next}, which follows it")));
             }
             entry.changes().iter().try_for_each(|change| check(change, &self.caches))?;
+            entry.rows().try_for_each(|row| row.with(|change| check(change, &self.caches)).map_err(corrupt)?)?;
             if entry.seq <= self.committed {
                 state.apply(&entry);
                 state.store.compact();

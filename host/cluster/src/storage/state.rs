@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wasmgrid_model::{CacheDef, Commit, Entry, EntryKind, Memory, Result};
+use wasmgrid_model::{CacheDef, Commit, Entry, EntryKind, Memory, Result, RowWrite};
 use wasmgrid_store::{Partition, Snapshot};
 
 use super::{Answers, Decision, Transactions};
@@ -54,6 +54,12 @@ impl State {
                 self.transactions.finish(*id, *committed);
             }
             EntryKind::Forget(ids) => ids.iter().for_each(|&id| self.transactions.forget(id)),
+            EntryKind::Rows(writes) => {
+                for RowWrite { id, count, row } in writes {
+                    row.with(|change| self.store.apply(std::slice::from_ref(change))).expect("its primary checked it");
+                    self.answers.remember(id, &count.to_le_bytes(), entry.time);
+                }
+            }
         }
         self.last = entry.position();
     }

@@ -170,6 +170,8 @@ pub struct Append {
     /// Whether `entries` is all of the primary's log past `committed`, so that the backup can make its own equal.
     pub whole: bool,
     /// The entries, without gaps.
+    // No entry is in a message twice, so rkyv need not keep tables of the pointers that it has seen.
+    #[rkyv(with = rkyv::with::Map<rkyv::with::Unshare>)]
     pub entries: Vec<Arc<Entry>>,
 }
 

@@ -7,6 +7,7 @@ mod loading;
 mod opening;
 mod reference;
 mod slow_link;
+mod together;
 
 use wasmgrid_client::{Cache, CacheConfig, Decimal, Error, ErrorKind, Grid, Module, Record, Result};
 

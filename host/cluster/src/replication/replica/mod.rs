@@ -36,6 +36,8 @@ pub(super) struct Replica {
     me: NodeId,
     durable: bool,
     pub state: State,
+    /// How many writes it has applied.
+    pub writes: u64,
     log: Log,
     history: History,
     owners: Assignment,
@@ -98,10 +100,24 @@ impl Replica {
     ) -> Self {
         let mut log = Log::default();
         pending.into_iter().for_each(|entry| log.push(entry));
-        let (history, owners, last_turn, actions) = Default::default();
+        let (history, owners, writes, last_turn, actions) = Default::default();
         let (role, reserved, memory, clock) = (Role::Outside, memory.reservation(), memory.clone(), clock.clone());
-        let mut replica =
-            Self { at, me, durable, state, log, history, owners, role, clock, last_turn, actions, memory, reserved };
+        let mut replica = Self {
+            at,
+            me,
+            durable,
+            state,
+            writes,
+            log,
+            history,
+            owners,
+            role,
+            clock,
+            last_turn,
+            actions,
+            memory,
+            reserved,
+        };
         replica.count_memory();
         replica
     }
@@ -195,6 +211,7 @@ impl Replica {
         while let Some(entry) = self.log.pop_up_to(seq) {
             let before = self.state.last;
             self.state.apply(&entry);
+            self.writes += entry.rows().count().max(1) as u64;
             self.keep_in_history(before, entry);
         }
     }

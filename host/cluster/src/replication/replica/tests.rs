@@ -1,6 +1,6 @@
 //! Replicas driven by hand: the test owns the clock, the packets and the disks.
 
-use wasmgrid_model::{ClusterMap, GroupId, Member, WriteId};
+use wasmgrid_model::{ClusterMap, EntryKind, GroupId, Member, WriteId};
 use wasmgrid_net::message::{Room, Way};
 
 use super::*;
@@ -79,7 +79,8 @@ impl Net {
 
     fn write_in(&mut self, node: usize, turn: TurnId, growth_bytes: u64, room: Option<Room>) -> Result<(), Refusal> {
         let id = WriteId::Auto { caller: self.owners.epoch, stamp: 1 };
-        let write = Write { id, answer: Vec::new(), changes: Vec::new(), growth_bytes, time: 1 };
+        let write =
+            Write { kind: EntryKind::Write { id, answer: Vec::new(), changes: Vec::new() }, growth_bytes, time: 1 };
         self.replicas[node].write(self.now, turn, write, |other| room.filter(|_| other == self::id(B)))?;
         self.deliver();
         Ok(())
@@ -251,6 +252,20 @@ fn a_write_of_several_keys_holds_up_only_those_keys_until_it_commits() {
     net.cut.clear();
     net.pass(MOMENT);
     assert_eq!(net.told, [Action::Proceed(second)]);
+}
+
+#[test]
+fn a_write_goes_at_once_only_on_free_keys_and_holds_them_until_it_commits() {
+    let mut net = Net::new(&[A, B], &[A, B]);
+    let write = || Write { kind: EntryKind::Rows(Vec::new()), growth_bytes: 1, time: 1 };
+    let (keys, full) = (Keys::of([1, 2].into_iter()), Room { memory_bytes: 0, disk_bytes: 0, delete_bytes: 0 });
+    let free = |net: &Net| [1, 2, 3].map(|key| net.replicas[A].is_free(key));
+    assert_eq!(net.replicas[A].write_at_once(net.now, keys.clone(), write(), |_| Some(full)), Err(write().kind));
+    assert_eq!((free(&net), net.replicas[B].is_free(1)), ([true; 3], false));
+    let turn = net.replicas[A].write_at_once(net.now, keys, write(), |_| None).unwrap();
+    assert_eq!(free(&net), [false, false, true]);
+    net.deliver();
+    assert_eq!((free(&net), net.told), ([true; 3], vec![Action::Proceed(turn)]));
 }
 
 #[test]

@@ -59,6 +59,11 @@ impl Turns {
         free
     }
 
+    /// Whether a plain write of this key would have its turn at once.
+    pub fn is_key_free(&self, turn: TurnId, key: u64) -> bool {
+        self.is_free(turn, Mode::Exclusive, &Keys::One(key), self.waiting.len())
+    }
+
     /// Begins a transaction's turn, with no locks.
     pub fn open(&mut self, turn: TurnId, age: Age, holder: String) {
         self.owners.insert(turn, Owner { holder: holder.into(), age: Some(age), held: SmallVec::new(), waits: false });

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use wasmgrid_model::{Change, Entry, EntryKind, NodeId, WriteId};
+use wasmgrid_model::{Entry, EntryKind, NodeId};
 use wasmgrid_net::message::Room;
 
 use super::primary::Primary;
@@ -18,10 +18,7 @@ const COMMIT_TIME_MAX: Duration = Duration::from_secs(8);
 
 /// Changes that have been checked against the rows, in their writer's turn.
 pub(in crate::replication) struct Write {
-    pub id: WriteId,
-    /// What a retry is told.
-    pub answer: Vec<u8>,
-    pub changes: Vec<Change>,
+    pub kind: EntryKind,
     /// What they add to a store. It is 0 only for deletes, or no changes.
     pub growth_bytes: u64,
     /// Microseconds since 1970.
@@ -83,18 +80,49 @@ impl Replica {
         &mut self,
         now: Duration,
         turn: TurnId,
-        Write { id, answer, changes, growth_bytes, time }: Write,
+        write: Write,
         room_of: impl Fn(NodeId) -> Option<Room>,
     ) -> Result<(), Refusal> {
         self.check_turn(turn)?;
-        let (epoch, seq, stamp) = (self.owners.epoch, self.last().1 + 1, self.next_stamp());
-        let entry = Entry { epoch, seq, stamp, time, growth_bytes, kind: EntryKind::Write { id, answer, changes } };
+        let entry = self.next_entry(write);
         self.admit(&entry, room_of)?;
+        self.number(now, turn, entry);
+        Ok(())
+    }
+
+    /// Whether it serves, and a write of this key would have its turn at once.
+    pub fn is_free(&self, key: u64) -> bool {
+        let turn = self.last_turn.next();
+        self.is_serving() && matches!(&self.role, Role::Primary(primary) if primary.turns.is_key_free(turn, key))
+    }
+
+    /// Takes a turn on keys that have just been found [free](Self::is_free), and does [`Replica::write`] in it. If it must
+    /// refuse, it hands the changes back.
+    pub fn write_at_once(
+        &mut self,
+        now: Duration,
+        keys: Keys,
+        write: Write,
+        room_of: impl Fn(NodeId) -> Option<Room>,
+    ) -> Result<TurnId, EntryKind> {
+        let entry = self.next_entry(write);
+        if self.admit(&entry, room_of).is_err() {
+            return Err(entry.kind);
+        }
+        let Ok((turn, true)) = self.claim(keys, "a write of one row".into()) else { unreachable!("the keys are free") };
+        self.number(now, turn, entry);
+        Ok(turn)
+    }
+
+    fn next_entry(&self, Write { kind, growth_bytes, time }: Write) -> Entry {
+        Entry { epoch: self.owners.epoch, seq: self.last().1 + 1, stamp: self.next_stamp(), time, growth_bytes, kind }
+    }
+
+    fn number(&mut self, now: Duration, turn: TurnId, entry: Entry) {
         if let Role::Primary(primary) = &mut self.role {
-            primary.numbered.push_back(Numbered { seq, turn, deadline: Some(now + COMMIT_TIME_MAX) });
+            primary.numbered.push_back(Numbered { seq: entry.seq, turn, deadline: Some(now + COMMIT_TIME_MAX) });
         }
         self.replicate(now, Arc::new(entry));
-        Ok(())
     }
 
     fn admit(&self, entry: &Entry, room_of: impl Fn(NodeId) -> Option<Room>) -> Result<(), Refusal> {
