@@ -1,32 +1,32 @@
-//! wasmtime, set up for many short-lived instances.
+//! wasmtime, and what its instances count against.
+
+use std::sync::{Arc, Weak};
 
 use wasmgrid_model::{Error, Memory, Result};
 use wasmtime::component::{Component, HasSelf, Linker};
-use wasmtime::{Enabled, PoolingAllocationConfig};
 
 use crate::Config;
 use crate::host::bindings::{self, ModulePre};
 use crate::instance::State;
-use crate::limits::{GUEST_STACK_BYTES, long_calls_max};
+use crate::limits::{
+    GUEST_STACK_BYTES, WARM_INSTANCES_CRAMPED_MAX, WARM_INSTANCES_MAX, WARM_MEMORY_DIVISOR, long_calls_max,
+};
+use crate::modules::Modules;
 use crate::ticker::Ticker;
+use crate::warm::{Mapper, add_reset, has_address_space, watch_writes};
 
-/// The address space for an instance's memory. In the first, no address that a guest can form needs checking; but a
-/// hundred of those do not fit the 39 bits that some ARM kernels give a process.
-const SLOT_SIZES: [u64; 4] = [4 << 30, 1 << 30, 256 << 20, 64 << 20];
-const SMALL_GUARD_BYTES: u64 = 1 << 20;
-/// A component's core instances: the guest's own, and the shims that toolchains add.
-const CORE_INSTANCES_MAX: u32 = 16;
-const TABLES_MAX: u32 = 4;
-const TABLE_ELEMENTS_MAX: usize = 100_000;
-/// How much of a used memory is wiped rather than given back, which spares the next instance its page faults.
-const RESIDENT_BYTES_MAX: u64 = 16 << 20;
-/// What all slots together keep that way is at most one part in this many of the node's memory.
-const RESIDENT_DIVISOR: u64 = 8;
-const RESIDENT_TABLE_BYTES: usize = 16 << 10;
-/// Free slots that stay mapped for the module that used them last.
-const WARM_SLOTS_MAX: u32 = 16;
+/// The address space for an instance's memory, the guard on each side of that, and how many may be kept warm. In the
+/// first, no address that a guest can form needs checking; but a hundred of those do not fit the 39 bits that some ARM
+/// kernels give a process.
+const LAYOUTS: [(u64, u64, u64); 5] = [
+    (4 << 30, 32 << 20, WARM_INSTANCES_MAX),
+    (4 << 30, 32 << 20, WARM_INSTANCES_CRAMPED_MAX),
+    (1 << 30, 1 << 20, WARM_INSTANCES_CRAMPED_MAX),
+    (256 << 20, 1 << 20, WARM_INSTANCES_CRAMPED_MAX),
+    (64 << 20, 1 << 20, WARM_INSTANCES_CRAMPED_MAX),
+];
 
-/// The compiler, the pool of instances and what they count against.
+/// The compiler, and what instances count against.
 pub(crate) struct Engine {
     pub wasm: wasmtime::Engine,
     pub ticker: Ticker,
@@ -34,54 +34,68 @@ pub(crate) struct Engine {
     pub node_memory: Memory,
     /// The part of the node's memory that guests may take.
     pub guests_memory: Memory,
+    /// The part of that which may be kept warm.
+    pub warm_memory: Memory,
+    /// The least that an instance counts for there, which bounds their number too.
+    pub warm_share_min: u64,
     /// The most memory that one instance can have.
     pub slot_bytes: u64,
+    /// Whether this system tells which of a memory's pages are written.
+    pub can_keep_warm: bool,
+    modules: Weak<Modules>,
     linker: Linker<State>,
 }
 
 impl Engine {
-    /// Starts with the largest slots for which the system has the address space.
-    pub fn new(config: &Config, guests_memory: &Memory) -> Result<Self> {
-        let mut failure = None;
-        for slot_bytes in SLOT_SIZES {
-            match Self::start(config, guests_memory, slot_bytes) {
-                Ok(engine) => {
-                    if failure.is_some() {
-                        let mebibytes = slot_bytes >> 20;
-                        tracing::warn!(
-                            "address space is short, so jobs run slower, and in at most {mebibytes} MiB each"
-                        );
-                    }
-                    return Ok(engine);
-                }
-                Err(error) => failure = Some(error),
-            }
+    /// Starts with the best layout for which the system has the address space.
+    pub fn new(config: &Config, guests_memory: &Memory, modules: &Arc<Modules>) -> Result<Self> {
+        let running = (config.cores + long_calls_max(config.cores)) as u64;
+        let fits =
+            |(slot, guard, warm): &(u64, u64, u64)| has_address_space(((running + warm) * (slot + 2 * guard)) as usize);
+        let Some(layout) = LAYOUTS.into_iter().find(fits) else {
+            return Err(Error::unavailable(format!(
+                "node {} cannot start its sandbox, which needs 7 GiB or more of address space (see `ulimit -v`)",
+                config.name
+            )));
+        };
+        if layout.0 < LAYOUTS[0].0 {
+            tracing::warn!("address space is short, so jobs run slower, and in at most {} MiB each", layout.0 >> 20);
         }
-        Err(Error::unavailable(format!(
-            "node {} cannot start its sandbox, which reserves 7 GiB or more of address space (see `ulimit -v`): {:#}",
-            config.name,
-            failure.expect("a size was tried")
-        )))
+        Self::start(config, guests_memory, Arc::downgrade(modules), layout)
+            .map_err(|error| Error::unavailable(format!("node {} cannot start its sandbox: {error:#}", config.name)))
     }
 
-    fn start(config: &Config, guests_memory: &Memory, slot_bytes: u64) -> wasmtime::Result<Self> {
+    fn start(
+        config: &Config,
+        guests_memory: &Memory,
+        modules: Weak<Modules>,
+        (slot_bytes, guard_bytes, warm_max): (u64, u64, u64),
+    ) -> wasmtime::Result<Self> {
         let mut settings = wasmtime::Config::new();
         settings
-            .allocation_strategy(pool(config, slot_bytes))
+            .with_host_memory(Arc::new(Mapper))
+            .memory_init_cow(false)
+            .memory_reservation(slot_bytes)
+            .memory_guard_size(guard_bytes)
+            .memory_may_move(false)
             .epoch_interruption(true)
             .max_wasm_stack(GUEST_STACK_BYTES)
             .wasm_memory64(false)
             .wasm_backtrace_max_frames(None)
             .generate_address_map(false)
             .native_unwind_info(false);
-        if slot_bytes < SLOT_SIZES[0] {
-            settings.memory_reservation(slot_bytes).memory_guard_size(SMALL_GUARD_BYTES).memory_may_move(false);
-        }
         let wasm = wasmtime::Engine::new(&settings)?;
         let mut linker = Linker::new(&wasm);
         bindings::Module::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
+        // What a simulated node holds must not depend on the real time.
+        let swept = if config.cores == 0 { Weak::new() } else { modules.clone() };
+        let warm_memory = Memory::new(config.memory.max() / WARM_MEMORY_DIVISOR);
         Ok(Self {
-            ticker: Ticker::start(wasm.clone())?,
+            ticker: Ticker::start(wasm.clone(), move || swept.upgrade().is_some_and(|modules| modules.sweep(false)))?,
+            can_keep_warm: watch_writes(&wasm),
+            warm_share_min: warm_memory.max() / warm_max,
+            warm_memory,
+            modules,
             wasm,
             node: config.name.clone(),
             node_memory: config.memory.clone(),
@@ -91,8 +105,19 @@ impl Engine {
         })
     }
 
-    pub fn compile(&self, source: &[u8]) -> Result<Component> {
+    /// Frees the memory of every instance that is not running.
+    pub fn drop_warm_instances(&self) {
+        self.modules.upgrade().inspect(|modules| _ = modules.sweep(true));
+    }
+
+    /// Compiles a component, with an export named `reset` if its instances can be put back to their first state.
+    pub fn compile(&self, source: &[u8], reset: &str) -> Result<Component> {
         const BUILD_IT: &str = "`wasmgrid job build` makes one";
+        if let Some(component) =
+            add_reset(source, reset).and_then(|with| Component::from_binary(&self.wasm, &with).ok())
+        {
+            return Ok(component);
+        }
         match source {
             [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => {
                 Err(Error::refused(format!("the file is a core WebAssembly module, not a component; {BUILD_IT}")))
@@ -128,26 +153,4 @@ impl Engine {
             ))
         })
     }
-}
-
-/// A slot for each thread that can be running a guest.
-fn pool(config: &Config, slot_bytes: u64) -> PoolingAllocationConfig {
-    let slots = (config.cores + long_calls_max(config.cores)) as u32;
-    let resident_bytes = RESIDENT_BYTES_MAX.min(config.memory.max() / RESIDENT_DIVISOR / u64::from(slots));
-    let mut pool = PoolingAllocationConfig::new();
-    pool.total_component_instances(slots)
-        .total_core_instances(slots * CORE_INSTANCES_MAX)
-        .total_memories(slots)
-        .max_memory_size(slot_bytes as usize)
-        .total_tables(slots * TABLES_MAX)
-        .max_core_instances_per_component(CORE_INSTANCES_MAX)
-        .max_memories_per_component(1)
-        .max_tables_per_component(TABLES_MAX)
-        .max_tables_per_module(TABLES_MAX)
-        .table_elements(TABLE_ELEMENTS_MAX)
-        .max_unused_warm_slots(WARM_SLOTS_MAX)
-        .linear_memory_keep_resident(resident_bytes as usize)
-        .table_keep_resident(RESIDENT_TABLE_BYTES)
-        .pagemap_scan(Enabled::Auto);
-    pool
 }

@@ -21,12 +21,11 @@ type Answer<T> = wasmtime::Result<Result<T, types::Error>>;
 impl State {
     #[inline]
     fn answer<T>(&mut self, work: impl FnOnce(&mut Session) -> Result<T>) -> Answer<T> {
-        let no_rows = || Error::refused("only the job itself can read rows; its `reduce` and `finish` cannot");
-        let error = match self.session.as_mut().ok_or_else(no_rows).and_then(work) {
+        let error = match self.session().and_then(work) {
             Ok(value) => return Ok(Ok(value)),
             Err(error) => error,
         };
-        self.watch.check()?;
+        self.check()?;
         let code = match error.kind() {
             ErrorKind::NotFound => 1,
             ErrorKind::AlreadyExists => 2,
@@ -152,7 +151,7 @@ impl context::Host for State {
     }
 
     fn log(&mut self, line: String) -> wasmtime::Result<()> {
-        Ok(self.call.as_ref().map_or(Ok(()), |call| call.log.write(line))?)
+        Ok(self.write_log(line)?)
     }
 
     fn abort(&mut self, message: String, file: String, line: u32) -> wasmtime::Result<()> {

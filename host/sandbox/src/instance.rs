@@ -1,121 +1,172 @@
-//! One instance of a module: its limits, one call of an export, and the words for its failure.
+//! One instance of a module: its limits, its calls, and putting it back to its first state between them.
 
 use std::sync::Arc;
 
-use serde::de::IgnoredAny;
-use tokio_util::sync::CancellationToken;
 use wasmgrid_model::{Error, Memory, Reservation, Result};
-use wasmgrid_scope::{Scope, Session, Surroundings};
+use wasmgrid_scope::Session;
+use wasmtime::component::{ComponentExportIndex, TypedFunc};
 use wasmtime::{ResourceLimiter, Store, Trap, UpdateDeadline};
 
 use crate::engine::Engine;
-use crate::host::bindings::ModulePre;
-use crate::host::bindings::exports::wasmgrid::job::jobs::{Guest, Job};
-use crate::limits::{LIST_TIME_MAX, MESSAGE_BYTES_MAX, RESULT_BYTES_MAX, WRITER_RESULT_BYTES_MAX};
-use crate::{LocalCall, Outcome, Watch, workers};
+use crate::host::bindings::exports::wasmgrid::job::jobs::Guest;
+use crate::host::bindings::{self, ModulePre};
+use crate::limits::{
+    CORE_INSTANCES_MAX, IN_PLACE_GROWTH_BYTES_MAX, MESSAGE_BYTES_MAX, RESULT_BYTES_MAX, TABLE_ELEMENTS_MAX, TABLES_MAX,
+};
+use crate::warm::{Image, Pages, Watching};
+use crate::{Log, Watch, in_place};
 
-/// The memory of an instance that only lists its jobs.
-const LIST_MEMORY_BYTES_MAX: u64 = 256 << 20;
 /// What a guest may hand the host at once. It is above the limit on a result, which has the clearer error.
 const HANDED_BYTES_MAX: usize = 4 * RESULT_BYTES_MAX;
+/// Code with no loop and no function of its own is never interrupted, so the host looks too, after this many calls.
+const HOST_CALLS_PER_CHECK: u32 = 32;
+const WASM_PAGE_BYTES: usize = 64 << 10;
+
+/// A component, instantiated.
+pub(crate) struct Instance {
+    store: Store<State>,
+    exports: bindings::Module,
+    /// None if it serves one call only.
+    warm: Option<Warm>,
+}
+
+struct Warm {
+    pages: Arc<Pages>,
+    reset: TypedFunc<(bool,), (u32,)>,
+    /// Its part of what warm instances may take.
+    share: Reservation,
+}
 
 /// The host's side of an instance.
 pub(crate) struct State {
     pub engine: Arc<Engine>,
-    /// None while it lists its jobs.
-    pub call: Option<Arc<LocalCall>>,
     /// Only `run` has one.
     pub session: Option<Session>,
-    pub watch: Watch,
-    memory_bytes_max: u64,
+    terms: Terms,
+    host_calls: u32,
+    table_bytes: u64,
     of_node: Reservation,
     of_guests: Reservation,
 }
 
-impl LocalCall {
-    pub(crate) fn run(self: &Arc<Self>, scope: Scope, surroundings: Arc<dyn Surroundings>) -> Result<Outcome> {
-        let only = matches!(scope.partitions[..], [_] if scope.keys.is_empty()).then(|| scope.partitions[0].0);
-        let bytes_max = if scope.writes { WRITER_RESULT_BYTES_MAX } else { RESULT_BYTES_MAX };
-        let session = Session::new(scope, surroundings, &self.memory);
-        let state = State { session: Some(session), ..self.state() };
-        let outcome = state.enter(&self.module.linked, |jobs, store| {
-            let result = json(jobs.call_run(&mut *store, self.job as u32, &self.args)?, bytes_max)?;
-            let session = store.data_mut().session.take().expect("it was set above");
-            Ok(Outcome { result, read: session.read(), changes: session.into_changes() })
-        });
-        let place = || only.map(|number| format!(", in partition {number}")).unwrap_or_default();
-        outcome.map_err(|error| self.blame("job", &place(), error))
-    }
-
-    pub(crate) fn reduce(self: &Arc<Self>, parts: Vec<String>) -> Result<String> {
-        let parts: Vec<Vec<u8>> = parts.into_iter().map(String::into_bytes).collect();
-        let total = self.state().enter(&self.module.linked, |jobs, store| {
-            Ok(json(jobs.call_reduce(store, self.job as u32, &self.args, &parts)?, RESULT_BYTES_MAX)?)
-        });
-        total.map_err(|error| self.blame("the `reduce` of job", "", error))
-    }
-
-    pub(crate) fn finish(self: &Arc<Self>, total: String) -> Result<String> {
-        let result = self.state().enter(&self.module.linked, |jobs, store| {
-            Ok(json(jobs.call_finish(store, self.job as u32, &self.args, &total.into_bytes())?, RESULT_BYTES_MAX)?)
-        });
-        result.map_err(|error| self.blame("the `finish` of job", "", error))
-    }
-
-    fn state(self: &Arc<Self>) -> State {
-        let state = State::new(&self.module.engine, &self.memory, self.watch.clone(), self.memory_bytes_max);
-        State { call: Some(Arc::clone(self)), ..state }
-    }
-
-    fn blame(&self, what: &str, place: &str, error: Error) -> Error {
-        error.context(format_args!("{what} `{}` failed on node {}{place}", self.export().name, self.module.engine.node))
-    }
+/// What one call is allowed. A call in place has only the first, since it ends too soon to need the others.
+#[derive(Default)]
+pub(crate) struct Terms {
+    pub memory_bytes_max: u64,
+    pub watch: Option<Watch>,
+    pub log: Option<Log>,
+    /// Takes what the memory grows by, so that the node can tell which call is the largest.
+    pub growth: Option<Reservation>,
 }
 
-pub(crate) fn list_jobs(engine: &Arc<Engine>, linked: &ModulePre<State>) -> Result<Vec<Job>> {
-    let watch = Watch::start(LIST_TIME_MAX, CancellationToken::new());
-    let state = State::new(engine, &engine.node_memory, watch, LIST_MEMORY_BYTES_MAX);
-    let jobs = state.enter(linked, |jobs, store| jobs.call_list_jobs(store));
-    jobs.map_err(|error| error.context("the component could not list its jobs"))
-}
-
-impl State {
-    fn new(engine: &Arc<Engine>, memory: &Memory, watch: Watch, memory_bytes_max: u64) -> Self {
-        let (of_node, of_guests) = (memory.reservation(), engine.guests_memory.reservation());
-        Self { engine: Arc::clone(engine), call: None, session: None, watch, memory_bytes_max, of_node, of_guests }
-    }
-
-    /// Makes a fresh instance for `work`.
-    fn enter<T>(
-        self,
-        linked: &ModulePre<Self>,
-        work: impl FnOnce(&Guest, &mut Store<Self>) -> wasmtime::Result<T>,
-    ) -> Result<T> {
-        self.watch.check()?;
-        let (engine, is_run) = (Arc::clone(&self.engine), self.session.is_some());
-        let _ticking = engine.ticker.keep_going();
-        let mut store = Store::new(&engine.wasm, self);
+impl Instance {
+    /// Instantiates a component for a call on these terms. Without a `reset` it serves no other.
+    pub fn new(
+        engine: &Arc<Engine>,
+        linked: &ModulePre<State>,
+        reset: Option<&ComponentExportIndex>,
+        terms: Terms,
+    ) -> Result<Box<Self>> {
+        let (of_node, of_guests) = (engine.node_memory.reservation(), engine.guests_memory.reservation());
+        let state = State {
+            engine: Arc::clone(engine),
+            session: None,
+            terms,
+            host_calls: 0,
+            table_bytes: 0,
+            of_node,
+            of_guests,
+        };
+        let mut store = Store::new(&engine.wasm, state);
         store.limiter(|state| state);
         store.set_hostcall_fuel(HANDED_BYTES_MAX);
         store.set_epoch_deadline(1);
-        store.epoch_deadline_callback(|store| Ok(store.data().watch.check().map(|()| UpdateDeadline::Continue(1))?));
-        let instance = linked.instantiate(&mut store);
-        let value = instance.and_then(|instance| work(instance.wasmgrid_job_jobs(), &mut store)).map_err(explain)?;
-        if is_run {
-            // The caller need not wait while the instance's memory is wiped.
-            store.data_mut().call = None;
-            workers::drop_later(store);
+        store.epoch_deadline_callback(|store| Ok(store.data().check().map(|()| UpdateDeadline::Continue(1))?));
+        let instance = linked.instance_pre().instantiate(&mut store);
+        let pages = Pages::take_last_mapped();
+        let instance = instance.map_err(explain_instantiation)?;
+        let exports = bindings::Module::new(&mut store, &instance).map_err(explain_instantiation)?;
+        let reset = reset.and_then(|reset| instance.get_typed_func(&mut store, reset).ok());
+        let warm =
+            pages.zip(reset).map(|(pages, reset)| Warm { pages, reset, share: engine.warm_memory.reservation() });
+        if let Some(warm) = &warm {
+            warm.pages.protect().map_err(|error| no_memory(&error))?;
         }
-        Ok(value)
+        Ok(Box::new(Self { store, exports, warm }))
     }
 
-    fn take_memory(&mut self, bytes: u64) -> Result<()> {
-        let mebibytes = |bytes: u64| bytes as f64 / f64::from(1 << 20);
-        if bytes > self.memory_bytes_max {
+    /// Its memory, if instances of its module can be kept warm. It must not have been called yet.
+    pub fn image(&mut self) -> Option<Image> {
+        // SAFETY: a guest runs only within `call`, which also takes `&mut self`.
+        self.warm.as_ref().and_then(|warm| unsafe { warm.pages.image() })
+    }
+
+    /// Readies a warm instance for another call.
+    pub fn renew(&mut self, terms: Terms) -> Result<()> {
+        self.store.set_epoch_deadline(1);
+        let state = self.store.data_mut();
+        state.terms = terms;
+        state.check_size(self.warm.as_ref().map_or(0, |warm| warm.pages.first_size() as u64))
+    }
+
+    /// Calls its exports. After a failure it must be dropped.
+    pub fn call<T>(&mut self, work: impl FnOnce(&Guest, &mut Store<State>) -> wasmtime::Result<T>) -> Result<T> {
+        let _watching = self.warm.as_ref().map(|warm| Watching::start(&warm.pages));
+        work(self.exports.wasmgrid_job_jobs(), &mut self.store).map_err(explain)
+    }
+
+    /// The instance in its first state, unless it cannot be put back or warm instances have no room for it.
+    pub fn reset(mut self: Box<Self>, image: &Image) -> Option<Box<Self>> {
+        let Warm { pages, reset, share } = self.warm.as_mut()?;
+        let state = self.store.data_mut();
+        (state.session, state.terms, state.host_calls) = (None, Terms::default(), 0);
+        let grown = pages.has_grown();
+        // SAFETY: no guest runs outside `call`, and `reset` runs `memory.grow` if it is told that the memory has shrunk.
+        if !unsafe { pages.restore(image) } {
+            return None;
+        }
+        let bytes = pages.resident_bytes() as u64;
+        state.of_guests.set(bytes);
+        state.of_node.set(bytes + state.table_bytes);
+        let owed = (bytes + state.table_bytes).max(state.engine.warm_share_min).saturating_sub(share.bytes());
+        if owed > 0 {
+            share.grow(owed).ok()?;
+        }
+        self.store.set_epoch_deadline(u64::from(u32::MAX));
+        let (size,) = reset.call(&mut self.store, (grown,)).ok()?;
+        (size as usize * WASM_PAGE_BYTES == pages.first_size()).then_some(self)
+    }
+}
+
+impl State {
+    /// Fails once the call must stop.
+    pub fn check(&self) -> Result<()> {
+        self.terms.watch.as_ref().map_or_else(in_place::check, Watch::check)
+    }
+
+    /// The session, for a function that the guest has called.
+    #[inline]
+    pub fn session(&mut self) -> Result<&mut Session> {
+        self.host_calls = self.host_calls.wrapping_add(1);
+        if self.host_calls.is_multiple_of(HOST_CALLS_PER_CHECK) {
+            self.check()?;
+        }
+        let no_rows = || Error::refused("only the job itself can read rows; its `reduce` and `finish` cannot");
+        self.session.as_mut().ok_or_else(no_rows)
+    }
+
+    /// Sends a line to the caller.
+    pub fn write_log(&self, line: String) -> Result<()> {
+        in_place::need_worker()?;
+        self.terms.log.as_ref().map_or(Ok(()), |log| log.write(line))
+    }
+
+    fn check_size(&self, bytes: u64) -> Result<()> {
+        if bytes > self.terms.memory_bytes_max {
             return Err(Error::job_failed(format!(
                 "it needs {:.1} MiB of memory, past its limit of {:.1} MiB; raise that with --memory",
                 mebibytes(bytes),
-                mebibytes(self.memory_bytes_max)
+                mebibytes(self.terms.memory_bytes_max)
             )));
         }
         if bytes > self.engine.slot_bytes {
@@ -126,49 +177,85 @@ impl State {
                 mebibytes(self.engine.slot_bytes)
             )));
         }
-        let more = bytes.saturating_sub(self.of_guests.bytes());
-        self.of_guests.grow(more).map_err(|_| {
-            Error::unavailable(format!(
-                "the node's jobs together would pass their {:.0} MiB of memory; run fewer at once, or raise --max-memory",
-                mebibytes(self.engine.guests_memory.max())
-            ))
-        })?;
-        self.of_node.grow(more)
+        Ok(())
+    }
+
+    fn reserve(&mut self, bytes: u64) -> Result<()> {
+        let held = self.of_guests.bytes();
+        let more = bytes.saturating_sub(held);
+        self.of_guests.grow(more).map_err(|_| too_many(&self.engine.guests_memory))?;
+        let of_node = self.terms.growth.as_mut().unwrap_or(&mut self.of_node);
+        of_node.grow(more).inspect_err(|_| self.of_guests.set(held))
     }
 }
 
 impl ResourceLimiter for State {
-    fn memory_growing(&mut self, _current: usize, desired: usize, _maximum: Option<usize>) -> wasmtime::Result<bool> {
-        // An error rather than `false`, which the guest would turn into an abort that names no cause.
-        self.take_memory(desired as u64)?;
+    /// Gives an error rather than `false`, which the guest would turn into an abort that names no cause.
+    fn memory_growing(&mut self, _current: usize, desired: usize, maximum: Option<usize>) -> wasmtime::Result<bool> {
+        let bytes = desired as u64;
+        self.check_size(bytes)?;
+        if maximum.is_some_and(|maximum| desired > maximum) {
+            return Ok(false);
+        }
+        if bytes > self.of_guests.bytes() + IN_PLACE_GROWTH_BYTES_MAX {
+            in_place::need_worker()?;
+        }
+        if self.reserve(bytes).is_err() {
+            in_place::need_worker()?;
+            self.engine.drop_warm_instances();
+            self.reserve(bytes)?;
+        }
         Ok(true)
     }
 
-    fn table_growing(&mut self, _current: usize, _desired: usize, _maximum: Option<usize>) -> wasmtime::Result<bool> {
-        // The pool bounds each table.
-        Ok(true)
+    fn memory_grow_failed(&mut self, error: wasmtime::Error) -> wasmtime::Result<()> {
+        error.downcast_ref::<std::io::Error>().map_or(Ok(()), |error| Err(no_memory(error).into()))
     }
-}
 
-/// The result of an export, if it is JSON of a size that may travel.
-fn json(returned: Result<Vec<u8>, String>, bytes_max: usize) -> Result<String> {
-    let bytes = returned.map_err(|message| Error::job_failed(shorten(&message)))?;
-    if bytes.len() > bytes_max {
-        return Err(Error::job_failed(format!(
-            "its result of {} KiB is past the size limit of {} KiB; return less",
-            bytes.len().div_ceil(1024),
-            bytes_max >> 10
-        )));
+    fn table_growing(&mut self, current: usize, desired: usize, _maximum: Option<usize>) -> wasmtime::Result<bool> {
+        let allowed = desired <= TABLE_ELEMENTS_MAX;
+        self.table_bytes += if allowed { ((desired - current) * size_of::<usize>()) as u64 } else { 0 };
+        Ok(allowed)
     }
-    let not_json = |error: &dyn std::error::Error| Error::job_failed(format!("its result is not JSON: {error}"));
-    let text = String::from_utf8(bytes).map_err(|error| not_json(&error))?;
-    serde_json::from_str::<IgnoredAny>(&text).map_err(|error| not_json(&error))?;
-    Ok(text)
+
+    fn instances(&self) -> usize {
+        CORE_INSTANCES_MAX
+    }
+
+    fn tables(&self) -> usize {
+        TABLES_MAX
+    }
+
+    fn memories(&self) -> usize {
+        1
+    }
 }
 
 /// As much of a guest's message as is passed on.
 pub(crate) fn shorten(message: &str) -> &str {
     &message[..message.floor_char_boundary(MESSAGE_BYTES_MAX)]
+}
+
+fn mebibytes(bytes: u64) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
+}
+
+fn too_many(guests: &Memory) -> Error {
+    Error::unavailable(format!(
+        "the node's jobs together would pass their {:.0} MiB of memory; run fewer at once, or raise --max-memory",
+        mebibytes(guests.max())
+    ))
+}
+
+fn no_memory(cause: &std::io::Error) -> Error {
+    Error::unavailable(format!("the system gave it no memory ({cause}); see `ulimit -v` and `vm.max_map_count`"))
+}
+
+fn explain_instantiation(error: wasmtime::Error) -> Error {
+    if error.is::<Error>() || error.is::<Trap>() {
+        return explain(error);
+    }
+    Error::refused(format!("it is past a limit, or the node cannot map its memory: {error:#}"))
 }
 
 fn explain(error: wasmtime::Error) -> Error {

@@ -1,25 +1,32 @@
 //! Runs jobs: wasmtime, the module cache, limits and host functions.
 //!
 //! A node has one [`Sandbox`]. It gives out a [`Module`] by hash, from memory, from disk or from the caller, and runs
-//! each [`LocalCall`] of it in fresh instances on its worker threads. What a guest may read and write is decided by
-//! `wasmgrid_scope`.
+//! each [`LocalCall`] of it in instances that are in their first state: on the caller's thread if the job has lately
+//! been short, and otherwise on a worker. What a guest may read and write is decided by `wasmgrid_scope`.
 
+mod call;
 mod engine;
 mod host;
+mod in_place;
 mod instance;
 pub mod limits;
 mod module;
 mod module_folder;
 mod modules;
 mod ticker;
+mod warm;
 mod watch;
 mod workers;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
+pub use call::ShortCall;
+pub use in_place::need_worker;
 pub use module::{Export, Module};
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use wasmgrid_model::{Change, Error, Memory, NodeId, Result};
 use wasmgrid_scope::{Read, Scope, Surroundings};
@@ -30,6 +37,7 @@ use crate::limits::{
     COMPILES_MAX, GUESTS_MEMORY_DIVISOR, MODULES_IN_MEMORY_MAX, MODULES_MEMORY_DIVISOR, MODULES_ON_DISK_BYTES_MAX,
     SEATS_MAX,
 };
+use crate::module::Work;
 use crate::module_folder::ModuleFolder;
 use crate::modules::Modules;
 use crate::workers::Workers;
@@ -49,6 +57,8 @@ pub struct Config {
     pub memory: Memory,
     /// The cores to run guests on. With none they run on the calling task, which suits a simulation that owns time.
     pub cores: usize,
+    /// The longest call that is short: [`limits::SHORT_TIME`] on a node.
+    pub short_time: Duration,
 }
 
 /// Runs a node's jobs. It starts no thread and maps no memory before the first. Clones share everything.
@@ -134,10 +144,15 @@ impl Sandbox {
         self.0.modules_received.load(Relaxed)
     }
 
+    /// The module with this hash, if it is in memory.
+    pub fn ready(&self, hash: &Hash) -> Option<Arc<Module>> {
+        self.0.modules.ready(hash)
+    }
+
     /// The module with this hash. If the node lacks it, just one of the calls that want it awaits its `ask`, which
     /// should lead to [`Sandbox::receive`].
     pub async fn module(&self, hash: Hash, ask: impl Future<Output = Result<()>>) -> Result<Arc<Module>> {
-        match self.0.modules.ready(&hash) {
+        match self.ready(&hash) {
             Some(module) => Ok(module),
             None => Box::pin(self.0.modules.wait_for(hash, self.seek(hash, ask))).await,
         }
@@ -149,19 +164,52 @@ impl Sandbox {
         self.prepare(hash, source, None);
     }
 
-    /// Runs a job over a scope.
+    /// Runs a job over a scope: on this thread if it has lately been short, and otherwise on a worker.
     pub async fn run(
         &self,
         call: &Arc<LocalCall>,
         scope: Scope,
         surroundings: Arc<dyn Surroundings>,
     ) -> Result<Outcome> {
-        let theirs = Arc::clone(call);
-        if scope.keys.is_empty() {
-            return self.0.workers.run(move || theirs.run(scope, surroundings)).await;
+        let work = Work::of(&scope);
+        if let Some(outcome) = call.in_place(work, |call| call.run(scope.clone(), surroundings.clone())) {
+            return outcome;
         }
-        let timed = move || theirs.export().pace.time(|| theirs.run(scope, surroundings));
-        self.0.workers.run_at(&call.export().pace, timed).await
+        let call = Arc::clone(call);
+        self.0.workers.run(move || call.on_worker(work, |call| call.run(scope, surroundings))).await
+    }
+
+    /// Has one worker run a job over the next of `scopes`, and over more of them while its results can wait. Returns
+    /// the partitions of each with its outcome, and nothing once no scope is left.
+    pub async fn run_next(
+        &self,
+        call: &Arc<LocalCall>,
+        scopes: &Arc<Mutex<std::vec::IntoIter<Scope>>>,
+        surroundings: Arc<dyn Surroundings>,
+        patience: Duration,
+    ) -> Result<Vec<(Vec<u32>, Outcome)>> {
+        const HELD_BYTES_MAX: usize = 1 << 20;
+        if scopes.lock().len() == 0 {
+            return Ok(Vec::new());
+        }
+        // With no threads there is no hand-off to save, and no clock to go by.
+        let patience = if self.0.config.cores == 0 { Duration::ZERO } else { patience };
+        let (call, scopes) = (Arc::clone(call), Arc::clone(scopes));
+        let work = move || {
+            let (started, mut outcomes, mut bytes) = (Instant::now(), Vec::new(), 0);
+            let next = || scopes.lock().next();
+            while let Some(scope) = next() {
+                let numbers = scope.partitions.iter().map(|(number, _)| *number).collect();
+                let outcome = call.on_worker(Work::Partitions, |call| call.run(scope, surroundings.clone()))?;
+                bytes += outcome.result.len();
+                outcomes.push((numbers, outcome));
+                if bytes > HELD_BYTES_MAX || started.elapsed() >= patience {
+                    break;
+                }
+            }
+            Ok(outcomes)
+        };
+        self.0.workers.run(work).await
     }
 
     /// Merges one or more results into one, and passes that through the job's `finish` if it is the `last`.
@@ -171,12 +219,12 @@ impl Sandbox {
         if !finish && let [only] = &mut parts[..] {
             return Ok(std::mem::take(only));
         }
-        let call = Arc::new(LocalCall { watch: call.watch.restarted(), ..call.clone() });
-        let work = move || {
-            let total = if parts.len() == 1 { parts.remove(0) } else { call.reduce(parts)? };
-            if finish { call.finish(total) } else { Ok(total) }
-        };
-        self.0.workers.run(work).await
+        let parts: Vec<Vec<u8>> = parts.into_iter().map(String::into_bytes).collect();
+        if let Some(total) = call.in_place(Work::Merge, |call| call.merge(&parts, finish)) {
+            return total;
+        }
+        let call = LocalCall { watch: call.watch.restarted(), ..call.clone() };
+        self.0.workers.run(move || call.on_worker(Work::Merge, |call| call.merge(&parts, finish))).await
     }
 
     async fn seek(&self, hash: Hash, ask: impl Future<Output = Result<()>>) -> Result<()> {
@@ -204,16 +252,17 @@ impl Sandbox {
 impl Shared {
     fn build(&self, hash: &Hash, source: Vec<u8>, code: Option<Vec<u8>>) -> Result<Module> {
         workers::step_aside()?;
-        let engine =
-            self.engine.get_or_init(|| Engine::new(&self.config, &self.guests_memory).map(Arc::new)).clone()?;
+        let start = || Engine::new(&self.config, &self.guests_memory, &self.modules).map(Arc::new);
+        let engine = self.engine.get_or_init(start).clone()?;
         // Only now, because the engine starts a thread, which takes its priority from this one.
         workers::lower_priority()?;
+        let reset = warm::reset_name(hash);
         // SAFETY: the folder gives out only code that this node signed, and it signs only what the engine compiled.
         if let Some(component) = code.and_then(|code| unsafe { engine.load(&code) }) {
-            return Module::new(engine, &component, source);
+            return Module::new(&self.config, engine, &component, &reset, source);
         }
-        let component = engine.compile(&source)?;
-        let module = Module::new(engine, &component, source)?;
+        let component = engine.compile(&source, &reset)?;
+        let module = Module::new(&self.config, engine, &component, &reset, source)?;
         if let Some(folder) = self.folder() {
             let code = component.serialize().map_err(std::io::Error::other);
             if let Err(error) = code.and_then(|code| folder.save(hash, module.source(), &code)) {
@@ -257,4 +306,11 @@ impl Log {
         (self.sink)(line);
         Ok(())
     }
+}
+
+/// A small number that is this thread's own, to spread threads over the copies of something.
+fn thread_number() -> usize {
+    static THREADS: AtomicUsize = AtomicUsize::new(0);
+    thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Relaxed));
+    NUMBER.with(|number| *number)
 }

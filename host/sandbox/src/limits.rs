@@ -31,6 +31,32 @@ pub const fn long_calls_max(cores: usize) -> usize {
     88 + 4 * cores
 }
 
+/// The longest call for an affinity key that runs where its request arrives: a little more than a hand-off costs.
+pub const SHORT_TIME: Duration = Duration::from_micros(40);
+/// A call with less time than this goes to a worker, since a run in place is not held to its time limit.
+pub const IN_PLACE_TIMEOUT_MIN: Duration = Duration::from_millis(10);
+/// What a memory may grow by at once in place. Filling it cannot be interrupted.
+pub const IN_PLACE_GROWTH_BYTES_MAX: u64 = 4 << 20;
+
+/// Warm instances may take one part in this many of the node's memory.
+pub const WARM_MEMORY_DIVISOR: u64 = 16;
+/// Warm instances of all modules together.
+pub const WARM_INSTANCES_MAX: u64 = 512;
+/// The same, on a node that is short of address space.
+pub const WARM_INSTANCES_CRAMPED_MAX: u64 = 8;
+/// A module whose memory starts larger than this gets a new instance for each call.
+pub const WARM_MEMORY_BYTES_MAX: usize = 64 << 20;
+/// How much of its first memory, and of what that grew by, is wiped for the next call rather than given back.
+pub const WIPED_BYTES_MAX: usize = 16 << 20;
+/// How long a warm instance is kept unused.
+pub const WARM_IDLE_MAX: Duration = Duration::from_secs(10);
+
+/// A component's core instances: the guest's own, and the shims that toolchains add.
+pub const CORE_INSTANCES_MAX: usize = 16;
+/// A component's tables.
+pub const TABLES_MAX: usize = 4;
+/// The elements of each.
+pub const TABLE_ELEMENTS_MAX: usize = 100_000;
 /// Jobs in a module.
 pub const JOBS_MAX: usize = 1024;
 /// How long a node waits for a module that it has asked for.

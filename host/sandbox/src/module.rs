@@ -1,26 +1,46 @@
-//! A compiled module.
+//! A compiled module, and its warm instances.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 use wasmgrid_model::limits::NAME_BYTES_MAX;
 use wasmgrid_model::{Error, GroupId, Reservation, Result, unknown_name};
-use wasmtime::component::Component;
+use wasmgrid_scope::Scope;
+use wasmtime::component::{Component, ComponentExportIndex};
 
 use crate::engine::Engine;
 use crate::host::bindings::ModulePre;
 use crate::host::bindings::exports::wasmgrid::job::jobs::Job;
-use crate::instance::{self, State};
-use crate::limits::JOBS_MAX;
-use crate::workers::Pace;
+use crate::in_place::{self, Limits, Pace};
+use crate::instance::{Instance, State, Terms};
+use crate::limits::{JOBS_MAX, LIST_TIME_MAX};
+use crate::warm::{Image, Shelves};
+use crate::{Config, Watch};
+
+/// The memory of an instance that only lists its jobs.
+const LIST_MEMORY_BYTES_MAX: u64 = 256 << 20;
 
 /// A component that is ready to run.
 pub struct Module {
     pub(crate) engine: Arc<Engine>,
-    pub(crate) linked: ModulePre<State>,
+    linked: ModulePre<State>,
+    /// None if each call needs a new instance.
+    reset: Option<(ComponentExportIndex, Image)>,
+    /// Instances that have read whole partitions are kept apart, as they have many more pages to restore.
+    shelves: [Shelves; 2],
     source: Arc<[u8]>,
     exports: Vec<Export>,
     memory: Reservation,
+}
+
+/// The kinds of a job's work, which take very different times.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Work {
+    Keys,
+    Partitions,
+    Merge,
 }
 
 /// One job of a module.
@@ -36,18 +56,33 @@ pub struct Export {
     pub finishes: bool,
     /// The replicated groups that it has read here before, which the node can have ready for its next call.
     pub replicated_read: Mutex<Vec<GroupId>>,
-    /// Of its calls for one affinity key.
-    pub(crate) pace: Pace,
+    /// Whether it has ever read one here.
+    pub reads_replicated: AtomicBool,
+    /// For each kind of [`Work`].
+    pub(crate) paces: [Pace; 3],
 }
 
 impl Module {
-    pub(crate) fn new(engine: Arc<Engine>, component: &Component, source: Vec<u8>) -> Result<Self> {
+    pub(crate) fn new(
+        config: &Config,
+        engine: Arc<Engine>,
+        component: &Component,
+        reset: &str,
+        source: Vec<u8>,
+    ) -> Result<Self> {
         let linked = engine.link(component)?;
-        let exports = exports(instance::list_jobs(&engine, &linked)?)?;
+        let reset = component.get_export_index(None, reset).filter(|_| engine.can_keep_warm);
+        let (jobs, image) = inspect(&engine, &linked, reset.as_ref())
+            .map_err(|error| error.context("the component could not list its jobs"))?;
         let code = component.image_range();
         let mut memory = engine.node_memory.reservation();
-        memory.grow((source.len() + code.end.addr() - code.start.addr()) as u64)?;
-        Ok(Self { engine, linked, source: source.into(), exports, memory })
+        memory.grow(
+            (source.len() + code.end.addr() - code.start.addr() + image.as_ref().map_or(0, Image::bytes)) as u64,
+        )?;
+        // Workers and I/O threads both run guests.
+        let shelves = [(); 2].map(|()| Shelves::new(2 * config.cores.max(1)));
+        let (exports, reset) = (exports(jobs, config)?, reset.zip(image));
+        Ok(Self { engine, linked, reset, shelves, source: source.into(), exports, memory })
     }
 
     /// The bytes that it was compiled from.
@@ -66,12 +101,69 @@ impl Module {
         names().position(|known| known == name).ok_or_else(|| unknown_name("job", name, names()))
     }
 
+    /// Whether its instances are put back to their first state and used again. If not, each call gets a new one.
+    pub fn is_kept_warm(&self) -> bool {
+        self.reset.is_some()
+    }
+
     pub(crate) fn memory_bytes(&self) -> u64 {
         self.memory.bytes()
     }
+
+    /// An instance in its first state.
+    pub(crate) fn take_instance(&self, work: Work, terms: Terms) -> Result<Box<Instance>> {
+        if let Some(mut instance) = self.shelves(work).take() {
+            return instance.renew(terms).map(|()| instance);
+        }
+        in_place::need_worker_this_time()?;
+        Instance::new(&self.engine, &self.linked, self.reset.as_ref().map(|(reset, _)| reset), terms)
+    }
+
+    /// Takes back an instance whose call has returned.
+    pub(crate) fn keep_warm(&self, work: Work, instance: Box<Instance>) {
+        if let Some(instance) = self.reset.as_ref().and_then(|(_, image)| instance.reset(image)) {
+            self.shelves(work).put(instance);
+        }
+    }
+
+    /// See [`Shelves::sweep`].
+    pub(crate) fn sweep(&self, all: bool) -> bool {
+        self.shelves.each_ref().map(|shelves| shelves.sweep(all)).contains(&true)
+    }
+
+    fn shelves(&self, work: Work) -> &Shelves {
+        &self.shelves[usize::from(work == Work::Partitions)]
+    }
 }
 
-fn exports(jobs: Vec<Job>) -> Result<Vec<Export>> {
+impl Work {
+    pub fn of(scope: &Scope) -> Self {
+        if scope.keys.is_empty() { Self::Partitions } else { Self::Keys }
+    }
+}
+
+/// A component's jobs, and its first memory if it can be kept warm.
+fn inspect(
+    engine: &Arc<Engine>,
+    linked: &ModulePre<State>,
+    reset: Option<&ComponentExportIndex>,
+) -> Result<(Vec<Job>, Option<Image>)> {
+    let watch = Some(Watch::start(LIST_TIME_MAX, CancellationToken::new()));
+    let _ticking = engine.ticker.keep_going();
+    let terms = Terms { memory_bytes_max: LIST_MEMORY_BYTES_MAX, watch, ..Terms::default() };
+    let mut instance = Instance::new(engine, linked, reset, terms)?;
+    let image = instance.image();
+    Ok((instance.call(|jobs, store| jobs.call_list_jobs(store))?, image))
+}
+
+/// Calls for keys come many at a time, and the requests behind them wait for them all. Other work is rarer, and
+/// may take longer in place.
+fn paces(config: &Config) -> [Pace; 3] {
+    let limits = |times| Limits { short: config.short_time * times, slice: config.short_time * 12 };
+    [1, 5, 5].map(|times| Pace::new((config.cores > 0).then(|| limits(times))))
+}
+
+fn exports(jobs: Vec<Job>, config: &Config) -> Result<Vec<Export>> {
     let refuse = |fault: String| Err(Error::refused(format!("the component {fault}")));
     if !(1..=JOBS_MAX).contains(&jobs.len()) {
         return refuse(format!("lists {} jobs; `export!` must name 1 to {JOBS_MAX}", jobs.len()));
@@ -94,7 +186,8 @@ fn exports(jobs: Vec<Job>) -> Result<Vec<Export>> {
             reduces,
             finishes,
             replicated_read: Mutex::default(),
-            pace: Pace::default(),
+            reads_replicated: AtomicBool::default(),
+            paces: paces(config),
         });
     }
     Ok(exports)

@@ -1,9 +1,11 @@
 //! The module cache: each module is asked for once and compiled once, however many calls want it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, PoisonError};
 
+use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard};
 use dashmap::DashMap;
+use foldhash::HashMap;
 use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
 use wasmgrid_model::{Error, Result};
@@ -13,10 +15,11 @@ use crate::{Hash, Module};
 
 /// The modules in memory, and those on their way.
 pub(crate) struct Modules {
-    ready: DashMap<Hash, Ready>,
+    /// Threads read it through locks of their own.
+    ready: ShardedLock<HashMap<Hash, Ready>>,
     arriving: DashMap<Hash, Arc<Arrival>>,
-    /// Counts uses, to order them.
-    uses: AtomicU64,
+    /// Counts arrivals. A module is as recent as the last arrival before its last use, so a use seldom writes.
+    arrivals: AtomicU64,
     count_max: usize,
     bytes_max: u64,
 }
@@ -50,14 +53,29 @@ pub(crate) struct Interest {
 
 impl Modules {
     pub fn new(count_max: usize, bytes_max: u64) -> Self {
-        Self { ready: DashMap::new(), arriving: DashMap::new(), uses: AtomicU64::new(0), count_max, bytes_max }
+        Self {
+            ready: ShardedLock::default(),
+            arriving: DashMap::new(),
+            arrivals: AtomicU64::new(0),
+            count_max,
+            bytes_max,
+        }
     }
 
     /// The module, if it is in memory.
     pub fn ready(&self, hash: &Hash) -> Option<Arc<Module>> {
-        let ready = self.ready.get(hash)?;
-        ready.last_use.store(self.uses.fetch_add(1, Relaxed), Relaxed);
+        let (modules, now) = (self.read(), 2 * self.arrivals.load(Relaxed) + 1);
+        let ready = modules.get(hash)?;
+        if ready.last_use.load(Relaxed) != now {
+            ready.last_use.store(now, Relaxed);
+        }
         Some(Arc::clone(&ready.module))
+    }
+
+    /// Drops the warm instances that were not used since the last sweep, or `all`. Says whether any is left.
+    pub fn sweep(&self, all: bool) -> bool {
+        let modules: Vec<_> = self.read().values().map(|ready| Arc::clone(&ready.module)).collect();
+        modules.iter().filter(|module| module.sweep(all)).count() > 0
     }
 
     /// Waits for the module. One waiter at a time runs `seek`, after which someone must [`claim`](Self::claim) it.
@@ -91,14 +109,23 @@ impl Modules {
         claimed.then_some(interest)
     }
 
+    fn read(&self) -> ShardedLockReadGuard<'_, HashMap<Hash, Ready>> {
+        self.ready.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn insert(&self, hash: Hash, module: Arc<Module>) {
-        let bytes = || self.ready.iter().map(|ready| ready.module.memory_bytes()).sum::<u64>();
-        while self.ready.len() >= self.count_max || bytes() + module.memory_bytes() > self.bytes_max {
-            let uses = self.ready.iter().map(|ready| (ready.last_use.load(Relaxed), *ready.key()));
+        // Declared first, so that their instances are dropped after the lock is free.
+        let mut evicted = Vec::new();
+        let mut modules = self.ready.write().unwrap_or_else(PoisonError::into_inner);
+        let bytes =
+            |modules: &HashMap<Hash, Ready>| modules.values().map(|ready| ready.module.memory_bytes()).sum::<u64>();
+        while modules.len() >= self.count_max || bytes(&modules) + module.memory_bytes() > self.bytes_max {
+            let uses = modules.iter().map(|(hash, ready)| (ready.last_use.load(Relaxed), *hash));
             let Some((_, oldest)) = uses.min() else { break };
-            self.ready.remove(&oldest);
+            evicted.push(modules.remove(&oldest));
         }
-        self.ready.insert(hash, Ready { module, last_use: self.uses.fetch_add(1, Relaxed).into() });
+        let last_use = (2 * (self.arrivals.fetch_add(1, Relaxed) + 1)).into();
+        modules.insert(hash, Ready { module, last_use });
     }
 }
 

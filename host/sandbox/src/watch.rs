@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use wasmgrid_model::{Error, Result};
 
-use crate::workers;
+use crate::{in_place, workers};
 
 /// Says when a call must stop.
 #[derive(Clone)]
@@ -58,6 +58,7 @@ impl Watch {
 
     /// As [`Watch::guard`], from a guest's thread. Other calls go on meanwhile.
     pub fn wait<T>(&self, runtime: &Handle, work: impl Future<Output = Result<T>>) -> Result<T> {
+        in_place::need_worker_this_time()?;
         if !workers::on_worker() {
             return Err(Error::refused("a job cannot wait on a node that has no threads for jobs"));
         }
@@ -69,6 +70,14 @@ impl Watch {
     pub async fn cancelled(&self) -> Error {
         self.stop.cancelled().await;
         self.cause()
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.stop.is_cancelled()
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.timeout
     }
 
     pub(crate) fn restarted(&self) -> Self {

@@ -22,7 +22,7 @@ pub struct Call {
     compute: Compute,
     scope: Scope,
     job: Job,
-    args: Result<String>,
+    args: Result<Vec<u8>>,
 }
 
 /// A job's result, with where it came from.
@@ -51,7 +51,7 @@ struct Place {
 
 impl Call {
     pub(super) fn new(compute: Compute, scope: Scope, job: Job, args: &(impl Serialize + ?Sized)) -> Self {
-        let args = serde_json::to_string(args)
+        let args = serde_json::to_vec(args)
             .map_err(|error| Error::refused(format!("the arguments cannot be written as JSON: {error}")));
         Self { compute, scope, job, args }
     }
@@ -219,7 +219,7 @@ fn chosen_id(id: &str, call: &JobCall, key: Option<&Column>) -> Result<WriteId> 
     // One id may serve many keys, whether or not they share a partition.
     let id = key.map_or_else(|| id.to_owned(), |key| format!("{id} {:016x}", hash(&key.get(0).to_string())));
     // The module is left out, so that a call which a bug stopped half way can be finished by the corrected code.
-    Ok(WriteId::Chosen { id, fingerprint: hash(&format!("{} {}", call.job, call.args)) })
+    Ok(WriteId::Chosen { id, fingerprint: hash(&format!("{} {}", call.job, String::from_utf8_lossy(&call.args))) })
 }
 
 fn hash(text: &str) -> u64 {

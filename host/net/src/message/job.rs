@@ -108,7 +108,7 @@ pub struct JobCall {
     /// The group that it runs over.
     pub group: GroupId,
     /// Its arguments, as JSON.
-    pub args: String,
+    pub args: Vec<u8>,
     /// How long a node may work on it, once it has the module.
     pub timeout_micros: u64,
     /// The memory that each instance may take.

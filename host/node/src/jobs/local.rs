@@ -1,10 +1,12 @@
 //! Running a job on partitions that this node leads.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
 use wasmgrid_cluster::Begun;
-use wasmgrid_model::{Error, PartitionId, Result, Retry, WriteId};
+use wasmgrid_model::{ClusterMap, Error, Group, NodeId, PartitionId, Result, Retry, WriteId};
 use wasmgrid_net::message::{JobPart, JobResponse};
 use wasmgrid_record::{Column, Value};
 use wasmgrid_sandbox::Outcome;
@@ -15,11 +17,13 @@ use super::merge::Merge;
 use super::surroundings::NodeView;
 use super::{Running, after_commit};
 
-/// A job with a `reduce` is split into pieces of about this many rows. Each piece costs an instance and a result, but
-/// its tables stay in the processor's cache.
+/// A job with a `reduce` is split into pieces of about this many rows. Each piece costs a call and a result, but its
+/// tables stay in the processor's cache.
 const PIECE_ROWS: u64 = 40_000;
-/// A request keeps this many short instances running or queued per core, so that no core waits for the I/O thread.
-const INSTANCES_PER_CORE: usize = 2;
+/// Results that are only to be reduced stay with their worker for this long, which saves a hand-off for each.
+const HELD_TIME_MAX: Duration = Duration::from_millis(5);
+/// Commits wait for disks and backups, so more are under way than there are cores.
+const WRITES_PER_CORE: usize = 4;
 
 /// Partitions with their snapshots, in rising order.
 type Pinned = Vec<(u32, Snapshot)>;
@@ -33,7 +37,10 @@ impl Running<'_> {
         write: Option<WriteId>,
         finish: bool,
     ) -> Result<JobPart> {
-        let key = key.map(|key| self.checked_key(&key, number)).transpose()?;
+        let key = {
+            let map = self.services.cluster.map();
+            key.map(|key| checked_key(&map, map.group(self.group)?, &key, number)).transpose()?
+        };
         let node = NodeView::prepare(self).await;
         let mut part = match write {
             Some(id) => self.write(number, key, id, &node).await?,
@@ -86,10 +93,17 @@ impl Running<'_> {
             (false, true) => split(&pinned, rows),
             (false, false) => vec![pinned],
         };
-        // Long instances that share a core only push each other's tables out of its cache.
-        let per_core = if rows / scopes.len() as u64 > PIECE_ROWS { 1 } else { INSTANCES_PER_CORE };
-        let runs = stream::iter(scopes).map(|pinned| self.read(pinned, None, &node));
-        let mut parts = runs.buffer_unordered(self.sandbox.cores() * per_core);
+        let lanes = self.sandbox.cores().min(scopes.len());
+        let scopes = scopes.into_iter().map(|pinned| self.scope(pinned, None)).collect::<Result<Vec<_>>>()?;
+        let (scopes, patience) =
+            (Arc::new(Mutex::new(scopes.into_iter())), if reduce { HELD_TIME_MAX } else { Duration::ZERO });
+        let next = |()| async {
+            let outcomes = self.sandbox.run_next(&self.call, &scopes, node.clone(), patience).await?;
+            let parts: Vec<Result<_>> =
+                outcomes.into_iter().map(|(numbers, it)| Ok(self.part(it.result, numbers, it.read))).collect();
+            Ok::<_, Error>((!parts.is_empty()).then(|| (stream::iter(parts), ())))
+        };
+        let mut parts = stream::select_all((0..lanes).map(|_| stream::try_unfold((), next).try_flatten().boxed()));
         if !reduce {
             return parts.try_for_each(|part| self.reply.send(JobResponse::Part(part))).await;
         }
@@ -119,8 +133,7 @@ impl Running<'_> {
                 .send(outcome.map_or_else(|error| JobResponse::Failed(vec![number], error), JobResponse::Part))
                 .await
         };
-        // Commits wait for disks and backups, so more are under way than there are cores.
-        let at_once = 2 * self.sandbox.cores() * INSTANCES_PER_CORE;
+        let at_once = self.sandbox.cores() * WRITES_PER_CORE;
         stream::iter(numbers).map(Ok).try_for_each_concurrent(at_once, write).await
     }
 
@@ -146,32 +159,35 @@ impl Running<'_> {
     }
 
     async fn execute(&self, partitions: Pinned, key: Option<Value>, node: &Arc<NodeView>) -> Result<Outcome> {
+        self.sandbox.run(&self.call, self.scope(partitions, key)?, node.clone()).await
+    }
+
+    fn scope(&self, partitions: Pinned, key: Option<Value>) -> Result<Scope> {
         let map = self.services.cluster.map();
         let group = map.group(self.group)?.clone();
-        let scope =
-            Scope { map, group, partitions, keys: key.into_iter().collect(), writes: self.call.export().writes };
-        self.sandbox.run(&self.call, scope, node.clone()).await
+        Ok(Scope { map, group, partitions, keys: key.into_iter().collect(), writes: self.call.export().writes })
     }
 
     fn part(&self, result: String, partitions: Vec<u32>, read: Read) -> JobPart {
-        let nodes = vec![self.services.cluster.id()];
-        JobPart { result, partitions, nodes, rows_read: read.rows, bytes_read: read.bytes }
+        part(self.services.cluster.id(), result, partitions, read)
     }
+}
 
-    /// The one value in `key`, if it is an affinity key of this partition.
-    fn checked_key(&self, key: &Column, number: u32) -> Result<Value> {
-        key.check()?;
-        let map = self.services.cluster.map();
-        let group = map.group(self.group)?;
-        let ty = map.caches_of(group.id).next().map(|cache| cache.schema.affinity_column().ty);
-        if key.len() != 1 || key.has_nulls() || Some(key.ty()) != ty || group.locate(key.get(0)).number != number {
-            return Err(Error::refused(format!(
-                "an affinity key of `{}` is one value that is not null, sent to its own partition",
-                group.name
-            )));
-        }
-        Ok(key.get(0).to_value())
+pub(super) fn part(node: NodeId, result: String, partitions: Vec<u32>, read: Read) -> JobPart {
+    JobPart { result, partitions, nodes: vec![node], rows_read: read.rows, bytes_read: read.bytes }
+}
+
+/// The one value in `key`, if it is an affinity key of this partition.
+pub(super) fn checked_key(map: &ClusterMap, group: &Group, key: &Column, number: u32) -> Result<Value> {
+    key.check()?;
+    let ty = map.caches_of(group.id).next().map(|cache| cache.schema.affinity_column().ty);
+    if key.len() != 1 || key.has_nulls() || Some(key.ty()) != ty || group.locate(key.get(0)).number != number {
+        return Err(Error::refused(format!(
+            "an affinity key of `{}` is one value that is not null, sent to its own partition",
+            group.name
+        )));
     }
+    Ok(key.get(0).to_value())
 }
 
 fn rows_in(snapshot: &Snapshot) -> u64 {

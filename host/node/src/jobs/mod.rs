@@ -1,5 +1,6 @@
 //! Serves jobs: on this node's partitions, or by coordinating the nodes of a whole group.
 
+mod at_once;
 mod calls;
 mod coordinate;
 mod local;
@@ -13,6 +14,7 @@ use tokio::sync::mpsc;
 use wasmgrid_model::{Enlisted, Error, ErrorKind, GroupId, Result};
 use wasmgrid_net::Reply;
 use wasmgrid_net::message::{CallKind, JobCall, JobInfo, JobRequest, JobResponse, LogLine, ModuleHash, Response};
+use wasmgrid_sandbox::limits::SHORT_TIME;
 use wasmgrid_sandbox::{Config, Export, LocalCall, Log, Module, Sandbox, Watch};
 
 use crate::Services;
@@ -50,6 +52,7 @@ impl Jobs {
             folder: platform.modules.clone(),
             memory: cluster.memory().clone(),
             cores: platform.job_cores,
+            short_time: SHORT_TIME,
         });
         Self(Arc::new(Shared { services, sandbox }))
     }
@@ -67,6 +70,9 @@ impl Jobs {
 
     /// Starts on a request whose role has been checked. The work stops if the caller goes away.
     pub fn serve(&self, request: JobRequest, reply: Reply) {
+        if let Some(outcome) = self.0.at_once(&request) {
+            return reply.finish(outcome.map(JobResponse::Part));
+        }
         let shared = Arc::clone(&self.0);
         tokio::spawn(async move {
             let (lines, logged) = mpsc::unbounded_channel();
@@ -133,7 +139,7 @@ impl Shared {
         let call = LocalCall {
             module,
             job,
-            args: request.args.as_str().into(),
+            args: request.args.clone(),
             memory_bytes_max: request.memory_bytes,
             memory: services.cluster.memory().tallied(),
             watch,

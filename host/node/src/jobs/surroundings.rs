@@ -1,6 +1,7 @@
 //! What the node gives a job beside its partitions: the replicated caches, and SQL.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures::future::join_all;
 use parking_lot::Mutex;
@@ -54,6 +55,7 @@ impl Surroundings for NodeView {
         }
         let snapshot = self.call.watch.wait(&self.runtime, self.cluster.pin_replicated(group.id))?;
         self.replicated.lock().push((group.id, snapshot.clone()));
+        self.call.export().reads_replicated.store(true, Relaxed);
         let mut ahead = self.call.export().replicated_read.lock();
         if ahead.len() < PINNED_AHEAD_MAX && !ahead.contains(&group.id) {
             ahead.push(group.id);
@@ -68,6 +70,7 @@ impl Surroundings for NodeView {
         parameters: &[Value],
         tables: &mut dyn FnMut(&str) -> Result<LocalTable>,
     ) -> Result<(Vec<String>, Vec<Batch>)> {
+        wasmgrid_sandbox::need_worker()?;
         let query = LocalQuery {
             text: query,
             params: parameters,

@@ -13,7 +13,8 @@ fn requests() -> Vec<(Role, Request)> {
     let (at, write) = (PartitionId::new(group, 0), || WriteId::Auto { caller: 1, stamp: 1 });
     let (joining, room) = (|| Joining { at, epoch: 1, node }, Room { memory_bytes: 0, disk_bytes: 0, delete_bytes: 0 });
     let (module, none) = (ModuleHash([9; 32]), String::new);
-    let call = || JobCall { id, module, job: none(), group, args: none(), timeout_micros: 1000, memory_bytes: 1 << 20 };
+    let call =
+        || JobCall { id, module, job: none(), group, args: Vec::new(), timeout_micros: 1000, memory_bytes: 1 << 20 };
     let jobs = |write: &dyn Fn() -> Option<WriteId>| {
         [
             JobRequest::Run { call: call(), partition: 0, key: None, write: write(), finish: false },

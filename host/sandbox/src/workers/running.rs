@@ -1,13 +1,12 @@
 //! The task on this worker's thread, and how it makes way for others when it runs long or waits.
 
-use std::any::Any;
 use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use wasmgrid_model::{Error, Result};
 
-use super::{Delivery, Pool};
+use super::Pool;
 use crate::limits::long_calls_max;
 
 /// How long a call may keep its seat.
@@ -30,25 +29,10 @@ pub(super) struct Running {
     pub pool: Arc<Pool>,
     pub since: Instant,
     pub standing: Standing,
-    /// Its part of the backlog.
-    pub expected: Duration,
-    /// The results of the tasks before it, which have not gone yet.
-    pub held: Vec<Delivery>,
-    /// What it has left to be dropped once its result has gone.
-    pub remains: Option<Box<dyn Any>>,
 }
 
 thread_local! {
     pub(super) static RUNNING: RefCell<Option<Running>> = const { RefCell::new(None) };
-}
-
-/// Drops something after the result of this thread's task has gone, or before its next task.
-pub(crate) fn drop_later(remains: impl Any) {
-    RUNNING.with_borrow_mut(|running| {
-        if let Some(running) = running {
-            running.remains = Some(Box::new(remains));
-        }
-    });
 }
 
 /// Whether this thread is a worker, and so may block.
@@ -59,10 +43,9 @@ pub(crate) fn on_worker() -> bool {
 /// Gives this thread's seat to another, before it waits or runs long.
 pub(crate) fn step_aside() -> Result<()> {
     RUNNING.with_borrow_mut(|running| {
-        let Some(Running { pool, standing: standing @ Standing::Seated, expected, held, .. }) = running else {
+        let Some(Running { pool, standing: standing @ Standing::Seated, .. }) = running else {
             return Ok(());
         };
-        pool.deliver(std::mem::take(held));
         let mut state = pool.state.lock();
         if state.aside == long_calls_max(pool.seats) {
             return Err(Error::transient(format!(
@@ -72,7 +55,6 @@ pub(crate) fn step_aside() -> Result<()> {
         }
         state.aside += 1;
         state.seated -= 1;
-        state.backlog -= *expected;
         *standing = Standing::Aside;
         pool.fill_seat(state);
         Ok(())

@@ -1,5 +1,8 @@
 //! The sandbox by itself: its module cache, and components that no SDK would make.
 
+mod in_place;
+mod warm;
+
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -11,29 +14,46 @@ use wasmgrid_model::{Memory, NodeId, Result};
 use wasmgrid_sandbox::limits::MODULES_IN_MEMORY_MAX;
 use wasmgrid_sandbox::{Config, LocalCall, Log, Module, Sandbox, Watch};
 
+const PATIENT: Duration = Duration::from_secs(60);
+
 fn sandbox(folder: Option<&Path>, memory: &Memory) -> Sandbox {
     let folder = folder.map(Path::to_owned);
-    Sandbox::new(Config { node: NodeId(1), name: "n1".into(), folder, memory: memory.clone(), cores: 2 })
+    Sandbox::new(Config {
+        node: NodeId(1),
+        name: "n1".into(),
+        folder,
+        memory: memory.clone(),
+        cores: 2,
+        short_time: Duration::from_millis(5),
+    })
 }
 
 /// A component with one job, `j`, of these marks. Its other exports run `body`, then return the bytes of `result`.
 fn component(marks: u8, body: &str, result: &str) -> Vec<u8> {
+    wat::parse_str(component_text(marks, body, result)).unwrap()
+}
+
+/// Tests add to it in place of its comments.
+fn component_text(marks: u8, body: &str, result: &str) -> String {
     let lift =
         |name| format!(r#"(canon lift (core func $i "{name}") (memory $memory) (realloc (core func $i "realloc")))"#);
     let (list, run, merge) = (lift("list"), lift("run"), lift("merge"));
     let answer = "(result (result (list u8) (error string)))";
-    let text = format!(
+    format!(
         r#"(component
+          (;before;)
           (core module $m
+            (;fields;)
             (memory (export "memory") 1)
             (data (i32.const 0) "\08\00\00\00\01\00\00\00" "\14\00\00\00\01\00\00\00\{marks:02x}\00\00\00" "j")
             (data (i32.const 32) "\00\00\00\00\40\00\00\00\{length:02x}\00\00\00")
             (data (i32.const 64) "{result}")
-            (func (export "realloc") (param i32 i32 i32 i32) (result i32) i32.const 1024)
+            (func (export "realloc") (param i32 i32 i32 i32) (result i32) (;realloc;) i32.const 1024)
             (func (export "list") (result i32) i32.const 0)
             (func $run (export "run") (param i32 i32 i32) (result i32) {body} i32.const 32)
             (func (export "merge") (param i32 i32 i32 i32 i32) (result i32) {body} i32.const 32))
-          (core instance $i (instantiate $m))
+          (core instance $i (instantiate $m (;with;)))
+          (;after;)
           (alias core export $i "memory" (core memory $memory))
           (type $job (record (field "name" string) (field "marks" u32)))
           (func $list (result (list $job)) {list})
@@ -44,8 +64,7 @@ fn component(marks: u8, body: &str, result: &str) -> Vec<u8> {
             (export "reduce" (func $reduce)) (export "finish" (func $finish)))
           (export "wasmgrid:job/jobs@1.0.0" (instance $jobs)))"#,
         length = result.len()
-    );
-    wat::parse_str(text).unwrap()
+    )
 }
 
 /// The module of these bytes, known by the number `hash`.
@@ -57,11 +76,18 @@ async fn load(sandbox: &Sandbox, hash: u8, source: &[u8]) -> Result<Arc<Module>>
     sandbox.module([hash; 32], send).await
 }
 
-async fn reduce(sandbox: &Sandbox, module: Arc<Module>, timeout: Duration) -> Result<String> {
+fn call(module: &Arc<Module>, args: impl Into<Vec<u8>>, timeout: Duration) -> LocalCall {
     let (watch, log) = (Watch::start(timeout, CancellationToken::new()), Log::new(drop));
-    let memory = Memory::unlimited();
-    let call = LocalCall { module, job: 0, args: "null".into(), memory_bytes_max: 64 << 20, memory, watch, log };
-    sandbox.reduce(&call, vec!["1".into(), "2".into()], true).await
+    let (module, memory) = (module.clone(), Memory::unlimited());
+    LocalCall { module, job: 0, args: args.into(), memory_bytes_max: 64 << 20, memory, watch, log }
+}
+
+async fn merge(sandbox: &Sandbox, call: &LocalCall) -> Result<String> {
+    sandbox.reduce(call, vec!["1".into(), "2".into()], true).await
+}
+
+async fn reduce(sandbox: &Sandbox, module: Arc<Module>, timeout: Duration) -> Result<String> {
+    merge(sandbox, &call(&module, "null", timeout)).await
 }
 
 #[tokio::test]
@@ -130,6 +156,7 @@ async fn the_least_recently_used_module_leaves_memory() {
 async fn what_is_not_a_module_of_jobs_is_refused_with_the_cause() {
     let memory = Memory::unlimited();
     let (sandbox, wat) = (sandbox(None, &memory), |text| wat::parse_str(text).unwrap());
+    let with = |place, more: &str| wat::parse_str(component_text(2, "", "3").replace(place, more)).unwrap();
     for (source, cause) in [
         (b"junk".to_vec(), "not a WebAssembly component"),
         (Vec::new(), "not a WebAssembly component"),
@@ -137,6 +164,13 @@ async fn what_is_not_a_module_of_jobs_is_refused_with_the_cause() {
         (component(2, "", "3")[..100].to_vec(), "damaged"),
         (wat(r#"(component (import "wasi:cli/exit@0.2.0" (instance (export "exit" (func)))))"#), "no WASI"),
         (wat("(component)"), "not a module of wasmgrid jobs"),
+        (with("(;fields;)", "(memory 1)"), "past a limit"),
+        (with("(;fields;)", "(table 100001 funcref)"), "past a limit"),
+        (with("(;fields;)", &"(table 1 funcref)".repeat(5)), "past a limit"),
+        (
+            with("(;after;)", &format!("(core module $e) {}", "(core instance (instantiate $e))".repeat(16))),
+            "past a limit",
+        ),
         (component(4, "", "3"), "marks 4"),
         (component(8, "", "3"), "marks 8"),
     ] {
@@ -167,7 +201,8 @@ async fn a_guest_that_misbehaves_fails_with_the_cause_and_leaves_no_memory_behin
             (memory.used(), Duration::from_millis(if cause == "time limit" { 100 } else { 60_000 }));
         let error = reduce(&sandbox, module, timeout).await.unwrap_err();
         assert!(error.message().contains(cause) && error.message().contains("node n1"), "{error}");
-        assert!(memory.used() <= before);
+        // An instance whose call returned is kept.
+        assert!(memory.used() <= before + if cause == "not JSON" { 64 << 10 } else { 0 });
     }
 }
 

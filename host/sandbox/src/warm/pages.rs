@@ -1,0 +1,281 @@
+//! An instance's memory, which knows the pages that may have been written.
+//!
+//! Once it is [protected](Pages::protect), the first write to a page faults, whether the guest makes it or the host.
+//! That page then stays writable, and is restored after every call. A job's calls write much the same few pages, so
+//! after the first they cost no fault and no system call, and the guest's code is not slowed at all.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
+use wasmtime::{LinearMemory, MemoryCreator, MemoryType};
+
+use crate::limits::{WARM_MEMORY_BYTES_MAX, WIPED_BYTES_MAX};
+
+/// Runs of writable pages. Each costs the kernel two mappings, so past this many all the memory is one run.
+const RUNS_MAX: usize = 12;
+/// After this much restoring the runs are learned anew, so that one large call does not slow the small ones for good.
+const RELEARN_BYTES: usize = 64 << 20;
+
+const READ_WRITE: MprotectFlags = MprotectFlags::READ.union(MprotectFlags::WRITE);
+
+/// Address space: a guard, the most that the memory may grow to, and another guard.
+///
+/// Only the thread that has the instance uses it. The fields are atomic because its signal handler does too.
+pub(crate) struct Pages {
+    base: usize,
+    capacity: usize,
+    guard: usize,
+    page: usize,
+    first_size: usize,
+    size: AtomicUsize,
+    /// How far the pages past the first size may be resident. They are zero between calls.
+    resident: AtomicUsize,
+    /// The start and end of each run, all within the first size. They may overlap.
+    runs: [[AtomicUsize; 2]; RUNS_MAX],
+    run_count: AtomicUsize,
+    restored_bytes: AtomicUsize,
+}
+
+/// A module's memory as instantiation leaves it. All but these bytes are zero.
+pub(crate) struct Image {
+    start: usize,
+    bytes: Box<[u8]>,
+}
+
+/// Gives wasmtime [`Pages`] for each memory.
+pub(crate) struct Mapper;
+
+struct Lent(Arc<Pages>);
+
+thread_local! {
+    static LAST_MAPPED: Cell<Option<Arc<Pages>>> = const { Cell::new(None) };
+}
+
+/// Whether the process could map this much more.
+pub(crate) fn has_address_space(bytes: usize) -> bool {
+    Pages::map(0, bytes, 0).is_ok()
+}
+
+impl Pages {
+    /// The memory that this thread's last instantiation made. wasmtime's components do not give theirs out.
+    pub fn take_last_mapped() -> Option<Arc<Self>> {
+        LAST_MAPPED.take()
+    }
+
+    fn map(size: usize, capacity: usize, guard: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks an address that nothing uses.
+        let start = unsafe { reserve(std::ptr::null_mut(), capacity + 2 * guard, MapFlags::empty()) }?;
+        let pages = Self {
+            base: start.expose_provenance() + guard,
+            capacity,
+            guard,
+            page: rustix::param::page_size(),
+            first_size: size,
+            size: 0.into(),
+            resident: size.into(),
+            runs: Default::default(),
+            run_count: 0.into(),
+            restored_bytes: 0.into(),
+        };
+        pages.grow_to(size)?;
+        Ok(pages)
+    }
+
+    /// Its size when it was made.
+    pub fn first_size(&self) -> usize {
+        self.first_size
+    }
+
+    /// Whether it is larger than that.
+    pub fn has_grown(&self) -> bool {
+        self.size.load(Relaxed) > self.first_size
+    }
+
+    /// The most memory that it holds between calls.
+    pub fn resident_bytes(&self) -> usize {
+        self.resident.load(Relaxed)
+    }
+
+    /// Its bytes, unless it is too large to be kept warm.
+    ///
+    /// # Safety
+    ///
+    /// Its guest must not be running.
+    pub unsafe fn image(&self) -> Option<Image> {
+        if self.first_size > WARM_MEMORY_BYTES_MAX {
+            return None;
+        }
+        // SAFETY: the first size is always readable, and nothing is writing it.
+        let bytes = unsafe { std::slice::from_raw_parts(self.at(0), self.first_size) };
+        let zeros = vec![0; self.page];
+        let start = bytes.chunks(self.page).position(|page| page != zeros).unwrap_or(0) * self.page;
+        let end = bytes.chunks(self.page).rposition(|page| page != zeros).map_or(0, |last| last + 1) * self.page;
+        Some(Image { start, bytes: bytes[start..end].into() })
+    }
+
+    /// Makes every page fault when it is next written. From now on it may be written only while it is
+    /// [watched](super::Watching).
+    pub fn protect(&self) -> io::Result<()> {
+        self.run_count.store(0, Relaxed);
+        self.restored_bytes.store(0, Relaxed);
+        self.allow(0..self.first_size, MprotectFlags::READ)
+    }
+
+    /// Makes the page at this address writable, if it is one of the protected. Called from a signal handler.
+    pub(super) fn admit_write(&self, address: usize) -> bool {
+        let offset = address.wrapping_sub(self.base);
+        if offset >= self.first_size || self.runs().any(|run| run.contains(&offset)) {
+            return false;
+        }
+        let (page, count) = (offset - offset % self.page, self.run_count.load(Relaxed));
+        // A run grows by half, so that a heap or a stack that is filled from one end takes few faults.
+        let step = |run: &Range<usize>| (run.len() / 2).next_multiple_of(self.page);
+        let neighbour = self.runs().enumerate().find(|(_, run)| run.end == page || run.start == page + self.page);
+        let (at, run, count) = match neighbour {
+            Some((at, run)) if run.end == page => (at, run.start..(page + step(&run)).min(self.first_size), count),
+            Some((at, run)) => (at, run.start.saturating_sub(step(&run))..run.end, count),
+            None if count < RUNS_MAX => (count, page..page + self.page, count + 1),
+            None => (0, 0..self.first_size, 1),
+        };
+        self.runs[at][0].store(run.start, Relaxed);
+        self.runs[at][1].store(run.end, Relaxed);
+        self.run_count.store(count, Relaxed);
+        self.allow(run, READ_WRITE).is_ok()
+    }
+
+    /// Puts back its bytes and its size, and says whether it did. It does not if a new memory would be cheaper.
+    ///
+    /// # Safety
+    ///
+    /// Its guest must not be running, and must run `memory.grow` next if it [has grown](Self::has_grown): wasmtime
+    /// reads a memory's size only then, and until it has, it would reach past the end.
+    pub unsafe fn restore(&self, image: &Image) -> bool {
+        let bytes = self.runs().map(|run| run.len()).sum::<usize>();
+        if bytes > WIPED_BYTES_MAX {
+            return false;
+        }
+        for run in self.runs() {
+            let within = |offset: usize| offset.clamp(run.start, run.end);
+            let copied = within(image.start)..within(image.start + image.bytes.len());
+            // SAFETY: a run is writable, these three parts divide it, and nothing else is using it.
+            unsafe {
+                self.zero(run.start..copied.start);
+                self.zero(copied.end..run.end);
+                if !copied.is_empty() {
+                    let source = &image.bytes[copied.start - image.start..copied.end - image.start];
+                    self.at(copied.start).copy_from_nonoverlapping(source.as_ptr(), source.len());
+                }
+            }
+        }
+        let restored = self.restored_bytes.load(Relaxed) + bytes;
+        self.restored_bytes.store(restored, Relaxed);
+        // SAFETY: the caller's promise.
+        (!self.has_grown() || unsafe { self.shrink() }.is_ok()) && (restored < RELEARN_BYTES || self.protect().is_ok())
+    }
+
+    /// Puts what it grew by out of reach. The start of that stays resident, which spares the next call its page faults.
+    unsafe fn shrink(&self) -> io::Result<()> {
+        let size = self.size.swap(self.first_size, Relaxed);
+        let kept = size.min(self.first_size + WIPED_BYTES_MAX);
+        self.resident.fetch_max(kept, Relaxed);
+        // SAFETY: all that it grew by is writable and its own, and the caller says that nothing is using it.
+        unsafe {
+            self.zero(self.first_size..kept);
+            if kept < size {
+                reserve(self.at(kept).cast(), size - kept, MapFlags::FIXED)?;
+            }
+        }
+        self.allow(self.first_size..kept, MprotectFlags::empty())
+    }
+
+    fn grow_to(&self, size: usize) -> io::Result<()> {
+        if size > self.capacity {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        // A failure may leave some of the pages writable, but no guest goes on after one: see `memory_grow_failed`.
+        self.allow(self.size.load(Relaxed)..size, READ_WRITE)?;
+        self.size.store(size, Relaxed);
+        Ok(())
+    }
+
+    fn runs(&self) -> impl Iterator<Item = Range<usize>> {
+        self.runs[..self.run_count.load(Relaxed)].iter().map(|[start, end]| start.load(Relaxed)..end.load(Relaxed))
+    }
+
+    fn allow(&self, range: Range<usize>, access: MprotectFlags) -> io::Result<()> {
+        if range.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: every caller's range is within the capacity, which is this mapping's own.
+        Ok(unsafe { mprotect(self.at(range.start).cast(), range.len(), access) }?)
+    }
+
+    unsafe fn zero(&self, range: Range<usize>) {
+        // SAFETY: the caller says that the range is writable.
+        unsafe { self.at(range.start).write_bytes(0, range.len()) };
+    }
+
+    fn at(&self, offset: usize) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.base + offset)
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `map` made, and wasmtime has given up its share in it.
+        unsafe { munmap(self.at(0).wrapping_sub(self.guard).cast(), self.capacity + 2 * self.guard) }.ok();
+    }
+}
+
+impl Image {
+    pub fn bytes(&self) -> usize {
+        self.bytes.len()
+    }
+}
+
+// SAFETY: each memory is a new, zeroed mapping, with the reservation and the guard that wasmtime asks for.
+unsafe impl MemoryCreator for Mapper {
+    fn new_memory(
+        &self,
+        _: MemoryType,
+        size: usize,
+        _maximum: Option<usize>,
+        reservation: Option<usize>,
+        guard: usize,
+    ) -> Result<Box<dyn LinearMemory>, String> {
+        let pages = Pages::map(size, reservation.unwrap_or(size), guard).map_err(|error| error.to_string())?;
+        let pages = Arc::new(pages);
+        LAST_MAPPED.set(Some(Arc::clone(&pages)));
+        Ok(Box::new(Lent(pages)))
+    }
+}
+
+// SAFETY: the memory is aligned to a page and never moves, and all between its size and the guard's end faults.
+unsafe impl LinearMemory for Lent {
+    fn byte_size(&self) -> usize {
+        self.0.size.load(Relaxed)
+    }
+
+    fn byte_capacity(&self) -> usize {
+        self.0.capacity
+    }
+
+    fn grow_to(&mut self, size: usize) -> wasmtime::Result<()> {
+        Ok(self.0.grow_to(size)?)
+    }
+
+    fn as_ptr(&self) -> *mut u8 {
+        self.0.at(0)
+    }
+}
+
+/// Maps address space that is zero, and cannot be reached yet.
+unsafe fn reserve(address: *mut c_void, bytes: usize, flags: MapFlags) -> io::Result<*mut c_void> {
+    // SAFETY: the caller vouches for the address.
+    Ok(unsafe { mmap_anonymous(address, bytes, ProtFlags::empty(), MapFlags::PRIVATE | MapFlags::NORESERVE | flags) }?)
+}
