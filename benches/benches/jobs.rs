@@ -72,6 +72,7 @@ fn untuned_jobs(criterion: &mut Criterion, bench: &Bench) {
     let (rows, mut native) = (events(&spec), testing::Grid::new());
     native.new_cache("events", EVENT_COLUMNS).key(["id", "owner"]).affinity("owner").partitions(1).create().unwrap();
     native.load_batch("events", &rows).unwrap();
+    native.settle();
     bench.run(wasmgrid_workload::load_batches(&bench.run(bench.grid().create_untyped(&spec)), [rows]));
 
     let (compute, module) = (bench.grid().compute(["events"]), bundled("tests/untuned"));
@@ -86,9 +87,12 @@ fn untuned_jobs(criterion: &mut Criterion, bench: &Bench) {
         group.bench_function("native", |bencher| bencher.iter(natively));
     };
     compare("text filter", "text_filter", untuned::text_filter, None);
+    compare("text filter, borrowed", "text_filter_borrowed", untuned::text_filter_borrowed, None);
+    compare("text filter, by the node", "text_filter_by_node", untuned::text_filter_by_node, None);
     compare("wide rows", "wide_rows", untuned::wide_rows, None);
     compare("nulls", "nulls", untuned::nulls, None);
     compare("a get per row", "get_per_row", untuned::get_per_row, None);
+    compare("gets together", "get_all", untuned::get_all, None);
     compare("one key with most rows", "nulls", untuned::nulls, Some(0));
 }
 

@@ -1,7 +1,7 @@
 //! Shipping a job against pulling its rows, on three nodes over QUIC, beside the same job run natively over the store.
 //!
-//! `pull` streams the same two columns from all nodes at once, and totals them in a hash map. Its like-for-like rival is
-//! `broadcast with a hash map`; the bundled job folds by affinity key, which a client cannot.
+//! `pull` streams the same two columns from all nodes at once, and folds each customer's rows as the bundled job does.
+//! `broadcast with a hash map` is the same job as a first attempt would write it.
 
 use std::time::Instant;
 

@@ -78,7 +78,9 @@ impl Jobs {
         workload::runs(ids).try_for_each(|run| {
             self.0.load_batch("customers", &workload::customers(run.clone()))?;
             self.0.load_batch("invoices", &workload::invoices(run))
-        })
+        })?;
+        self.0.settle();
+        Ok(())
     }
 
     /// Runs `top-customers` once for each of `scopes` shares of the partitions, on all cores, and reduces.

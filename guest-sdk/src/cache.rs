@@ -4,18 +4,22 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::{Bound, Deref, RangeBounds};
 
-use wasmgrid_record::{ValueError, cells};
+use wasmgrid_record::cells;
 
+use crate::fold::Folded;
 #[cfg(target_family = "wasm")]
 use crate::host::Host;
-use crate::host::{self, HostRef};
+use crate::host::{self, HostRef, Page};
+use crate::lane::Lane;
 use crate::row::Names;
-use crate::{AsValue, Batches, Context, Error, Field, Key, Record, Result, Row, Scan, Shape, ValueRef};
+use crate::{
+    AsValue, Batches, Condition, Context, Error, Field, Filtered, Key, Record, Result, Row, Scan, Shape, ValueRef,
+};
 
 /// A cache's rows in the job's scope, read as `T`.
 pub struct Cache<'a, T> {
-    cx: &'a Context,
-    handle: u32,
+    pub(crate) cx: &'a Context,
+    pub(crate) handle: u32,
     names: Names,
     /// Whether the cache is known to be placed as an `AffinityKey` expects.
     takes_affinity_keys: Cell<bool>,
@@ -39,6 +43,33 @@ impl<'a, T: Shape> Cache<'a, T> {
         T::from_cells(&self.names, cells::Reader::new(&row)).map(Some).map_err(Error::refused)
     }
 
+    /// What [`get`](Self::get) gives for each key, in order. It leaves the sandbox once for many keys.
+    pub fn get_all<K: Key>(&self, keys: impl IntoIterator<Item = K>) -> Result<Vec<Option<T>>> {
+        const CALL_KEYS_MAX: usize = 1024;
+        self.check_key_type::<K>()?;
+        let (mut keys, mut rows) = (keys.into_iter().fuse(), Vec::new());
+        let (mut packed, mut lengths) = (Vec::new(), Vec::new());
+        loop {
+            for key in keys.by_ref().take(CALL_KEYS_MAX - lengths.len()) {
+                let start = packed.len();
+                pack_key(&key, &mut packed);
+                lengths.push((packed.len() - start) as u32);
+            }
+            if lengths.is_empty() {
+                return Ok(rows);
+            }
+            let (found, page) = self.cx.host.get_many(self.handle, &packed, &lengths)?;
+            packed.drain(..lengths.drain(..found.len()).sum::<u32>() as usize);
+            let (lanes, mut row) = (Lane::all(page.columns, T::FIELDS), 0);
+            for found in found {
+                rows.push(
+                    found.then(|| T::from_columns(&self.names, &lanes, row)).transpose().map_err(Error::refused)?,
+                );
+                row += usize::from(found);
+            }
+        }
+    }
+
     /// Every row in the scope, in no order. It does not see writes made after it began.
     ///
     /// A value that does not fit its field, such as a null in one that is no `Option`, stops the job.
@@ -49,8 +80,12 @@ impl<'a, T: Shape> Cache<'a, T> {
 
     /// The rows of [`scan`](Self::scan) as whole columns, some thousands at a time, for tight loops.
     pub fn batches(&self) -> Batches<'a> {
-        let first = self.cx.host.scan(self.handle).unwrap_or_else(|error| self.cx.fail(error));
-        Batches::new(self.cx, self.names.clone(), first)
+        self.batches_from(self.cx.host.scan(self.handle).unwrap_or_else(|error| self.cx.fail(error)))
+    }
+
+    /// The rows that pass a test. The node applies it, so the others never enter the sandbox.
+    pub fn filter(&self, condition: Condition) -> Filtered<'a, T> {
+        Filtered::new(Self::new(self.cx, self.handle, self.names.clone()), condition)
     }
 
     /// The rows whose `column` equals `value`. An index on the column makes this fast.
@@ -70,7 +105,7 @@ impl<'a, T: Shape> Cache<'a, T> {
         };
         let (low, high) = (range.start_bound(), range.end_bound());
         let first = self.cx.host.lookup(self.handle, column, &pack(low), &pack(high), host::exclusive(low, high))?;
-        Ok(Scan::new(Batches::new(self.cx, self.names.clone(), first)))
+        Ok(Scan::new(self.batches_from(first)))
     }
 
     /// How many rows are in the scope. It reads none of them.
@@ -83,6 +118,10 @@ impl<'a, T: Shape> Cache<'a, T> {
         self.len() == 0
     }
 
+    pub(crate) fn batches_from(&self, first: Page) -> Batches<'a> {
+        Batches::new(self.cx, self.names.clone(), first)
+    }
+
     /// Packs a key and a row for a host function.
     #[inline]
     fn call<K: Key, R>(
@@ -91,13 +130,11 @@ impl<'a, T: Shape> Cache<'a, T> {
         row: Option<&T>,
         function: impl FnOnce(&HostRef, &[u8], &[u8]) -> Result<R>,
     ) -> Result<R> {
-        if let Some(part) = K::AFFINITY_PART.filter(|_| !self.takes_affinity_keys.get()) {
-            self.check_affinity_part(part)?;
-        }
+        self.check_key_type::<K>()?;
         let mut packed = self.cx.scratch.take();
         packed.clear();
         if let Some(key) = key {
-            (0..key.parts()).for_each(|at| cells::push(&mut packed, key.part(at)));
+            pack_key(&key, &mut packed);
         }
         let key_bytes = packed.len();
         if let Some(row) = row {
@@ -106,6 +143,13 @@ impl<'a, T: Shape> Cache<'a, T> {
         let result = function(&self.cx.host, &packed[..key_bytes], &packed[key_bytes..]);
         self.cx.scratch.set(packed);
         result
+    }
+
+    #[inline]
+    fn check_key_type<K: Key>(&self) -> Result<()> {
+        K::AFFINITY_PART
+            .filter(|_| !self.takes_affinity_keys.get())
+            .map_or(Ok(()), |part| self.check_affinity_part(part))
     }
 
     /// The host sees only a key's values, so it cannot tell that these would be taken the wrong way round.
@@ -126,40 +170,14 @@ impl<'a, T: Record + Shape> Cache<'a, T> {
     /// Folds the rows of each affinity key into one value, and yields each key with its value, in no order.
     ///
     /// The node hands over a key's rows together, so this needs no map, and no memory that grows with the keys.
-    /// `T` must have an `#[affinity]` field. A job that writes must call this before it puts rows in the cache.
+    /// `T` must have an `#[affinity]` field.
     #[inline]
     pub fn fold_by_affinity<K: Field + PartialEq, A: Clone>(
         &self,
         start: A,
-        mut add: impl FnMut(&mut A, T),
+        add: impl FnMut(&mut A, T),
     ) -> Result<impl Iterator<Item = (K, A)>> {
-        if const { affinity_field::<T>() } == <T as Record>::FIELDS.len() {
-            return Err(Error::refused("to fold by affinity key, mark the record's field for it #[affinity]"));
-        }
-        let (cx, first) = (self.cx, self.cx.host.scan_grouped(self.handle)?);
-        let key_of = move |row: &T| {
-            // As a constant, it spares each row a jump by field.
-            let at = const { affinity_field::<T>() };
-            let misread = || ValueError::misread::<K>(<T as Record>::FIELDS[at].name, row.value(at));
-            K::from_value(row.value(at)).unwrap_or_else(|| cx.fail(misread()))
-        };
-        let mut rows = Scan::<T>::new(Batches::new(cx, self.names.clone(), first));
-        let mut open = None::<(K, A)>;
-        Ok(std::iter::from_fn(move || {
-            for row in rows.by_ref() {
-                let key = key_of(&row);
-                if let Some((_, total)) = open.as_mut().filter(|(current, _)| *current == key) {
-                    add(total, row);
-                    continue;
-                }
-                let mut total = start.clone();
-                add(&mut total, row);
-                if let Some(done) = open.replace((key, total)) {
-                    return Some(done);
-                }
-            }
-            open.take()
-        }))
+        Folded::new(|| Ok(Scan::new(self.batches_from(self.cx.host.scan_grouped(self.handle)?))), start, add)
     }
 }
 
@@ -205,11 +223,7 @@ impl<'a, T> Deref for CacheMut<'a, T> {
     }
 }
 
-/// The place of the record's `#[affinity]` field, or the number of its fields if it has none.
-const fn affinity_field<T: Record>() -> usize {
-    let mut at = 0;
-    while at < T::FIELDS.len() && !T::FIELDS[at].affinity {
-        at += 1;
-    }
-    at
+#[inline]
+fn pack_key(key: &impl Key, packed: &mut Vec<u8>) {
+    (0..key.parts()).for_each(|at| cells::push(packed, key.part(at)));
 }

@@ -28,7 +28,9 @@ mod cache;
 mod columns;
 mod context;
 mod error;
+mod filter;
 mod finite;
+mod fold;
 mod host;
 #[allow(missing_docs, reason = "only the macros use it")]
 mod job;
@@ -38,15 +40,18 @@ mod scan;
 mod sql;
 #[cfg(all(feature = "testing", not(target_family = "wasm")))]
 pub mod testing;
+mod text;
 
 pub use cache::{Cache, CacheMut};
 pub use columns::Columns;
 pub use context::{Access, Context, Transaction};
 pub use error::{Error, ErrorKind, Result};
+pub use filter::{Col, Condition, Filtered, col};
 pub use job::Job;
 pub use row::{Row, Shape};
 pub use scan::{Batches, Scan};
 pub use sql::Query;
+pub use text::Text;
 pub use wasmgrid_macros::{SdkRecord as Record, job};
 pub use wasmgrid_record as record;
 pub use wasmgrid_record::{AffinityKey, AsValue, Date, Decimal, Field, Key, Record, Timestamp, Value, ValueRef};

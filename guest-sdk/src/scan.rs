@@ -77,6 +77,11 @@ impl<'a, T> Scan<'a, T> {
     pub(crate) fn new(batches: Batches<'a>) -> Self {
         Self { batches: Box::new(batches), columns: Vec::new(), row: 0, rows: 0, shape: PhantomData }
     }
+
+    #[inline]
+    pub(crate) fn context(&self) -> &'a Context {
+        self.batches.cx
+    }
 }
 
 impl<T: Shape> Iterator for Scan<'_, T> {
@@ -89,7 +94,7 @@ impl<T: Shape> Iterator for Scan<'_, T> {
             (self.row, self.rows) = (0, self.columns.first()?.len());
         }
         let read = T::from_columns(&self.batches.names, &self.columns, self.row);
-        self.row += 1;
+        self.row = self.row.wrapping_add(1);
         Some(read.unwrap_or_else(|error| self.batches.cx.fail(error)))
     }
 }

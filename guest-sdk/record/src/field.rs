@@ -1,5 +1,8 @@
 //! The Rust types that stand for a column's values.
 
+use std::ops::Range;
+use std::rc::Rc;
+
 use crate::{Column, Date, Decimal, FieldType, Timestamp, Type, Value, ValueRef, Values};
 
 /// Something that can be written to a column, or be part of a key or a query's parameter.
@@ -27,6 +30,13 @@ pub trait Field: AsValue + Sized {
     #[inline]
     fn from_cell(column: &Column, row: usize) -> Option<Self> {
         Self::from_value(column.get(row))
+    }
+
+    /// A text cell as this type, which may keep the column's `data` rather than copy from it.
+    #[doc(hidden)]
+    #[inline]
+    fn from_shared_text(data: &Rc<String>, cell: Range<usize>) -> Option<Self> {
+        Self::from_value(ValueRef::Text(&data[cell]))
     }
 }
 
@@ -64,7 +74,7 @@ macro_rules! integer_fields {
 integer_fields!(i8, i16, i32, i64, u8, u16, u32, u64, usize);
 
 macro_rules! fields {
-    ($($rust:ty => $variant:ident, |$own:ident| $borrow:expr;)*) => {$(
+    ($($rust:ty => $variant:ident, |$own:ident| $borrow:expr, |$layout:pat_param, $row:ident| $cell:expr;)*) => {$(
         impl AsValue for $rust {
             #[inline]
             fn as_value(&self) -> ValueRef<'_> {
@@ -81,17 +91,30 @@ macro_rules! fields {
                 let ValueRef::$variant(value) = value else { return None };
                 Some(value.to_owned())
             }
+
+            #[inline]
+            fn from_cell(column: &Column, $row: usize) -> Option<Self> {
+                match (column.values(), column.ty()) {
+                    ($layout, Type::$variant) if !column.is_null($row) => Some($cell),
+                    _ => None,
+                }
+            }
         }
     )*};
 }
 
 fields! {
-    bool => Bool, |flag| *flag;
-    f64 => Float, |number| *number;
-    String => Text, |text| text;
-    Vec<u8> => Bytes, |bytes| bytes;
-    Date => Date, |date| *date;
-    Timestamp => Timestamp, |time| *time;
+    bool => Bool, |flag| *flag, |Values::Bool(cells), row| cells[row];
+    f64 => Float, |number| *number, |Values::F64(cells), row| cells[row];
+    String => Text, |text| text, |Values::Text { offsets, data }, row| data[span(offsets, row)].to_owned();
+    Vec<u8> => Bytes, |bytes| bytes, |Values::Bytes { offsets, data }, row| data[span(offsets, row)].to_vec();
+    Date => Date, |date| *date, |Values::I32(cells), row| Date(cells[row]);
+    Timestamp => Timestamp, |time| *time, |Values::I64(cells), row| Timestamp(cells[row]);
+}
+
+#[inline]
+fn span(offsets: &[u32], row: usize) -> Range<usize> {
+    offsets[row] as usize..offsets[row + 1] as usize
 }
 
 impl AsValue for Decimal {
@@ -140,6 +163,11 @@ impl<T: Field> Field for Option<T> {
     #[inline]
     fn from_cell(column: &Column, row: usize) -> Option<Self> {
         if column.is_null(row) { Some(None) } else { T::from_cell(column, row).map(Some) }
+    }
+
+    #[inline]
+    fn from_shared_text(data: &Rc<String>, cell: Range<usize>) -> Option<Self> {
+        T::from_shared_text(data, cell).map(Some)
     }
 }
 

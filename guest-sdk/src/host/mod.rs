@@ -9,7 +9,7 @@ use std::ops::Bound;
 
 use wasmgrid_record::{Column, FieldDef, Type};
 
-use crate::Result;
+use crate::{Condition, Result};
 
 /// In Wasm the calls are direct, so that a module imports only the functions that it uses.
 #[cfg(target_family = "wasm")]
@@ -23,8 +23,10 @@ pub(crate) trait Host {
     fn describe(&self, cache: u32) -> Result<Vec<ColumnInfo>>;
     fn count(&self, cache: u32) -> Result<u64>;
     fn get(&self, cache: u32, key: &[u8]) -> Result<Vec<u8>>;
+    fn get_many(&self, cache: u32, keys: &[u8], lengths: &[u32]) -> Result<(Vec<bool>, Page)>;
     fn scan(&self, cache: u32) -> Result<Page>;
     fn scan_grouped(&self, cache: u32) -> Result<Page>;
+    fn scan_where(&self, cache: u32, conditions: &[Condition], grouped: bool) -> Result<Page>;
     fn lookup(&self, cache: u32, column: &str, low: &[u8], high: &[u8], exclusive: u32) -> Result<Page>;
     fn sql(&self, query: &str, parameters: &[u8]) -> Result<(Vec<ColumnInfo>, Page)>;
     fn next(&self, cursor: u32) -> Result<Page>;

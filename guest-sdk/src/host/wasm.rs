@@ -8,7 +8,7 @@ use self::bindings::exports::wasmgrid::job::jobs;
 use self::bindings::wasmgrid::job::{context, data, types};
 use super::{ColumnInfo, Host, Page};
 use crate::job::{Entry, Json, Module};
-use crate::{Context, Error, ErrorKind, Result};
+use crate::{Condition, Context, Error, ErrorKind, Result};
 
 #[allow(missing_docs, clippy::all, clippy::undocumented_unsafe_blocks, reason = "generated")]
 pub mod bindings {
@@ -46,12 +46,23 @@ impl Host for Imports {
         data::get(cache, key).map_err(error)
     }
 
+    fn get_many(&self, cache: u32, keys: &[u8], lengths: &[u32]) -> Result<(Vec<bool>, Page)> {
+        let (found, rows) = data::get_many(cache, keys, lengths).map_err(error)?;
+        Ok((found, page(rows)?))
+    }
+
     fn scan(&self, cache: u32) -> Result<Page> {
         page(data::scan(cache).map_err(error)?)
     }
 
     fn scan_grouped(&self, cache: u32) -> Result<Page> {
         page(data::scan_grouped(cache).map_err(error)?)
+    }
+
+    fn scan_where(&self, cache: u32, conditions: &[Condition], grouped: bool) -> Result<Page> {
+        let conditions =
+            conditions.iter().map(|Condition { column, test, values }| data::Condition { column, test: *test, values });
+        page(data::scan_where(cache, &conditions.collect::<Vec<_>>(), grouped).map_err(error)?)
     }
 
     fn lookup(&self, cache: u32, column: &str, low: &[u8], high: &[u8], exclusive: u32) -> Result<Page> {

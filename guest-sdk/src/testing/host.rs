@@ -13,7 +13,7 @@ use wasmgrid_store::Snapshot;
 use super::Grid;
 use super::calls::NODES;
 use crate::host::{ColumnInfo, Host, Page};
-use crate::{Error, ErrorKind, Result, Timestamp, Value};
+use crate::{Condition, Error, ErrorKind, Result, Timestamp, Value};
 
 /// One run of a job.
 pub(super) struct Native {
@@ -65,12 +65,22 @@ impl Host for Native {
         self.call(|session| session.get(cache, key))
     }
 
+    fn get_many(&self, cache: u32, keys: &[u8], lengths: &[u32]) -> Result<(Vec<bool>, Page)> {
+        let (found, rows) = self.call(|session| session.get_many(cache, keys, lengths))?;
+        Ok((found, page((rows, 0))))
+    }
+
     fn scan(&self, cache: u32) -> Result<Page> {
         self.call(|session| session.scan(cache)).map(page)
     }
 
     fn scan_grouped(&self, cache: u32) -> Result<Page> {
         self.call(|session| session.scan_grouped(cache)).map(page)
+    }
+
+    fn scan_where(&self, cache: u32, conditions: &[Condition], grouped: bool) -> Result<Page> {
+        let conditions = conditions.iter().map(|Condition { column, test, values }| (&**column, *test, &**values));
+        self.call(|session| session.scan_where(cache, conditions, grouped)).map(page)
     }
 
     fn lookup(&self, cache: u32, column: &str, low: &[u8], high: &[u8], exclusive: u32) -> Result<Page> {

@@ -107,6 +107,11 @@ impl Grid {
         self.run(cache, Scope::All, |cx: &Context| Ok(cx.cache(cache)?.scan().collect()))
     }
 
+    /// Arranges the rows as a node does once writes have paused. It changes only how fast they are read.
+    pub fn settle(&self) {
+        self.groups.values().flatten().for_each(Partition::settle);
+    }
+
     /// Stops the clock that jobs see at `time`.
     pub fn set_time(&mut self, time: Timestamp) {
         self.time = Some(time);

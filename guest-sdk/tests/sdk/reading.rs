@@ -191,7 +191,7 @@ fn a_fold_by_affinity_gives_each_key_once() -> Result<()> {
 }
 
 #[test]
-fn a_fold_by_affinity_is_refused_where_it_could_split_a_key() {
+fn a_fold_by_affinity_needs_the_marked_field() {
     #[derive(Record)]
     struct Unmarked {
         customer_id: i64,
@@ -199,12 +199,73 @@ fn a_fold_by_affinity_is_refused_where_it_could_split_a_key() {
     let unmarked =
         |cx: &Context| cx.cache::<Unmarked>("invoices")?.fold_by_affinity::<i64, ()>((), |(), _| ()).map(drop);
     assert_fails(shop(1).run("invoices", Scope::All, unmarked), "#[affinity]");
-    let after_a_put = |tx: &Transaction| {
-        let invoices = tx.cache::<Invoice>("invoices")?;
-        invoices.scan().try_for_each(|invoice| invoices.put(&invoice))?;
-        invoices.fold_by_affinity::<i64, ()>((), |(), _| ()).map(drop)
-    };
+}
+
+#[test]
+fn a_fold_by_affinity_sees_the_jobs_own_puts() -> Result<()> {
     let grid = shop(100);
-    let partition = grid.run("invoices", Scope::key(3), |cx: &Context| Ok(cx.partitions()[0])).unwrap();
-    assert_fails(grid.run("invoices", Scope::Partitions(vec![partition]), after_a_put), "read first");
+    let partition = grid.run("invoices", Scope::key(3), |cx: &Context| Ok(cx.partitions()[0]))?;
+    grid.run("invoices", Scope::Partitions(vec![partition]), |tx: &Transaction| {
+        let invoices = tx.cache::<Invoice>("invoices")?;
+        invoices.scan().try_for_each(|invoice| invoices.put(&Invoice { id: invoice.id + 100, ..invoice }))?;
+        let counts = Vec::from_iter(invoices.fold_by_affinity::<i64, u64>(0, |count, _| *count += 1)?);
+        assert!(counts.contains(&(3, 20)) && counts.iter().all(|&(_, count)| count == 20), "{counts:?}");
+        Ok(())
+    })
+}
+
+#[test]
+fn a_fold_gives_the_same_however_it_is_consumed() -> Result<()> {
+    shop(20_000).run("invoices", Scope::All, |cx: &Context| {
+        let invoices = cx.cache::<Invoice>("invoices")?;
+        let sums = || invoices.fold_by_affinity::<i64, i64>(0, |sum, row| *sum += row.id);
+        let right = Vec::from_iter(sums()?);
+        for taken in 0..=11 {
+            let mut rest = sums()?;
+            let mut all: Vec<_> = (0..taken).filter_map(|_| rest.next()).collect();
+            rest.for_each(|sum| all.push(sum));
+            assert_eq!((&all, all.len()), (&right, 10));
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn many_keys_give_what_each_would() -> Result<()> {
+    let mut grid = shop(3000);
+    // Rows so large that the node answers only some of the keys at a time.
+    grid.load("invoices", (0..40).map(|id| (id, id % 10, id, "x".repeat(200_000))))?;
+    grid.run("invoices", Scope::All, |cx: &Context| {
+        let (invoices, keys) = (cx.cache::<Invoice>("invoices")?, (0..5000).map(|n| (n * 7 % 4000, n % 10 * 7 % 10)));
+        let each = keys.clone().map(|key| invoices.get(key)).collect::<Result<Vec<_>>>()?;
+        assert!(each.contains(&None) && invoices.get_all(keys)? == each);
+        let notes = cx.columns("invoices", &["id", "note"])?.get_all((-1..40).map(|id| (id, id % 10)))?;
+        assert!(notes.iter().map(|row| row.as_ref()?.get("id").ok()).eq((-1..40).map(|id| (id >= 0).then_some(id))));
+        assert_eq!(invoices.get_all(None::<i64>)?, []);
+        assert_fails(invoices.get_all([1, 2]), "is (id, customer_id)");
+        Ok(())
+    })?;
+    let outside = |cx: &Context| cx.cache::<Invoice>("invoices")?.get_all([(1, 1), (2, 2)]);
+    assert_fails(grid.run("invoices", Scope::key(1), outside), "outside this job's scope");
+    Ok(())
+}
+
+#[test]
+fn borrowed_text_outlives_its_scan_and_can_be_written() -> Result<()> {
+    #[derive(Record)]
+    struct Customer {
+        #[key]
+        id: i64,
+        name: wasmgrid_sdk::Text,
+    }
+    let grid = shop(0);
+    let all = grid.rows::<Customer>("customers")?;
+    assert!(all.len() == 10 && all.iter().all(|customer| customer.name == format!("customer {}", customer.id)));
+    grid.run("customers", Scope::key(11), |tx: &Transaction| {
+        let customers = tx.cache("customers")?;
+        customers.put(&Customer { id: 11, name: all[1].name.clone() })?;
+        let name = customers.get(11)?.unwrap().name;
+        assert_eq!((serde_json::to_value(&name)?, &name), (all[1].name.as_str().into(), &all[1].name));
+        Ok(())
+    })
 }

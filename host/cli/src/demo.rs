@@ -127,7 +127,8 @@ fn print_for_people(measurements: &[Measurement], session: &Session) -> Result<(
     }
     output.finish()?;
     note(
-        "\npull        streams the two columns from all nodes at once, and runs the job's own code natively in the client\n\
+        "\npull        streams the two columns from all nodes at once, and adds them up natively in the client,\n\
+         \x20           customer by customer as the job does\n\
          broadcast   ships the job to each node, and merges the results in the cluster\n\
          partitions  runs the job once for each partition, and merges the results in the cluster\n\
          bytes       are those that the client received, as QUIC counted them",

@@ -66,12 +66,22 @@ impl data::Host for State {
         self.answer(|session| session.get(cache, &key))
     }
 
+    fn get_many(&mut self, cache: u32, keys: Vec<u8>, lengths: Vec<u32>) -> Answer<(Vec<bool>, types::Batch)> {
+        self.answer(|session| session.get_many(cache, &keys, &lengths).map(|(found, rows)| (found, batch((rows, 0)))))
+    }
+
     fn scan(&mut self, cache: u32) -> Answer<types::Batch> {
         self.answer(|session| session.scan(cache).map(batch))
     }
 
     fn scan_grouped(&mut self, cache: u32) -> Answer<types::Batch> {
         self.answer(|session| session.scan_grouped(cache).map(batch))
+    }
+
+    fn scan_where(&mut self, cache: u32, conditions: Vec<data::Condition>, grouped: bool) -> Answer<types::Batch> {
+        let conditions =
+            conditions.iter().map(|data::Condition { column, test, values }| (&**column, *test, &**values));
+        self.answer(|session| session.scan_where(cache, conditions, grouped).map(batch))
     }
 
     fn lookup(

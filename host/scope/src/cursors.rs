@@ -2,7 +2,7 @@
 
 use wasmgrid_model::{Error, Memory, Reservation, Result};
 use wasmgrid_record::Batch;
-use wasmgrid_store::{Cursor, Rows, Snapshot};
+use wasmgrid_store::{Condition, Cursor, Rows, Snapshot};
 
 /// Scans, lookups and queries that one call may have open at once.
 const CURSORS_MAX: usize = 64;
@@ -23,6 +23,7 @@ pub(crate) enum Source {
 pub(crate) struct Scan {
     pub handle: usize,
     pub rows: Rows,
+    pub conditions: Vec<Condition>,
     pub cursor: Cursor,
     /// The stretches that come after the cursor's.
     pub later: std::ops::Range<usize>,

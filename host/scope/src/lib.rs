@@ -3,6 +3,7 @@
 //! A [`Session`] has a method for each function of the WIT's `data` interface, and takes nothing that a guest sends on
 //! trust. The sandbox calls it for a component, and the SDK's test grid for a job compiled natively.
 
+mod conditions;
 mod cursors;
 mod read;
 #[cfg(test)]

@@ -1,13 +1,12 @@
 //! Gets, scans, lookups and queries.
 
-use std::ops::Bound;
-
 use wasmgrid_model::{ColumnDef, Error, Result};
 use wasmgrid_record::{Batch, Value, cells};
-use wasmgrid_store::{BATCH_BYTES, Cursor, Rows, Snapshot};
+use wasmgrid_store::{BATCH_BYTES, Condition, Cursor, Rows, Snapshot};
 
 use crate::cursors::{Scan, Source};
-use crate::{Handle, Session, handle, no_handle, values};
+use crate::view::View;
+use crate::{Handle, Session, conditions, handle, values};
 
 /// The rows of one batch. A few narrow columns of this length stay in the processor's cache.
 const BATCH_ROWS_MAX: usize = 4096;
@@ -30,13 +29,8 @@ impl Session {
     #[inline]
     pub fn get(&mut self, cache: u32, key: &[u8]) -> Result<Vec<u8>> {
         let handle = handle(&mut self.handles, cache)?;
-        handle.set_key(key)?;
-        let snapshot = match &handle.replicated {
-            Some(snapshot) => snapshot,
-            None => self.view.snapshot(self.view.locate(&handle.cache, handle.key_affinity())?),
-        };
         handle.row.truncate(0);
-        if !snapshot.get(handle.cache.id, &handle.key, 0, &handle.columns, &mut handle.row)? {
+        if !handle.get(&self.view, key)? {
             return Ok(Vec::new());
         }
         // No cell's code, scale and widening add more than this to it.
@@ -49,14 +43,45 @@ impl Session {
         Ok(row)
     }
 
+    /// Whether each of the first of these keys has a row, and those rows. `lengths` has the bytes of each key.
+    pub fn get_many(&mut self, cache: u32, mut keys: &[u8], lengths: &[u32]) -> Result<(Vec<bool>, Batch)> {
+        let handle = handle(&mut self.handles, cache)?;
+        let mut found = Vec::with_capacity(lengths.len().min(BATCH_ROWS_MAX));
+        handle.row.truncate(0);
+        for &length in lengths.iter().take(BATCH_ROWS_MAX) {
+            let key = keys.split_off(..length as usize).ok_or_else(|| Error::refused("a key is cut short"))?;
+            found.push(handle.get(&self.view, key)?);
+            if handle.row.bytes() > BATCH_BYTES {
+                break;
+            }
+        }
+        let empty = handle.row.empty_like();
+        let rows = std::mem::replace(&mut handle.row, empty);
+        self.read.rows += rows.len() as u64;
+        self.read.bytes += rows.bytes() as u64;
+        Ok((found, rows))
+    }
+
     /// The first of the cache's rows in the scope, and a cursor for the rest, or 0 if there are no more.
     pub fn scan(&mut self, cache: u32) -> Result<(Batch, u32)> {
-        self.start_scan(cache, Rows::All)
+        self.start_scan(cache, Rows::All, Vec::new())
     }
 
     /// As [`Session::scan`], with the rows of each affinity key one after another.
     pub fn scan_grouped(&mut self, cache: u32) -> Result<(Batch, u32)> {
-        self.start_scan(cache, Rows::Grouped)
+        self.start_scan(cache, Rows::Grouped, Vec::new())
+    }
+
+    /// As [`Session::scan`] or [`Session::scan_grouped`], for the rows that pass all these conditions.
+    /// Each is a column's name, the WIT's number for a test, and cells.
+    pub fn scan_where<'a>(
+        &mut self,
+        cache: u32,
+        conditions: impl ExactSizeIterator<Item = (&'a str, u32, &'a [u8])>,
+        grouped: bool,
+    ) -> Result<(Batch, u32)> {
+        let conditions = conditions::read(&self.describe(cache)?.schema, conditions)?;
+        self.start_scan(cache, if grouped { Rows::Grouped } else { Rows::All }, conditions)
     }
 
     /// As [`Session::scan`], for the rows whose `column` lies between two bounds.
@@ -68,17 +93,8 @@ impl Session {
         high: &[u8],
         exclusive: u32,
     ) -> Result<(Batch, u32)> {
-        let handle = self.handles.get(cache as usize).ok_or_else(|| no_handle(cache))?;
-        if exclusive > 3 {
-            return Err(Error::refused(format!("{exclusive} does not say which bounds are exclusive")));
-        }
-        let rows = Rows::Range {
-            column: handle.cache.schema.position(column)?,
-            low: bound(low, exclusive & 1 != 0)?,
-            high: bound(high, exclusive & 2 != 0)?,
-            affinity: None,
-        };
-        self.start_scan(cache, rows)
+        let range = conditions::range(&self.describe(cache)?.schema, column, low, high, exclusive)?;
+        self.start_scan(cache, Rows::All, vec![range])
     }
 
     /// Runs a query over the scope. Returns its columns, its first rows, and a cursor for the rest or 0.
@@ -102,15 +118,15 @@ impl Session {
         self.cursors.take(cursor);
     }
 
-    fn start_scan(&mut self, cache: u32, rows: Rows) -> Result<(Batch, u32)> {
+    fn start_scan(&mut self, cache: u32, rows: Rows, conditions: Vec<Condition>) -> Result<(Batch, u32)> {
         let handle = handle(&mut self.handles, cache)?;
         let later = 1..self.view.stretches(handle.replicated.as_ref()).end;
         // The scan reads its later stretches as they are now, whatever the job writes meanwhile.
         let pin = |at| self.view.stretch(None, at).0.clone();
         let pinned = if self.view.scope.writes { later.clone().map(pin).collect() } else { Vec::new() };
         let (snapshot, key) = self.view.stretch(handle.replicated.as_ref(), 0);
-        let cursor = handle.scan(snapshot, key, &rows)?;
-        self.advance(Source::Scan(Box::new(Scan { handle: cache as usize, rows, cursor, later, pinned })))
+        let cursor = handle.scan(snapshot, key, &rows, &conditions)?;
+        self.advance(Source::Scan(Box::new(Scan { handle: cache as usize, rows, conditions, cursor, later, pinned })))
     }
 
     fn advance(&mut self, mut source: Source) -> Result<(Batch, u32)> {
@@ -135,7 +151,7 @@ impl Session {
             let Some(at) = scan.later.next() else { return Ok((batch, false)) };
             let (snapshot, key) = self.view.stretch(None, at);
             let snapshot = scan.pinned.get(at - 1).unwrap_or(snapshot);
-            scan.cursor = handle.scan(snapshot, key, &scan.rows)?;
+            scan.cursor = handle.scan(snapshot, key, &scan.rows, &scan.conditions)?;
             passed += if key.is_some() { 0 } else { snapshot.len(handle.cache.id) };
             if passed > PASSED_ROWS_MAX || batch.bytes() > BATCH_BYTES / 2 {
                 return Ok((batch, true));
@@ -145,23 +161,20 @@ impl Session {
 }
 
 impl Handle {
-    /// Begins to read those `rows` of a snapshot that have this affinity key, if one is given.
-    fn scan(&self, snapshot: &Snapshot, key: Option<&Value>, rows: &Rows) -> Result<Cursor> {
-        let rows = match (rows.clone(), key.cloned()) {
-            (Rows::Range { column, low, high, .. }, affinity) => Rows::Range { column, low, high, affinity },
-            (_, Some(key)) => Rows::Affinity(key),
-            (rows, None) => rows,
+    /// Appends to `self.row` the row with this key, and says whether there is one.
+    #[inline]
+    fn get(&mut self, view: &View, key: &[u8]) -> Result<bool> {
+        self.set_key(key)?;
+        let snapshot = match &self.replicated {
+            Some(snapshot) => snapshot,
+            None => view.snapshot(view.locate(&self.cache, self.key_affinity())?),
         };
-        snapshot.scan(self.cache.id, &self.columns, rows)
+        snapshot.get(self.cache.id, &self.key, 0, &self.columns, &mut self.row)
     }
-}
 
-fn bound(cells: &[u8], exclusive: bool) -> Result<Bound<Value>> {
-    let mut values = values(cells)?;
-    match values.pop() {
-        None => Ok(Bound::Unbounded),
-        Some(_) if !values.is_empty() => Err(Error::refused("a bound is one value, or none")),
-        Some(value) if exclusive => Ok(Bound::Excluded(value)),
-        Some(value) => Ok(Bound::Included(value)),
+    /// Begins to read those `rows` of a snapshot that pass the conditions, and have the affinity key if one is given.
+    fn scan(&self, snapshot: &Snapshot, key: Option<&Value>, rows: &Rows, conditions: &[Condition]) -> Result<Cursor> {
+        let rows = key.cloned().map_or_else(|| rows.clone(), Rows::Affinity);
+        snapshot.scan_where(self.cache.id, &self.columns, rows, conditions)
     }
 }

@@ -163,12 +163,16 @@ fn no_handle_or_cells_make_it_panic_or_let_a_write_out_of_its_scope() {
                 packed
             });
             let number = random.u32(..4);
-            match random.u8(..6) {
+            match random.u8(..8) {
                 0 => drop(session.get(number, &a)),
                 1 => drop(session.put(number, &a, &b)),
                 2 => drop(session.insert(number, &a, &b)),
                 3 => drop(session.delete(number, &a)),
                 4 => drop(session.lookup(number, "amount", &a, &b, random.u32(..5))),
+                5 => drop(session.get_many(number, &[a, b].concat(), &[random.u32(..3) * 9, random.u32(..30)])),
+                6 => {
+                    drop(session.scan_where(number, [("amount", random.u32(..13), &a[..])].into_iter(), random.bool()))
+                }
                 _ => drop(session.next(number)),
             }
         }

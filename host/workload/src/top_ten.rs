@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use foldhash::HashMap;
 use futures::{StreamExt, TryStreamExt, stream};
 use top_customers::{Invoice, Revenue, Top, largest, merge};
 use wasmgrid_client::{Compute, Decimal, Grid, Job, Module, Record, Result, UntypedCache};
@@ -60,16 +59,22 @@ impl TopTen {
         Ok(merge(parts.buffer_unordered(PULLS_AT_ONCE).try_collect().await?, &TOP))
     }
 
-    /// A customer never spans partitions, and one partition's totals stay in the processor's cache.
+    /// A customer never spans partitions. As in the job, neighbouring rows are folded, with no map.
     async fn pull_partition(&self, columns: &[u16], number: u32) -> Result<Vec<Revenue>> {
         let batches: Vec<_> = self.invoices.scan_partitions(columns, [number]).try_collect().await?;
-        let mut totals = HashMap::<i64, Decimal>::default();
+        let mut totals = Vec::<(i64, Decimal)>::new();
         for rows in batches {
             for row in 0..rows.len() {
                 let invoice = Invoice::read(&rows.columns, row)?;
-                *totals.entry(invoice.customer_id).or_default() += invoice.total;
+                match totals.last_mut() {
+                    Some((customer, total)) if *customer == invoice.customer_id => *total += invoice.total,
+                    _ => totals.push((invoice.customer_id, invoice.total)),
+                }
             }
         }
+        // A scan promises no order, but gives a few sorted runs, which this merges as the node does for the job.
+        totals.sort_by_key(|&(customer, _)| customer);
+        totals.dedup_by(|(customer, more), (kept, total)| (customer == kept).then(|| *total += *more).is_some());
         Ok(largest(totals, TOP.n))
     }
 }

@@ -1,20 +1,20 @@
 //! Revenue by country and genre: colocated customers and invoices, joined to two replicated caches.
 
 use serde::{Deserialize, Serialize};
-use wasmgrid_sdk::{Context, Decimal, HashMap, Record, Result, export, job};
+use wasmgrid_sdk::{Context, Decimal, HashMap, Record, Result, Text, export, job};
 
 #[derive(Record)]
 struct Customer {
     #[key]
     id: i64,
-    country_code: String,
+    country_code: Text,
 }
 
 #[derive(Record)]
 struct Invoice {
     #[affinity]
     customer_id: i64,
-    genre_code: String,
+    genre_code: Text,
     total: Decimal,
 }
 
@@ -50,6 +50,7 @@ impl Dimension {
         Ok(Self { cache, positions, names })
     }
 
+    #[inline]
     fn position(&self, code: &str) -> Result<usize> {
         Ok(*self.positions.get(code).ok_or_else(|| format!("`{}` has no code {code:?}", self.cache))?)
     }
@@ -64,17 +65,17 @@ pub fn star_report(cx: &Context) -> Result<Vec<Line>> {
     for customer in customers.scan() {
         country_of.insert(customer.id, countries.position(&customer.country_code)?);
     }
-    let mut totals = HashMap::<(usize, usize), Decimal>::default();
+    let mut totals = vec![vec![None; genres.names.len()]; countries.names.len()];
     for Invoice { customer_id, genre_code, total } in cx.cache("invoices")?.scan() {
         let country = country_of.get(&customer_id).ok_or_else(|| format!("there is no customer {customer_id}"))?;
-        *totals.entry((*country, genres.position(&genre_code)?)).or_default() += total;
+        *totals[*country][genres.position(&genre_code)?].get_or_insert(Decimal::ZERO) += total;
     }
-    let line = |((country, genre), revenue): ((usize, usize), Decimal)| Line {
-        country: countries.names[country].clone(),
-        genre: genres.names[genre].clone(),
-        revenue,
-    };
-    Ok(add(vec![totals.into_iter().map(line).collect()]))
+    let mut lines = Vec::new();
+    for (country, totals) in countries.names.iter().zip(totals) {
+        let sold = genres.names.iter().zip(totals).filter_map(|(genre, total)| Some((genre.clone(), total?)));
+        lines.extend(sold.map(|(genre, revenue)| Line { country: country.clone(), genre, revenue }));
+    }
+    Ok(add(vec![lines]))
 }
 
 /// Sums the lines that have the same names.

@@ -54,17 +54,24 @@ pub fn merge(parts: Vec<Vec<Revenue>>, args: &Top) -> Vec<Revenue> {
 
 /// The `n` customers with the largest totals, largest first, and ties by lower id.
 pub fn largest(totals: impl IntoIterator<Item = (i64, Decimal)>, n: usize) -> Vec<Revenue> {
-    // The heap's top is the worst of the best so far, so most customers cost one comparison.
     let mut best = BinaryHeap::new();
-    for (customer_id, total) in totals {
-        let rank = (Reverse(total), customer_id);
-        if best.len() < n {
-            best.push(rank);
-        } else if let Some(mut worst) = best.peek_mut().filter(|worst| rank < **worst) {
-            *worst = rank;
-        }
-    }
+    // Most customers are below the worst of the best so far, and cost one comparison. A `fold` is faster than a `for`.
+    totals.into_iter().fold(None, |floor, (customer_id, total)| match floor {
+        Some(least) if total < least => floor,
+        _ => admit(&mut best, n, (Reverse(total), customer_id)),
+    });
     best.into_sorted_vec().into_iter().map(|(Reverse(total), customer_id)| Revenue { customer_id, total }).collect()
+}
+
+/// Keeps the `n` best, and gives the least total among them once there are that many.
+#[cold]
+fn admit(best: &mut BinaryHeap<(Reverse<Decimal>, i64)>, n: usize, rank: (Reverse<Decimal>, i64)) -> Option<Decimal> {
+    if best.len() < n {
+        best.push(rank);
+    } else if let Some(mut worst) = best.peek_mut().filter(|worst| rank < **worst) {
+        *worst = rank;
+    }
+    best.peek().filter(|_| best.len() == n).map(|&(Reverse(total), _)| total)
 }
 
 export!(top_customers);

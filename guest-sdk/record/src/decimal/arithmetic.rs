@@ -9,15 +9,13 @@ impl Decimal {
     /// The sum, at the larger scale, or `None` if it does not fit.
     #[inline]
     pub fn checked_add(self, other: Self) -> Option<Self> {
-        let (left, right, scale) = self.aligned(other)?;
-        Some(Self::new(left.checked_add(right)?, scale))
+        self.combine(other, i64::checked_add, i128::checked_add)
     }
 
     /// The difference, at the larger scale, or `None` if it does not fit.
     #[inline]
     pub fn checked_sub(self, other: Self) -> Option<Self> {
-        let (left, right, scale) = self.aligned(other)?;
-        Some(Self::new(left.checked_sub(right)?, scale))
+        self.combine(other, i64::checked_sub, i128::checked_sub)
     }
 
     /// The product, or `None` if it does not fit. Its scale is the sum of the two, less any zeros that have no room.
@@ -60,15 +58,26 @@ impl Decimal {
         if self.is_negative() { -self } else { self }
     }
 
-    /// Both mantissas at the larger scale, and that scale.
-    #[inline]
-    fn aligned(self, other: Self) -> Option<(i128, i128, u8)> {
+    /// Adds or subtracts, in 64 bits if that changes only the low half.
+    #[inline(always)]
+    fn combine(
+        self,
+        other: Self,
+        narrow: impl Fn(i64, i64) -> Option<i64>,
+        wide: fn(i128, i128) -> Option<i128>,
+    ) -> Option<Self> {
         // A total starts as a zero of scale 0, so that case is nearly as common as equal scales.
-        if self.scale == other.scale || (self.is_zero() && self.scale < other.scale) {
-            return Some((self.mantissa(), other.mantissa(), other.scale));
+        let aligned = self.scale == other.scale || (self.is_zero() && self.scale < other.scale);
+        // The numbers nearest both ends of the range share the least `high`, so with it a small step may wrap.
+        if aligned
+            && other.high == 0
+            && self.high != i64::MIN
+            && let Some(low) = narrow(self.low, other.low)
+        {
+            return Some(Self { low, high: self.high, scale: other.scale });
         }
-        let scale = self.scale.max(other.scale);
-        Some((shift(self.mantissa(), self.scale, scale)?, shift(other.mantissa(), other.scale, scale)?, scale))
+        let (mantissa, scale) = combine_wide(self.mantissa(), self.scale, other.mantissa(), other.scale, wide)?;
+        Some(Self::new(mantissa, scale))
     }
 
     fn quotient(self, other: Self, scale: u8) -> Option<Self> {
@@ -92,6 +101,20 @@ impl Decimal {
     }
 }
 
+/// The result's mantissa, at the larger scale. It takes the parts for the reason that `compare` does.
+#[cold]
+#[inline(never)]
+fn combine_wide(
+    left: i128,
+    left_scale: u8,
+    right: i128,
+    right_scale: u8,
+    operation: fn(i128, i128) -> Option<i128>,
+) -> Option<(i128, u8)> {
+    let scale = left_scale.max(right_scale);
+    Some((operation(shift(left, left_scale, scale)?, shift(right, right_scale, scale)?)?, scale))
+}
+
 /// `dividend`, followed by that many `zeros`, over `divisor`, rounded. With any zeros the divisor is at most 2^127.
 fn long_division(dividend: u128, divisor: u128, zeros: i32) -> Option<u128> {
     let (mut quotient, mut remainder) = (dividend / divisor, dividend % divisor);
@@ -112,7 +135,7 @@ fn long_division(dividend: u128, divisor: u128, zeros: i32) -> Option<u128> {
 #[inline(always)]
 #[track_caller]
 fn overflow(left: Decimal, operator: &str, right: Decimal) -> ! {
-    // It takes the parts for the reason that `shift` does.
+    // It takes the parts for the reason that `compare` does.
     #[cold]
     #[inline(never)]
     #[track_caller]

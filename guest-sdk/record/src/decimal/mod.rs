@@ -21,8 +21,10 @@ use std::hash::{Hash, Hasher};
 /// ```
 #[derive(Clone, Copy, Default)]
 pub struct Decimal {
-    // An `i128` field would align the type to 16 bytes, and make a map's entries half as large again.
-    low: u64,
+    // The mantissa is `high * 2^64 + low`, wrapped to 128 bits. As `low` is signed, `high` is 0 for every number that
+    // fits 64 bits, so sums and comparisons of those need no carry. An `i128` field would also align the type to 16
+    // bytes, and make a map's entries half as large again.
+    low: i64,
     high: i64,
     scale: u8,
 }
@@ -48,13 +50,14 @@ impl Decimal {
     /// `mantissa` divided by ten to the power of `scale`.
     #[inline]
     pub const fn new(mantissa: i128, scale: u8) -> Self {
-        Self { low: mantissa as u64, high: (mantissa >> 64) as i64, scale }
+        let low = mantissa as i64;
+        Self { low, high: ((mantissa >> 64) as i64).wrapping_sub(low >> 63), scale }
     }
 
     /// The digits, without the point.
     #[inline]
     pub const fn mantissa(self) -> i128 {
-        (self.high as i128) << 64 | self.low as i128
+        ((self.high as i128) << 64).wrapping_add(self.low as i128)
     }
 
     /// How many digits follow the point.
@@ -66,13 +69,13 @@ impl Decimal {
     /// Whether it is 0.
     #[inline]
     pub const fn is_zero(self) -> bool {
-        self.mantissa() == 0
+        self.low | self.high == 0
     }
 
     /// Whether it is below 0.
     #[inline]
     pub const fn is_negative(self) -> bool {
-        self.high < 0
+        self.mantissa() < 0
     }
 
     /// The same number at another scale, or `None` if a digit would be lost.
@@ -103,19 +106,16 @@ impl Decimal {
     pub fn to_f64(self) -> f64 {
         // Both operands are exact up to these bounds, so the one division rounds correctly.
         if self.mantissa().unsigned_abs() <= 1 << f64::MANTISSA_DIGITS && self.scale <= 18 {
-            return self.low as i64 as f64 / POWERS_OF_TEN[usize::from(self.scale)] as i64 as f64;
+            return self.low as f64 / POWERS_OF_TEN[usize::from(self.scale)] as i64 as f64;
         }
         self.to_string().parse().expect("a decimal's text is a float's")
     }
 }
 
 /// The mantissa at another scale, unless a digit would be lost.
-///
-/// A `Decimal` argument is passed in memory. Taking the parts lets a caller's loop keep its decimals in registers.
-#[inline(never)]
 fn shift(mantissa: i128, from: u8, to: u8) -> Option<i128> {
-    if mantissa == 0 {
-        return Some(0);
+    if mantissa == 0 || from == to {
+        return Some(mantissa);
     }
     let factor = *POWERS_OF_TEN.get(usize::from(to.abs_diff(from)))?;
     if to >= from {
@@ -147,16 +147,22 @@ fn divide_with_remainder(dividend: i128, divisor: i128) -> (i128, i128) {
 impl Ord for Decimal {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
-        let (left, right) = (self.mantissa(), other.mantissa());
-        if self.scale == other.scale {
-            return left.cmp(&right);
+        if self.scale == other.scale && self.high | other.high == 0 {
+            return self.low.cmp(&other.low);
         }
-        // One that overflows at the other's scale is the further from zero.
-        if self.scale < other.scale {
-            shift(left, self.scale, other.scale).map_or(left.cmp(&0), |left| left.cmp(&right))
-        } else {
-            shift(right, other.scale, self.scale).map_or(0.cmp(&right), |right| left.cmp(&right))
-        }
+        compare(self.mantissa(), self.scale, other.mantissa(), other.scale)
+    }
+}
+
+/// A `Decimal` argument is passed in memory. Taking the parts lets a caller's loop keep its decimals in registers.
+#[cold]
+#[inline(never)]
+fn compare(left: i128, left_scale: u8, right: i128, right_scale: u8) -> Ordering {
+    // One that overflows at the other's scale is the further from zero.
+    match left_scale.cmp(&right_scale) {
+        Ordering::Equal => left.cmp(&right),
+        Ordering::Less => shift(left, left_scale, right_scale).map_or(left.cmp(&0), |left| left.cmp(&right)),
+        Ordering::Greater => shift(right, right_scale, left_scale).map_or(0.cmp(&right), |right| left.cmp(&right)),
     }
 }
 

@@ -15,7 +15,12 @@ impl fmt::Display for Decimal {
         let cut = (wanted < self.scale.into()).then(|| self.checked_divide(Self::ONE, wanted as u8));
         let shown = cut.flatten().unwrap_or(*self);
         let scale = usize::from(shown.scale);
-        let mut digits = format!("{:0width$}", shown.mantissa().unsigned_abs(), width = scale + 1);
+        let (magnitude, width) = (shown.mantissa().unsigned_abs(), scale + 1);
+        // Wasm divides 128 bits slowly.
+        let mut digits = match u64::try_from(magnitude) {
+            Ok(narrow) => format!("{narrow:0width$}"),
+            Err(_) => format!("{magnitude:0width$}"),
+        };
         if wanted > 0 {
             digits.insert(digits.len() - scale, '.');
             digits.extend((scale..wanted).map(|_| '0'));

@@ -48,6 +48,18 @@ fn sums_and_differences_are_exact_or_fail() {
 }
 
 #[test]
+fn small_steps_carry_and_overflow_at_the_ends_of_64_and_128_bits() {
+    let ends = [0, i64::MAX.into(), i64::MIN.into(), u64::MAX.into(), i128::MAX, i128::MIN, i128::MAX - (1 << 63)];
+    let near = || ends.into_iter().flat_map(|end: i128| (-2..=2).filter_map(move |step| end.checked_add(step)));
+    for (x, y) in near().flat_map(|x| near().map(move |y| (x, y))) {
+        let (a, b) = (Decimal::new(x, 2), Decimal::new(y, 2));
+        assert_eq!((a.mantissa(), a.is_negative(), a.is_zero(), a.cmp(&b)), (x, x < 0, x == 0, x.cmp(&y)));
+        assert_eq!(a.checked_add(b).map(Decimal::mantissa), x.checked_add(y), "{x} + {y}");
+        assert_eq!(a.checked_sub(b).map(Decimal::mantissa), x.checked_sub(y), "{x} - {y}");
+    }
+}
+
+#[test]
 fn products_are_exact_or_fail() {
     for_random_cases(|rng| {
         let (a, b) = (random(rng), random(rng));

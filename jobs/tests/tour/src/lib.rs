@@ -2,7 +2,9 @@
 //!
 //! It needs a cache `tour` with `Stop`'s columns, and takes any affinity key.
 
-use wasmgrid_sdk::{Context, Date, Decimal, ErrorKind, Record, Result, Row, Timestamp, Transaction, export, job};
+use wasmgrid_sdk::{
+    Context, Date, Decimal, ErrorKind, Record, Result, Row, Text, Timestamp, Transaction, col, export, job,
+};
 
 /// More than one batch holds.
 const STOPS: i64 = 5000;
@@ -54,12 +56,48 @@ fn travel(tx: &Transaction) -> Result<u64> {
     assert_eq!(stops.scan().filter(|read| *read == stop(trip, read.number)).count() as i64, STOPS - 1);
     assert!(stops.scan().next().is_some());
     assert_eq!(stops.range("number", 10..20)?.count(), 10);
+    assert_eq!(stops.get_all([(trip, 2), (trip, 0), (trip, 3)])?, [Some(stop(trip, 2)), None, Some(stop(trip, 3))]);
+    let picked = stops.filter(col("name").ends_with("99")).filter(col("number").lt(300));
+    assert_eq!(picked.fold_by_affinity(0, |sum, stop| *sum += stop.number)?.collect::<Vec<_>>(), [(trip, 199 + 299)]);
+    search_names(tx)?;
+    churn_memory();
 
     let mut random = [0; 16];
     tx.random(&mut random);
     assert!(random != [0; 16] && tx.now().date().year() >= 2025 && tx.partitions().len() == 1);
     tx.log(format_args!("travelled on {}", tx.node()));
     Ok(stops.len())
+}
+
+/// `Text` has a search of its own in Wasm, which must not find what lies in the next cell.
+fn search_names(cx: &Context) -> Result<()> {
+    #[derive(Record)]
+    struct Named {
+        name: Option<Text>,
+    }
+    let long = (0..70).map(|length| Text::from(format!("{}größe 12{}", "g".repeat(length), "2".repeat(length % 19))));
+    for name in cx.cache::<Named>("tour")?.scan().filter_map(|stop| stop.name).chain(long) {
+        for part in ["", "g", "öß", "e 12", "1g", "größe 4999", "22", &"g".repeat(32), &"g".repeat(33)] {
+            assert_eq!(name.contains(part), name.as_str().contains(part), "{part:?} in {name:?}");
+        }
+    }
+    Ok(())
+}
+
+/// The SDK has an allocator of its own in Wasm. Blocks that grow, shrink and are reused must keep their bytes.
+fn churn_memory() {
+    let (mut blocks, mut state) = (vec![Vec::<u8>::new(); 64], 1u64);
+    for _ in 0..3000 {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        let (at, length) = ((state >> 58) as usize, (state >> 20) as usize % (2 << ((state >> 52) % 19)));
+        assert!(blocks[at].iter().all(|&byte| usize::from(byte) == at));
+        if state >> 16 & 3 == 0 {
+            blocks[at] = std::hint::black_box(vec![0; length]);
+            assert!(blocks[at].drain(..).all(|byte| byte == 0));
+        }
+        blocks[at].resize(length, at as u8);
+        blocks[at].shrink_to_fit();
+    }
 }
 
 /// The row of stop 1, by column name.

@@ -39,6 +39,15 @@ fn total_after(cx: &Context, millis: i64) -> Result<Decimal> {
     total(cx)
 }
 
+/// Sets its account's balance to that of row 0 of `rates`, as that was before it said so and let these milliseconds pass.
+#[job]
+fn copy_rate(tx: &Transaction, millis: i64) -> Result<Decimal> {
+    let balance = tx.cache::<Account>("rates")?.get(0)?.ok_or("no rate")?.balance;
+    total_after(tx, millis)?;
+    tx.cache("accounts")?.put(&Account { id: tx.affinity_key()?, balance })?;
+    Ok(balance)
+}
+
 #[job]
 fn exists(cx: &Context, id: i64) -> Result<bool> {
     Ok(cx.cache::<Account>("accounts")?.get(id)?.is_some())
@@ -139,4 +148,4 @@ mod raw {
     }
 }
 
-export!(total, total_after, exists, count, between, calls, bonus, enter, write_then, misbehave);
+export!(total, total_after, copy_rate, exists, count, between, calls, bonus, enter, write_then, misbehave);

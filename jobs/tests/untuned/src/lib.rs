@@ -3,7 +3,7 @@
 mod calls;
 mod top_ten;
 
-use wasmgrid_sdk::{Context, Date, Decimal, Record, Result, Timestamp, export, job};
+use wasmgrid_sdk::{Context, Date, Decimal, Record, Result, Text, Timestamp, col, export, job};
 
 #[derive(Record)]
 struct Note {
@@ -41,6 +41,22 @@ pub fn text_filter(cx: &Context) -> Result<u64> {
     Ok(cx.cache::<Note>("events")?.scan().filter(|event| event.note.contains("refund")).count() as u64)
 }
 
+/// The same, with text that is borrowed.
+#[job]
+pub fn text_filter_borrowed(cx: &Context) -> Result<u64> {
+    #[derive(Record)]
+    struct Note {
+        note: Text,
+    }
+    Ok(cx.cache::<Note>("events")?.scan().filter(|event| event.note.contains("refund")).count() as u64)
+}
+
+/// The same, with the node picking the rows.
+#[job]
+pub fn text_filter_by_node(cx: &Context) -> Result<u64> {
+    Ok(cx.cache::<Key>("events")?.filter(col("note").contains("refund")).scan()?.count() as u64)
+}
+
 /// Reads every column.
 #[job]
 pub fn wide_rows(cx: &Context) -> Result<u64> {
@@ -68,6 +84,14 @@ pub fn get_per_row(cx: &Context) -> Result<u64> {
     Ok(sum as u64)
 }
 
+/// The same, with many keys to a call.
+#[job]
+pub fn get_all(cx: &Context) -> Result<u64> {
+    let keys = cx.cache::<Key>("events")?.scan().map(|key| (key.id, key.owner));
+    let events = cx.cache::<Score>("events")?.get_all(keys)?;
+    Ok(events.into_iter().filter_map(|event| event?.score).sum::<i64>() as u64)
+}
+
 #[derive(Record)]
 struct Invoice {
     invoice_id: i64,
@@ -82,9 +106,12 @@ fn invoices_between(cx: &Context, (low, high): (i64, i64)) -> Result<Vec<i64>> {
 export!(
     invoices_between,
     text_filter,
+    text_filter_borrowed,
+    text_filter_by_node,
     wide_rows,
     nulls,
     get_per_row,
+    get_all,
     top_ten::top_customers,
     calls::read,
     calls::write
