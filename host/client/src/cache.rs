@@ -51,7 +51,7 @@ impl<T: CacheRow> Cache<T> {
 
     /// The same cache, with another limit on how long each request is tried.
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        Self { untyped: self.untyped.with_timeout(timeout), ..self.clone() }
+        self.with_untyped(self.untyped.with_timeout(timeout))
     }
 
     /// The same cache, as batches of columns. It also gives the cache's name and schema.
@@ -71,6 +71,8 @@ impl<T: CacheRow> Cache<T> {
     }
 
     /// The row of each key, in the keys' order, with one message to each node that owns some.
+    ///
+    /// Each is read as by [`get`](Self::get). To read them all at one moment, use a [`Snapshot`](crate::Snapshot).
     pub async fn get_all(&self, keys: impl IntoIterator<Item = impl Key>) -> Result<Vec<Option<T>>> {
         let keys = self.untyped.keys(keys)?;
         let answer = self.untyped.get_all(keys, &self.columns).await?;
@@ -111,7 +113,7 @@ impl<T: CacheRow> Cache<T> {
         self.untyped.write(ChangeKind::Delete, &self.untyped.schema().key, keys).await
     }
 
-    /// How many rows there are. Each partition is counted at one moment, but not all at the same.
+    /// How many rows there are, at one moment.
     pub async fn len(&self) -> Result<u64> {
         self.untyped.len().await
     }
@@ -125,6 +127,11 @@ impl<T: CacheRow> Cache<T> {
     pub fn loader(&self) -> Loader<T> {
         let untyped = self.untyped.loader(ChangeKind::Put, &self.columns);
         Loader { cache: self.clone(), untyped, unsorted: self.empty_batch() }
+    }
+
+    /// The same cache, through another handle to it.
+    pub(crate) fn with_untyped(&self, untyped: UntypedCache) -> Self {
+        Self { untyped, columns: self.columns.clone(), rows: PhantomData }
     }
 
     fn empty_batch(&self) -> Batch {
@@ -160,7 +167,7 @@ impl<T: CacheRow> Cache<T> {
 impl<T: CacheRow + Send + 'static> Cache<T> {
     /// Every row, in no order, streamed from all nodes at once. Only the columns that `T` has fields for travel.
     ///
-    /// It reads one snapshot of each partition. No row is ever repeated or left out: if a partition cannot be read
+    /// It reads one snapshot of the cluster. No row is ever repeated or left out: if a partition cannot be read
     /// whole, the last item is an error that names it.
     pub fn scan(&self) -> BoxStream<'static, Result<T>> {
         self.rows_of(self.untyped.scan(&self.columns))

@@ -37,6 +37,7 @@ mod restore;
 mod row;
 mod scan;
 mod settings;
+mod snapshot;
 mod sql;
 #[cfg(test)]
 mod tests;
@@ -51,6 +52,7 @@ pub use grid::Grid;
 pub use loader::{LoadFailure, UntypedLoader};
 pub use restore::Restore;
 pub use row::{CacheRow, Keyed};
+pub use snapshot::Snapshot;
 pub use sql::*;
 pub use untyped::{Found, Owners, UntypedCache};
 pub use verify::*;

@@ -8,7 +8,7 @@ use wasmgrid_model::{CacheDef, CacheId, Error, Result};
 use wasmgrid_net::StreamChoice;
 use wasmgrid_net::message::{Response, ScanRequest, ScanResponse, unexpected};
 use wasmgrid_record::Batch;
-use wasmgrid_routing::{Attempt, Piece, Policy};
+use wasmgrid_routing::{Attempt, Piece, Policy, Router};
 
 use crate::{Grid, UntypedCache};
 
@@ -23,7 +23,7 @@ type Batches = Vec<(CacheId, Batch)>;
 impl UntypedCache {
     /// These columns of every row, in no order, streamed from all nodes at once. No batch is empty.
     ///
-    /// It reads one snapshot of each partition. No row is ever repeated or left out: if a partition cannot be read
+    /// It reads one snapshot of the cluster. No row is ever repeated or left out: if a partition cannot be read
     /// whole, the last item is an error that names it.
     pub fn scan(&self, columns: &[u16]) -> BoxStream<'static, Result<Batch>> {
         self.scan_partitions(columns, 0..self.partition_count())
@@ -39,12 +39,13 @@ impl UntypedCache {
         self.grid.scan_group(wanted, partitions).map_ok(|(_, rows)| rows).boxed()
     }
 
-    /// How many rows there are. Each partition is counted at one moment, but not all at the same.
+    /// How many rows there are, at one moment.
     pub async fn len(&self) -> Result<u64> {
         let (cache, group) = (self.definition().id, self.definition().group);
         let count = move |attempt: Attempt, partitions: Vec<u32>| {
+            let request = ScanRequest::Len { cache, partitions: partitions.clone(), as_of: attempt.as_of() };
             stream::once(async move {
-                match attempt.call(ScanRequest::Len { cache, partitions: partitions.clone() }).await? {
+                match attempt.call(request).await? {
                     Response::Scan(response) if let ScanResponse::Len(rows) = *response => {
                         Ok(Piece::Whole(partitions, rows))
                     }
@@ -52,8 +53,12 @@ impl UntypedCache {
                 }
             })
         };
-        let counts = self.grid.router.fan_out(group, 0..self.partition_count(), Policy::READ, count);
-        counts.try_fold(0, |sum, rows| async move { Ok(sum + rows) }).await
+        let sum = |router: Router| {
+            let counts = router.fan_out(group, 0..self.partition_count(), Policy::READ, count);
+            counts.try_fold(0, |sum, rows| std::future::ready(Ok(sum + rows)))
+        };
+        let router = &self.grid.router;
+        if self.partition_count() == 1 { sum(router.clone()).await } else { router.at_one_moment(sum).await }
     }
 
     /// Whether there are no rows.
@@ -63,7 +68,7 @@ impl UntypedCache {
 }
 
 impl Grid {
-    /// Scans several caches of one group, with one snapshot of each partition across them all.
+    /// Scans several caches of one group, all in one snapshot.
     pub fn scan_group(
         &self,
         caches: Vec<(Arc<CacheDef>, Vec<u16>)>,
@@ -76,10 +81,10 @@ impl Grid {
         let scan = move |attempt: Attempt, partitions| {
             let caches = wanted.iter().map(|(cache, columns)| (cache.id, columns.clone())).collect();
             let mut held = Held { wanted: wanted.clone(), partition: None, batches: Vec::new(), bytes: 0 };
-            let responses = attempt.responses(ScanRequest::Rows { caches, partitions }.into(), StreamChoice::Own);
-            responses.map(move |response| held.take(response?))
+            let request = ScanRequest::Rows { caches, partitions, as_of: attempt.as_of() };
+            attempt.responses(request.into(), StreamChoice::Own).map(move |response| held.take(response?))
         };
-        let pieces = self.router.fan_out(group, partitions, Policy::READ, scan);
+        let pieces = self.router.fan_out_at_once(group, partitions, Policy::READ, scan);
         pieces.map_ok(|batches| stream::iter(batches).map(Ok)).try_flatten().boxed()
     }
 }

@@ -57,6 +57,7 @@ impl Grid {
             timeout_micros: Query::TIMEOUT_DEFAULT.as_micros() as u64,
             memory_bytes: Query::MEMORY_BYTES_DEFAULT,
             assume_large: false,
+            as_of: self.router.as_of(),
         };
         Query { grid: self.clone(), request }
     }

@@ -231,7 +231,7 @@ impl UntypedCache {
             return Err(Error::refused("ask for at least one column"));
         }
         let count = keys.len();
-        let request = DataRequest::Get { cache: self.def.id, columns: columns.to_vec(), keys };
+        let request = DataRequest::Get { cache: self.def.id, columns: columns.to_vec(), keys, as_of: attempt.as_of() };
         let Response::Data(DataResponse::Found { found, rows }) = attempt.call(request).await? else {
             return Err(unexpected());
         };

@@ -86,13 +86,15 @@ impl Grid {
         }
         let (group, partitions) = (child.group, 0..partitions);
         let ask = move |attempt: Attempt, partitions: Vec<u32>| {
-            let request =
-                ScanRequest::Verify { child: child.id, column, parent: parent.id, partitions: partitions.clone() };
+            let (listed, as_of) = (partitions.clone(), attempt.as_of());
+            let request = ScanRequest::Verify { child: child.id, column, parent: parent.id, partitions: listed, as_of };
             let (child, parent) = (child.clone(), parent.clone());
             let answers = attempt.clone().responses(request.into(), StreamChoice::Own);
             answers.map(move |answer| piece(answer?, &attempt, &child, &parent, &partitions))
         };
-        let pieces = self.router.fan_out(group, partitions, Policy::READ.running(SILENCE_MAX), ask);
+        // Even for one partition, since its node may have to ask others for the parent rows.
+        let router = self.router.at_snapshot().await?;
+        let pieces = router.fan_out(group, partitions, Policy::READ.running(SILENCE_MAX), ask);
         let findings = pieces.map_ok(|findings| stream::iter(findings).map(Ok)).try_flatten().boxed();
         Ok(Verification { findings, summary: VerifySummary::default(), failure: None })
     }
@@ -114,7 +116,8 @@ impl Grid {
                 share.gather_from(&all, rows);
                 (number, share)
             };
-            let request = ScanRequest::Lacking { cache: id, values: numbers.iter().zip(&asked).map(share).collect() };
+            let values = numbers.iter().zip(&asked).map(share).collect();
+            let request = ScanRequest::Lacking { cache: id, values, as_of: attempt.as_of() };
             stream::once(async move {
                 let rows = rows_lacking(attempt.call(request).await?, &asked);
                 Ok(Piece::Whole(numbers, rows.ok_or_else(unexpected)?))

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tokio::time::timeout;
 use wasmgrid_model::{
-    Change, ClusterMap, Error, GroupId, Member, Memory, NodeId, PackedRow, PartitionId, Result, WriteId,
+    Change, ClusterMap, Error, GroupId, Member, Memory, NodeId, PackedRow, PartitionId, Result, Stamp, WriteId,
 };
-use wasmgrid_net::message::{CopyReport, PeerRequest, Room};
+use wasmgrid_net::message::{AsOf, CopyReport, Hold, PeerRequest, Room};
 use wasmgrid_net::{Endpoint, Pool, Reply};
 use wasmgrid_record::ValueRef;
 use wasmgrid_store::Snapshot;
@@ -15,7 +15,7 @@ use wasmgrid_store::Snapshot;
 use crate::membership::STOP_STEP_TIME_MAX;
 use crate::replication::Replication;
 use crate::storage::{Disk, Recovery};
-use crate::{Begun, Clock, Env, Membership};
+use crate::{Begun, Clock, Env, Membership, Pinned, Wanted};
 
 /// What a node is told about itself.
 pub struct ClusterConfig {
@@ -116,24 +116,46 @@ impl Cluster {
         self.0.replication.failovers()
     }
 
-    /// A snapshot of a partition, if this node can serve it right now.
+    /// The latest rows of a partition, if this node can serve it right now and no transaction is committing there.
     pub fn try_pin(&self, at: PartitionId) -> Option<Snapshot> {
-        self.0.replication.try_pin(at)
+        self.0.replication.try_pin(at, None)
     }
 
-    /// A snapshot of a partition of which this node is the primary.
-    pub async fn pin(&self, at: PartitionId) -> Result<Snapshot> {
-        self.0.replication.pin(at).await
+    /// As [`Cluster::pin_key`], if that would not have to wait.
+    pub fn try_pin_key(&self, at: PartitionId, affinity: ValueRef<'_>) -> Option<Snapshot> {
+        self.0.replication.try_pin(at, Some(affinity))
     }
 
-    /// A snapshot of each of these partitions, or an error if this node is not the primary of them all.
-    pub async fn pin_all(&self, group: GroupId, partitions: &[u32]) -> Result<Vec<Snapshot>> {
-        self.0.replication.pin_all(group, partitions).await
+    /// The latest rows of one affinity key, on its primary. With `None` it has those of each key in the partition,
+    /// though not of all at one moment.
+    pub async fn pin_key(&self, at: PartitionId, affinity: Option<ValueRef<'_>>) -> Result<Snapshot> {
+        self.0.replication.pin_key(at, affinity).await
     }
 
-    /// A snapshot of this node's copy of a replicated cache, with every write acknowledged before now.
-    pub async fn pin_replicated(&self, group: GroupId) -> Result<Snapshot> {
-        self.0.replication.pin_replicated(group).await
+    /// The wanted partitions and then the wanted replicated caches, all as they are at one moment.
+    pub async fn pin_as_of(&self, as_of: AsOf, wanted: Wanted<'_>) -> Result<Vec<Pinned>> {
+        self.0.replication.pin_as_of(as_of, wanted).await
+    }
+
+    /// As [`Cluster::pin_as_of`], for these partitions of one group.
+    pub async fn pin_all(&self, as_of: AsOf, group: GroupId, numbers: &[u32]) -> Result<Vec<Snapshot>> {
+        if numbers.len() > self.map().group(group)?.partitions.len() {
+            return Err(Error::refused("a request lists more partitions than its group has"));
+        }
+        let partitions = &numbers.iter().map(|&number| PartitionId::new(group, number)).collect::<Vec<_>>();
+        let pinned = self.pin_as_of(as_of, Wanted { partitions, ..Wanted::default() }).await?;
+        Ok(pinned.into_iter().map(|pinned| pinned.rows).collect())
+    }
+
+    /// The latest rows of these replicated caches, and the highest stamp with which a write that rests on them may
+    /// commit. Whatever changes them gets a higher one. That stamp lies further ahead with each `attempt`, from 0.
+    pub async fn pin_for_writer(&self, replicated: &[GroupId], attempt: u32) -> Result<(Vec<Pinned>, Stamp)> {
+        self.0.replication.pin_for_writer(replicated, attempt).await
+    }
+
+    /// Keeps old rows for a reader, without blocking.
+    pub fn serve_hold(&self, hold: Hold, reply: Reply) {
+        tokio::spawn(self.0.replication.clone().serve_hold(hold, reply));
     }
 
     /// Applies a change once, and returns how many rows it wrote or removed.
@@ -180,6 +202,7 @@ impl Cluster {
     /// Gives away the primaries that another node can take, and the lead of Raft.
     pub async fn hand_over(&self) {
         self.0.membership.hand_over().await;
+        self.0.replication.end_holds();
     }
 
     /// Stops serving, and closes the log.

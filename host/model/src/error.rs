@@ -71,6 +71,8 @@ pub enum Retry {
     /// The write's timestamp is outside what the partition remembers. If no attempt went unanswered,
     /// repeat it under a new id with this timestamp.
     Restamp(u64),
+    /// The snapshot that the read named cannot be served. Only the whole read may be repeated, at a new one.
+    Anew,
 }
 
 impl Error {

@@ -10,7 +10,7 @@ use wasmgrid_model::{CacheId, ClusterMap, Error, ErrorKind, LogicalClock, Memory
 use wasmgrid_record::{Batch, Type, ValueRef};
 
 use crate::frame::{FrameReader, Header, Kind, decode, encode};
-use crate::message::{AdminRequest, DataRequest, DataResponse, Request, Response};
+use crate::message::{AdminRequest, AsOf, DataRequest, DataResponse, Request, Response};
 use crate::*;
 
 /// Echoes a get's keys, and hands every other reply to the test.
@@ -80,7 +80,7 @@ fn text_batch(bytes: usize) -> Batch {
 }
 
 fn get(bytes: usize) -> Request {
-    DataRequest::Get { cache: CacheId(1), columns: vec![0], keys: text_batch(bytes) }.into()
+    DataRequest::Get { cache: CacheId(1), columns: vec![0], keys: text_batch(bytes), as_of: AsOf::Now }.into()
 }
 
 #[tokio::test]

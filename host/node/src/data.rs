@@ -7,9 +7,9 @@ use futures::future::join_all;
 use wasmgrid_cluster::Cluster;
 use wasmgrid_model::limits::PARTITIONS_MAX;
 use wasmgrid_model::{CacheId, Change, Error, PartitionId, Result, WriteId};
-use wasmgrid_net::message::{DataRequest, DataResponse};
+use wasmgrid_net::message::{AsOf, DataRequest, DataResponse};
 use wasmgrid_net::{FRAME_BYTES_MAX, Reply};
-use wasmgrid_record::Batch;
+use wasmgrid_record::{Batch, ValueRef};
 
 const ANSWER_BYTES_MAX: usize = FRAME_BYTES_MAX / 2;
 /// A long list of keys lets other requests in this often.
@@ -19,12 +19,13 @@ struct Get {
     cache: CacheId,
     columns: Vec<u16>,
     keys: Batch,
+    as_of: AsOf,
 }
 
 pub(crate) fn serve(cluster: &Cluster, request: DataRequest, reply: Reply) {
     match request {
-        DataRequest::Get { cache, columns, keys } => {
-            let get = Get { cache, columns, keys };
+        DataRequest::Get { cache, columns, keys, as_of } => {
+            let get = Get { cache, columns, keys, as_of };
             match get.at_once(cluster).transpose() {
                 Some(outcome) => reply.finish(outcome),
                 None => {
@@ -44,11 +45,12 @@ pub(crate) fn serve(cluster: &Cluster, request: DataRequest, reply: Reply) {
 impl Get {
     /// Answers a get of one key without a task, unless its partition cannot be read just now.
     fn at_once(&self, cluster: &Cluster) -> Result<Option<DataResponse>> {
-        if self.keys.len() != 1 {
+        if self.keys.len() != 1 || self.as_of != AsOf::Now {
             return Ok(None);
         }
         let (mut rows, locate) = self.prepare(cluster)?;
-        let Some(snapshot) = cluster.try_pin(locate(0)) else { return Ok(None) };
+        let (at, affinity) = locate(0);
+        let Some(snapshot) = cluster.try_pin_key(at, affinity) else { return Ok(None) };
         let found = vec![snapshot.get(self.cache, &self.keys, 0, &self.columns, &mut rows)?];
         Ok(Some(DataResponse::Found { found, rows }))
     }
@@ -58,12 +60,13 @@ impl Get {
         let (mut found, mut snapshots) = (Vec::with_capacity(self.keys.len()), BTreeMap::new());
         let mut memory = cluster.memory().reservation();
         for key in 0..self.keys.len() {
-            let snapshot = match snapshots.entry(locate(key)) {
+            let (at, affinity) = locate(key);
+            let snapshot = match snapshots.entry(at) {
                 Entry::Occupied(pinned) => pinned.into_mut(),
-                Entry::Vacant(slot) => {
-                    let snapshot = cluster.pin(*slot.key()).await?;
-                    slot.insert(snapshot)
-                }
+                Entry::Vacant(slot) => slot.insert(match self.as_of {
+                    AsOf::Now => cluster.pin_key(at, (self.keys.len() == 1).then_some(affinity)).await?,
+                    as_of => cluster.pin_all(as_of, at.group, &[at.number]).await?.remove(0),
+                }),
             };
             found.push(snapshot.get(self.cache, &self.keys, key, &self.columns, &mut rows)?);
             if rows.bytes() > ANSWER_BYTES_MAX {
@@ -80,13 +83,16 @@ impl Get {
         Ok(DataResponse::Found { found, rows })
     }
 
-    /// Checks the request. Returns an empty answer, and what gives each key's partition.
-    fn prepare(&self, cluster: &Cluster) -> Result<(Batch, impl Fn(usize) -> PartitionId + use<'_>)> {
+    /// Checks the request. Returns an empty answer, and what gives each key's partition and affinity key.
+    fn prepare<'a>(
+        &'a self,
+        cluster: &Cluster,
+    ) -> Result<(Batch, impl Fn(usize) -> (PartitionId, ValueRef<'a>) + use<'a>)> {
         let map = cluster.map();
         let cache = map.cache(self.cache)?;
         cache.schema.check_batch(&cache.schema.key, &self.keys)?;
         let (group, affinity) = (map.group(cache.group)?.clone(), &self.keys.columns[cache.schema.affinity_in_key()]);
-        Ok((cache.schema.batch(&self.columns)?, move |key| group.locate(affinity.get(key))))
+        Ok((cache.schema.batch(&self.columns)?, move |key| (group.locate(affinity.get(key)), affinity.get(key))))
     }
 }
 

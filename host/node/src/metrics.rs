@@ -66,6 +66,8 @@ impl Requests {
             Request::Sql(_) => sql,
             Request::Admin(_) => admin,
             Request::Peer(_) => peer,
+            // It is part of a scan, job or query, and ends when its caller goes away.
+            Request::Hold(_) => return,
         };
         let (requests, start) = (self.clone(), Instant::now());
         reply.observe(move |succeeded| {

@@ -11,6 +11,7 @@ pub(crate) fn needed(request: &Request) -> Role {
         Request::Scan(request) => request.role_needed(),
         Request::Job(request) => request.role_needed(),
         Request::Sql(request) => request.role_needed(),
+        Request::Hold(_) => Role::Reader,
         Request::Peer(_) => Role::Node,
         Request::Admin(request) => match **request {
             AdminRequest::Map { .. } | AdminRequest::Report | AdminRequest::Copies(_) => Role::Reader,

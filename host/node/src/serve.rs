@@ -70,6 +70,7 @@ impl Handler for Dispatcher {
         match request {
             Request::Data(request) => data::serve(&self.services.cluster, request, reply),
             Request::Peer(request) => self.services.cluster.serve_peer(*request, reply),
+            Request::Hold(hold) => self.services.cluster.serve_hold(hold, reply),
             Request::Scan(request) => scan::serve(&self.services, *request, reply),
             Request::Job(request) => self.jobs.serve(*request, reply),
             Request::Sql(request) => self.sql.serve(*request, reply),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::{Stream, TryStreamExt, stream};
 use tokio::time::{Instant, sleep};
 use wasmgrid_model::{ClusterMap, Error, Member, NodeId, PartitionId, Result, WriteId};
-use wasmgrid_net::message::{Request, Response};
+use wasmgrid_net::message::{AsOf, Request, Response};
 use wasmgrid_net::{Responses, StreamChoice, Target};
 
 use crate::Router;
@@ -55,6 +55,11 @@ impl Attempt {
     /// The id to send with a write, under a policy that writes. It is the same on every attempt that needs it to be.
     pub fn write_id(&self) -> WriteId {
         self.stamp.id()
+    }
+
+    /// The moment to send with a read.
+    pub fn as_of(&self) -> AsOf {
+        self.router.as_of()
     }
 
     /// Sends a request that has one answer.

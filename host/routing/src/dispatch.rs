@@ -70,9 +70,9 @@ impl Dispatch {
         // Unreduced results can be many, so a slow reader must be able to hold the node back.
         let stream = if each && !reduce { StreamChoice::Own } else { self.stream() };
         let (router, group, policy) = (self.router.clone(), self.call.group, self.policy());
-        router.fan_out(group, 0..partitions, policy, move |attempt, partitions| {
-            let write = self.write_id(&attempt);
-            let request = JobRequest::Cover { call: self.call.clone(), partitions, each, write, reduce };
+        router.fan_out_at_once(group, 0..partitions, policy, move |attempt, partitions| {
+            let (write, call) = (self.write_id(&attempt), JobCall { as_of: attempt.as_of(), ..self.call.clone() });
+            let request = JobRequest::Cover { call, partitions, each, write, reduce };
             let (source, on_log) = (self.source.clone(), self.on_log.clone());
             stream::once(async move { Exchange::open(attempt, request, stream, &source, &on_log).await })
                 .map_ok(Exchange::pieces)

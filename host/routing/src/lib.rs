@@ -5,6 +5,7 @@
 //! | --- | --- |
 //! | ask one node, and another if it fails | [`Router::call`], or [`Router::retry`] for more than one message |
 //! | cover many partitions, each exactly once | [`Router::fan_out`] |
+//! | do so at one moment | [`Router::fan_out_at_once`], or any request through [`Router::at_snapshot`] |
 //! | run a job in either way | [`Dispatch`] |
 //! | fix the nodes beforehand, as a query's plan does | [`primaries`], then [`until_lost`] beside the work |
 //!
@@ -16,6 +17,7 @@ mod attempt;
 mod dispatch;
 mod fan_out;
 mod follower;
+mod moment;
 mod nodes;
 mod retry;
 mod router;

@@ -113,7 +113,9 @@ impl Router {
         if let Retry::Restamp(micros) = error.retry() {
             self.shared.ids.set_time(micros);
         }
-        let now = Instant::now();
+        // With no moment of its own, each attempt is a whole read.
+        let anew = error.retry() == Retry::Anew && self.moment.is_none();
+        let (error, now) = (if anew { error.with_retry(Retry::Soon) } else { error }, Instant::now());
         let pause = tries.failed(error, now)?;
         let Some(foreign) = self.shared.follower.as_ref().and_then(|follower| follower.foreign()) else {
             return Ok(now + pause);

@@ -10,6 +10,7 @@ use wasmgrid_model::{ClusterMap, ErrorKind, Result};
 use wasmgrid_net::Pool;
 
 use crate::follower::Follower;
+use crate::moment::Moment;
 use crate::write_ids::WriteIds;
 
 /// Sends requests by its copy of the map. Clones are cheap, and share the map and the connections.
@@ -19,6 +20,8 @@ pub struct Router {
     timeout: Duration,
     /// When a request last succeeded, of those that share their progress.
     progress: Option<Arc<Mutex<Instant>>>,
+    /// None for one whose reads each see the latest rows.
+    pub(crate) moment: Option<Arc<Moment>>,
 }
 
 pub(crate) struct Shared {
@@ -27,6 +30,8 @@ pub(crate) struct Shared {
     /// A node has none: Raft brings it its maps.
     pub(crate) follower: Option<Arc<Follower>>,
     pub(crate) ids: Arc<WriteIds>,
+    /// When readers may guess their stamps again.
+    pub(crate) guess_from: Mutex<Option<Instant>>,
 }
 
 impl Router {
@@ -40,12 +45,12 @@ impl Router {
         let ids = Arc::<WriteIds>::default();
         let (follower, maps) = Follower::new(pool.clone(), seeds, ids.clone());
         follower.refresh().await?;
-        Ok(Self::new(Shared { pool, maps, follower: Some(follower), ids }))
+        Ok(Self::new(Shared { pool, maps, follower: Some(follower), ids, guess_from: Mutex::default() }))
     }
 
     /// A node's router, which is given every new map.
     pub fn for_node(pool: Pool, maps: watch::Receiver<Arc<ClusterMap>>) -> Self {
-        Self::new(Shared { pool, maps, follower: None, ids: Arc::default() })
+        Self::new(Shared { pool, maps, follower: None, ids: Arc::default(), guess_from: Mutex::default() })
     }
 
     /// The same router, with another limit on how long each request is tried.
@@ -102,6 +107,6 @@ impl Router {
     }
 
     fn new(shared: Shared) -> Self {
-        Self { shared: Arc::new(shared), timeout: Self::TIMEOUT_DEFAULT, progress: None }
+        Self { shared: Arc::new(shared), timeout: Self::TIMEOUT_DEFAULT, progress: None, moment: None }
     }
 }

@@ -54,6 +54,7 @@ impl Tries {
         let deadline = *self.deadline.get_or_insert(self.started + ran + self.timeout);
         match error.retry() {
             Retry::No => return Err(self.give_up(error)),
+            Retry::Anew => return Err(self.give_up(error).with_retry(Retry::Anew)),
             Retry::Restamp(_) if self.unanswered => return Err(self.give_up(error)),
             _ if now >= deadline => {
                 return Err(self.give_up(error.context(format_args!("gave up after {:?}", self.timeout))));

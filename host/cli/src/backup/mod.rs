@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use futures::TryStreamExt;
 use indicatif::ProgressBar;
 use wasmgrid_client::{CacheDef, ClusterMap, ErrorKind, Grid};
-use wasmgrid_model::Group;
+use wasmgrid_model::{Group, Retry};
 
 use self::folder::{CacheWriter, Entry, NewBackup};
 pub use self::restore::{RestoreArgs, restore};
@@ -22,6 +22,7 @@ use crate::signal::stop_requested;
 
 /// A node that fails in the middle of a partition costs a group one attempt.
 const GROUP_ATTEMPTS_MAX: usize = 3;
+const SNAPSHOT_ATTEMPTS_MAX: usize = 3;
 
 /// Copy every cache, with its settings and indexes, into a new folder while the cluster serves
 #[derive(clap::Args)]
@@ -38,7 +39,7 @@ pub async fn backup(args: BackupArgs, session: &Session) -> Result<()> {
     let stop = stop_requested()?;
     let mut backup = NewBackup::create(&args.dir)?;
     let entries = tokio::select! {
-        entries = copy_groups(&grid, &map, &mut backup) => entries?,
+        entries = copy_snapshot(&grid, &map, &mut backup) => entries?,
         () = stop => bail!("interrupted; no backup was made"),
     };
     let summary = summarize(entries.iter());
@@ -48,6 +49,21 @@ pub async fn backup(args: BackupArgs, session: &Session) -> Result<()> {
     backup.finish(entries)?;
     note(format_args!("Backed up {summary} to {}.", args.dir.display()));
     Ok(())
+}
+
+/// Copies all the caches as they are at one moment, or at a later one if the nodes lose that.
+async fn copy_snapshot(grid: &Grid, map: &ClusterMap, backup: &mut NewBackup) -> Result<Vec<Entry>> {
+    let was_lost = |error: &anyhow::Error| {
+        error.downcast_ref::<wasmgrid_client::Error>().is_some_and(|error| error.retry() == Retry::Anew)
+    };
+    let mut attempts = 1..SNAPSHOT_ATTEMPTS_MAX;
+    loop {
+        let snapshot = Grid::from_router(grid.router().at_lasting_snapshot().await?);
+        match copy_groups(&snapshot, map, backup).await {
+            Err(error) if was_lost(&error) && attempts.next().is_some() => {}
+            outcome => return outcome,
+        }
+    }
 }
 
 async fn copy_groups(grid: &Grid, map: &ClusterMap, backup: &mut NewBackup) -> Result<Vec<Entry>> {

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use wasmgrid_model::limits::REQUEST_ID_BYTES_MAX;
 use wasmgrid_model::{ClusterMap, Error, ErrorKind, Group, PartitionId, Result, WriteId};
-use wasmgrid_net::message::{CallId, JobCall, JobInfo, JobPart, JobRequest};
+use wasmgrid_net::message::{AsOf, CallId, JobCall, JobInfo, JobPart, JobRequest};
 use wasmgrid_record::{Column, Value};
 use wasmgrid_routing::{Dispatch, Route};
 
@@ -139,8 +139,12 @@ impl Call {
             args: self.args.clone()?,
             timeout_micros: timeout.as_micros().try_into().unwrap_or(u64::MAX),
             memory_bytes: *memory_bytes,
+            as_of: grid.router.as_of(),
         };
         call.check()?;
+        if info.writes && call.as_of != AsOf::Now {
+            return Err(Error::refused(format!("job `{}` writes, and a snapshot is only for reading", info.name)));
+        }
         let chosen_id = match request_id {
             _ if !info.writes => None,
             Some(id) => Some(chosen_id(id, &call, place.key.as_ref())?),

@@ -144,8 +144,8 @@ impl Replication {
     }
 
     fn add_copy(&self, recovered: Recovered, durable: bool) -> Arc<LocalCopy> {
-        let (at, clock) = (recovered.at, self.logical_clock());
-        let copy = LocalCopy::new(at, Replica::new(recovered, self.id(), durable, self.memory(), clock));
+        let at = recovered.at;
+        let copy = LocalCopy::new(at, Replica::new(recovered, self.id(), durable, self.memory(), &self.0.holds));
         self.0.copies.table.write().insert(copy.at, copy.clone());
         copy
     }

@@ -30,6 +30,8 @@ pub(super) struct LocalCopy {
 pub(super) struct Driven {
     pub replica: Replica,
     waiting: HashMap<TurnId, Waiter>,
+    /// Dropped at the next commit.
+    readers: Vec<oneshot::Sender<()>>,
     pub reads: u64,
 }
 
@@ -40,7 +42,7 @@ enum Waiter {
 
 impl LocalCopy {
     pub fn new(at: PartitionId, replica: Replica) -> Arc<Self> {
-        let driven = Mutex::new(Driven { replica, waiting: HashMap::default(), reads: 0 });
+        let driven = Mutex::new(Driven { replica, waiting: HashMap::default(), readers: Vec::new(), reads: 0 });
         Arc::new(Self { at, driven, restless: false.into(), written: true.into(), peak_bytes: 0.into() })
     }
 }
@@ -56,6 +58,17 @@ impl Driven {
     /// Has these callers told what becomes of the entry that was numbered in this turn.
     pub fn answer_on_commit(&mut self, turn: TurnId, callers: Callers) {
         self.waiting.insert(turn, Waiter::Puts(callers));
+    }
+
+    /// Ends when the replica next commits an entry.
+    pub fn next_commit(&mut self) -> oneshot::Receiver<()> {
+        let (sender, receiver) = oneshot::channel();
+        // Readers that stop waiting leave theirs behind, for as long as nothing commits.
+        if self.readers.len() == self.readers.capacity() {
+            self.readers.retain(|reader| !reader.is_closed());
+        }
+        self.readers.push(sender);
+        receiver
     }
 
     pub fn release(&mut self, turn: TurnId) {
@@ -99,6 +112,7 @@ impl Replication {
             }
         }
         if driven.replica.committed() > before {
+            driven.readers.clear();
             copy.written.store(true, Relaxed);
         }
         driven.replica.count_memory();

@@ -3,11 +3,13 @@
 
 mod copies;
 mod driver;
+mod holds;
 mod lanes;
 mod links;
 mod puts;
 mod reads;
 mod replica;
+mod snapshots;
 mod steering;
 mod syncs;
 mod transfer;
@@ -17,12 +19,15 @@ mod writes;
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
 use wasmgrid_model::{ClusterMap, LogicalClock, Memory, NodeId};
 use wasmgrid_net::message::PeerRequest;
 use wasmgrid_net::{Endpoint, Pool, Reply};
 
 use self::copies::Copies;
+use self::holds::Holds;
 use self::lanes::Lane;
+pub use self::snapshots::{Pinned, Wanted};
 pub use self::writes::{Begun, Turn};
 use crate::storage::{Disk, Recovered};
 use crate::{Clock, Env, Membership};
@@ -39,6 +44,9 @@ struct Parts {
     lanes: Vec<Lane>,
     pool: Pool,
     copies: Copies,
+    holds: Holds,
+    /// Ends the readers' holds.
+    stopping: CancellationToken,
 }
 
 impl Replication {
@@ -52,7 +60,8 @@ impl Replication {
         env: Env,
     ) -> Self {
         let (lanes, copies) = (vec![Lane::new(Pool::new(endpoint), Handle::current())], Copies::default());
-        let replication = Self(Arc::new(Parts { membership, env, memory, disk, lanes, pool, copies }));
+        let (holds, stopping) = (Holds::new(endpoint.logical_clock()), CancellationToken::new());
+        let replication = Self(Arc::new(Parts { membership, env, memory, disk, lanes, pool, copies, holds, stopping }));
         replication.adopt(recovered);
         replication.start_lanes();
         replication.0.env.vital.spawn("following the map", replication.clone().follow_map());
@@ -76,9 +85,9 @@ impl Replication {
             PeerRequest::Compare { copies, spare_bytes } => reply.finish(Ok(self.serve_compare(copies, spare_bytes))),
             PeerRequest::Fetch(joinings) => drop(tokio::spawn(self.clone().serve_fetch(joinings, reply))),
             PeerRequest::Follow(copies) => reply.finish(Ok(self.serve_follow(copies))),
-            PeerRequest::CommitPoint(at) => {
+            PeerRequest::CommitPoint(at, stamp) => {
                 let replication = self.clone();
-                tokio::spawn(async move { reply.finish(replication.commit_point(at).await) });
+                tokio::spawn(async move { reply.finish(replication.commit_point(at, stamp).await) });
             }
             other => return Some((other, reply)),
         }
@@ -98,7 +107,7 @@ impl Replication {
     }
 
     fn logical_clock(&self) -> &LogicalClock {
-        self.0.pool.logical_clock()
+        self.0.holds.clock()
     }
 
     fn clock(&self) -> Clock {

@@ -1,82 +1,56 @@
-//! Pins snapshots that hold every acknowledged write.
+//! Reads of the latest rows of single keys, and the lease under which all reads are served.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
-use wasmgrid_model::{Error, GroupId, PartitionId, Result, Retry};
-use wasmgrid_net::Target;
-use wasmgrid_net::message::{PeerRequest, PeerResponse, unexpected};
+use tokio::time::{Instant, sleep, timeout};
+use wasmgrid_model::{Error, PartitionId, Result, Stamp, affinity_hash};
+use wasmgrid_record::ValueRef;
 use wasmgrid_store::Snapshot;
 
 use super::Replication;
 use super::driver::{Driven, LocalCopy};
-use crate::peer::ask;
+use crate::storage::Prepared;
 
 /// How long a request waits here for a lease, or for a new primary to settle, before its caller tries again.
-const SERVICE_WAIT_MAX: Duration = Duration::from_secs(1);
-/// Long enough for the replicated cache's primary to fail over.
-const REPLICATED_WAIT_MAX: Duration = Duration::from_secs(5);
-const POLL_INTERVAL_MAX: Duration = Duration::from_millis(16);
+pub(super) const SERVICE_WAIT_MAX: Duration = Duration::from_secs(1);
+/// How long it waits for a write that is under way. That takes this long only while a node is failing over.
+pub(super) const WRITER_WAIT_MAX: Duration = Duration::from_secs(5);
+pub(super) const POLL_INTERVAL_MAX: Duration = Duration::from_millis(16);
 
 impl Replication {
-    /// A snapshot of a partition, if this node can serve it right now.
-    pub fn try_pin(&self, at: PartitionId) -> Option<Snapshot> {
-        self.if_serving(at, pin)
+    /// See [`Cluster::try_pin_key`](crate::Cluster::try_pin_key). With no key, it is for all.
+    pub fn try_pin(&self, at: PartitionId, key: Option<ValueRef<'_>>) -> Option<Snapshot> {
+        self.if_serving(at, |_, driven| committing(driven, key).is_empty().then(|| pin(driven))).flatten()
     }
 
-    /// A snapshot of a partition of which this node is the primary.
-    pub async fn pin(&self, at: PartitionId) -> Result<Snapshot> {
-        self.when_serving(at, pin).await
-    }
-
-    /// A snapshot of each of these partitions, or an error if this node is not the primary of them all.
-    pub async fn pin_all(&self, group: GroupId, partitions: &[u32]) -> Result<Vec<Snapshot>> {
-        if partitions.len() > self.map().group(group)?.partitions.len() {
-            return Err(Error::refused("a request lists more partitions than its group has"));
-        }
-        let mut snapshots = Vec::with_capacity(partitions.len());
-        for &number in partitions {
-            snapshots.push(self.pin(PartitionId::new(group, number)).await?);
-        }
-        Ok(snapshots)
-    }
-
-    /// A snapshot of this node's copy of a replicated cache, with every write acknowledged before now.
-    pub async fn pin_replicated(&self, group: GroupId) -> Result<Snapshot> {
-        let mut patience = Patience::new(REPLICATED_WAIT_MAX);
-        loop {
-            match self.pin_at_commit_point(PartitionId::new(group, 0)).await {
-                Err(error) if error.retry() == Retry::Soon => patience.wait(Error::transient(error.message())).await?,
-                outcome => return outcome,
+    /// See [`Cluster::pin_key`](crate::Cluster::pin_key).
+    pub async fn pin_key(&self, at: PartitionId, key: Option<ValueRef<'_>>) -> Result<Snapshot> {
+        let look = |_: &_, driven: &mut Driven| match committing(driven, key) {
+            awaited if awaited.is_empty() => Ok(pin(driven)),
+            awaited => Err(awaited),
+        };
+        match self.when_serving(at, look).await? {
+            Ok(rows) => return Ok(rows),
+            // One that is prepared later cannot have been acknowledged, or seen, before this read began.
+            Err(awaited) => {
+                for prepared in awaited {
+                    Box::pin(self.outcome(at, &prepared)).await?;
+                }
             }
         }
+        self.when_serving(at, |_, driven| pin(driven)).await
     }
 
-    async fn pin_at_commit_point(&self, at: PartitionId) -> Result<Snapshot> {
-        let map = self.map();
-        let primary = map.primary(at)?;
-        if primary.id == self.id() {
-            return self.pin(at).await;
-        }
-        let answer =
-            ask(&self.0.pool, Target::member(primary, map.index), PeerRequest::CommitPoint(at), SERVICE_WAIT_MAX)
-                .await?;
-        let Some(PeerResponse::CommitPoint { epoch, seq }) = answer else { return Err(unexpected()) };
-        let pinned = self
-            .copy(at)
-            .and_then(|copy| self.drive(&copy, |driven| driven.replica.reach(epoch, seq).then(|| pin(&copy, driven))));
-        pinned.ok_or_else(|| {
-            Error::transient(format!("node `{}` is still copying {}", self.0.membership.name(), map.describe(at)))
+    /// Waits for the stamp of a prepared transaction's commit, or none if it is aborted.
+    pub(super) async fn outcome(&self, at: PartitionId, prepared: &Prepared) -> Result<Option<Stamp>> {
+        timeout(WRITER_WAIT_MAX, prepared.outcome()).await.unwrap_or_else(|_| {
+            Err(Error::transient(format!(
+                "{} is waiting to hear whether a transaction has committed; see `wasmgrid status` for a partition \
+                 that is unavailable",
+                self.map().describe(at)
+            )))
         })
-    }
-
-    pub(super) async fn commit_point(&self, at: PartitionId) -> Result<PeerResponse> {
-        self.when_serving(at, |_, driven| PeerResponse::CommitPoint {
-            epoch: driven.replica.owners().epoch,
-            seq: driven.replica.committed(),
-        })
-        .await
     }
 
     /// Looks at a copy while this node is its leased primary, waiting briefly if it is about to be.
@@ -105,7 +79,7 @@ impl Replication {
         }
     }
 
-    fn if_serving<T>(&self, at: PartitionId, look: impl Fn(&Arc<LocalCopy>, &mut Driven) -> T) -> Option<T> {
+    pub(super) fn if_serving<T>(&self, at: PartitionId, look: impl Fn(&Arc<LocalCopy>, &mut Driven) -> T) -> Option<T> {
         self.0.membership.under_lease(|| {
             let copy = self.copy(at)?;
             let mut driven = copy.driven.lock();
@@ -114,24 +88,35 @@ impl Replication {
     }
 }
 
-fn pin(_: &Arc<LocalCopy>, driven: &mut Driven) -> Snapshot {
+/// The prepared transactions that write this affinity key, or with none any.
+fn committing(driven: &Driven, key: Option<ValueRef<'_>>) -> Vec<Arc<Prepared>> {
+    let transactions = &driven.replica.state.transactions;
+    if !transactions.is_any_prepared() {
+        return Vec::new();
+    }
+    let hash = key.map(affinity_hash);
+    let writes = |prepared: &&Arc<Prepared>| hash.map_or(!prepared.changes.is_empty(), |hash| prepared.writes(hash));
+    transactions.prepared().filter(writes).cloned().collect()
+}
+
+fn pin(driven: &mut Driven) -> Snapshot {
     driven.reads += 1;
     driven.replica.state.store.snapshot()
 }
 
 /// Paces a wait for something rare that sends no signal.
-struct Patience {
+pub(super) struct Patience {
     deadline: Instant,
     delay: Duration,
 }
 
 impl Patience {
-    fn new(limit: Duration) -> Self {
+    pub fn new(limit: Duration) -> Self {
         Self { deadline: Instant::now() + limit, delay: Duration::from_millis(1) }
     }
 
     /// Sleeps a little, or gives up with `error`.
-    async fn wait(&mut self, error: Error) -> Result<()> {
+    pub async fn wait(&mut self, error: Error) -> Result<()> {
         if Instant::now() >= self.deadline {
             return Err(error);
         }

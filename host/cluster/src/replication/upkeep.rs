@@ -27,6 +27,9 @@ impl Replication {
         loop {
             // A store compacts sooner when memory is short, which it may become without being written.
             let short = self.memory().room_for_writes() < self.memory().max() / 10;
+            if self.memory().room_for_writes() < self.memory().max() / 50 {
+                self.0.holds.shed();
+            }
             let mut worked = false;
             for copy in self.copies_where(|copy| copy.written.swap(false, Relaxed) || short) {
                 match self.keep_up_copy(&copy, short).await {

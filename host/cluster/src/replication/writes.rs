@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use wasmgrid_model::limits::WRITE_BYTES_MAX;
 use wasmgrid_model::{
-    Change, ClusterMap, EntryKind, Error, NodeId, PartitionId, Result, Retry, WriteId, affinity_hash,
+    Change, ClusterMap, EntryKind, Error, NodeId, PartitionId, Result, Retry, Stamp, WriteId, affinity_hash,
 };
 use wasmgrid_net::message::Room;
 use wasmgrid_record::{Column, ValueRef};
@@ -32,6 +32,7 @@ pub struct Turn {
     claim: Claim,
     store: Arc<Partition>,
     id: WriteId,
+    stamp_max: Option<Stamp>,
 }
 
 /// A turn that is held or waited for, and is given up when dropped.
@@ -110,7 +111,7 @@ impl Replication {
                 Ok((state.store.clone(), state.answers.recall(&id, self.clock().wall_micros())?))
             })
             .await??;
-        Ok(answer.map_or_else(|| Begun::Turn(Turn { claim, store, id }), Begun::Done))
+        Ok(answer.map_or_else(|| Begun::Turn(Turn { claim, store, id, stamp_max: None }), Begun::Done))
     }
 
     pub(super) fn outcome_unknown(&self, at: PartitionId) -> Error {
@@ -133,6 +134,7 @@ impl Replication {
             Refusal::OneCopyLeft => {
                 not_now("it has one up-to-date copy left, and a write needs two; start the nodes that are down")
             }
+            Refusal::Overtaken => not_now("a replicated cache that the job read may have changed"),
             Refusal::BackupsBehind => not_now("its backups are behind"),
             Refusal::Memory(node) => out_of(
                 node,
@@ -156,6 +158,16 @@ impl Turn {
         self.store.snapshot()
     }
 
+    /// The stamp that it would get if it committed now.
+    pub fn next_stamp(&self) -> Stamp {
+        self.claim.copy.driven.lock().replica.next_stamp()
+    }
+
+    /// Has the commit fail, so that it may be retried, if it would get a higher stamp than this.
+    pub fn up_to(self, stamp_max: Option<Stamp>) -> Self {
+        Self { stamp_max, ..self }
+    }
+
     /// Commits the changes whole, or not at all. A retry of the write will be told `answer`.
     pub async fn commit(self, changes: Vec<Change>, answer: Vec<u8>) -> Result<()> {
         let map = self.claim.replication.map();
@@ -172,13 +184,16 @@ impl Turn {
     }
 
     async fn number(self, changes: Vec<Change>, answer: Vec<u8>) -> Result<()> {
-        let Self { mut claim, store, id } = self;
+        let Self { mut claim, store, id, stamp_max } = self;
         let (replication, copy, turn) = (&claim.replication, &claim.copy, claim.turn);
         let (growth_bytes, clock) = (store.growth(&changes), replication.clock());
         let write = Write { kind: EntryKind::Write { id, answer, changes }, growth_bytes, time: clock.wall_micros() };
         // A lease that has just run out does no harm here: any new primary makes this epoch unable to commit.
         let numbered = replication.drive(copy, |driven| {
-            driven.replica.write(clock.now(), turn, write, |node| replication.room_of(node)).map(|()| driven.wait(turn))
+            driven
+                .replica
+                .write(clock.now(), turn, write, stamp_max, |node| replication.room_of(node))
+                .map(|()| driven.wait(turn))
         });
         let committed = numbered.map_err(|refusal| {
             // Compaction is about to make room. The other copies have the same dead rows as this one.

@@ -3,6 +3,8 @@
 use wasmgrid_model::{CacheId, Change, Error, PackedRow, WriteId};
 use wasmgrid_record::Batch;
 
+use super::AsOf;
+
 /// A read or write, sent to the primary of the partitions that it names.
 #[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub enum DataRequest {
@@ -14,6 +16,8 @@ pub enum DataRequest {
         columns: Vec<u16>,
         /// The key columns, in key order.
         keys: Batch,
+        /// The moment.
+        as_of: AsOf,
     },
     /// Applies one change to each of some partitions, each by itself. Answered by [`DataResponse::Written`].
     Write {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use wasmgrid_model::{Error, GroupId, NodeId, WriteId};
 use wasmgrid_record::Column;
 
+use super::AsOf;
 use crate::Role;
 
 /// The size of a module.
@@ -113,6 +114,8 @@ pub struct JobCall {
     pub timeout_micros: u64,
     /// The memory that each instance may take.
     pub memory_bytes: u64,
+    /// The moment at which a job that only reads sees the rows.
+    pub as_of: AsOf,
 }
 
 /// One job of a module.

@@ -5,6 +5,7 @@ mod data;
 mod job;
 mod peer;
 mod scan;
+mod snapshot;
 mod sql;
 
 pub use admin::*;
@@ -12,6 +13,7 @@ pub use data::*;
 pub use job::*;
 pub use peer::*;
 pub use scan::*;
+pub use snapshot::*;
 pub use sql::*;
 
 /// What a client or node asks of a node. Large variants are boxed, as every message is as long as the longest.
@@ -29,6 +31,8 @@ pub enum Request {
     Sql(Box<SqlRequest>),
     /// Raft, leases and replication.
     Peer(Box<PeerRequest>),
+    /// Snapshots.
+    Hold(Hold),
 }
 
 /// One item of an answer. A call gets any number of them, or an error, and the last is marked.
@@ -73,6 +77,12 @@ wraps! {
     Job(JobRequest, JobResponse)
     Sql(SqlRequest, SqlResponse)
     Peer(PeerRequest, PeerResponse)
+}
+
+impl From<Hold> for Request {
+    fn from(hold: Hold) -> Self {
+        Self::Hold(hold)
+    }
 }
 
 /// The error for an answer that does not belong to its request.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wasmgrid_model::{Change, Entry, NodeId, PartitionId};
+use wasmgrid_model::{Change, Entry, NodeId, PartitionId, Stamp};
 
 /// A request that only a node may send.
 #[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
@@ -50,8 +50,8 @@ pub enum PeerRequest {
     Fetch(Vec<Joining>),
     /// Tells a primary that each copy is stored up to an entry, and the log can follow.
     Follow(Vec<(Joining, u64)>),
-    /// Asks a primary how far it has committed. Answered by [`PeerResponse::CommitPoint`].
-    CommitPoint(PartitionId),
+    /// Asks a primary to commit all of the snapshot with this stamp. Answered by [`PeerResponse::CommitPoint`].
+    CommitPoint(PartitionId, Stamp),
 }
 
 /// The answer to a [`PeerRequest`].
@@ -107,6 +107,8 @@ pub enum PeerResponse {
         epoch: u64,
         /// The last entry committed.
         seq: u64,
+        /// No entry that it had committed when it was asked has a higher stamp.
+        newest: Stamp,
     },
 }
 

@@ -3,6 +3,7 @@
 use wasmgrid_model::CacheId;
 use wasmgrid_record::{Batch, Column};
 
+use super::AsOf;
 use crate::Role;
 
 /// A read of whole partitions, sent to their primary, which pins them all before it answers.
@@ -14,6 +15,8 @@ pub enum ScanRequest {
         caches: Vec<(CacheId, Vec<u16>)>,
         /// The partitions.
         partitions: Vec<u32>,
+        /// The moment.
+        as_of: AsOf,
     },
     /// Counts rows. Answered by [`ScanResponse::Len`].
     Len {
@@ -21,6 +24,8 @@ pub enum ScanRequest {
         cache: CacheId,
         /// The partitions.
         partitions: Vec<u32>,
+        /// The moment.
+        as_of: AsOf,
     },
     /// Checks that rows are placed with their parents. Answered by any [`ScanResponse::Faults`], and then
     /// [`ScanResponse::Verified`].
@@ -33,6 +38,8 @@ pub enum ScanRequest {
         parent: CacheId,
         /// The child's partitions.
         partitions: Vec<u32>,
+        /// The moment.
+        as_of: AsOf,
     },
     /// Asks which affinity keys have no row. Answered by [`ScanResponse::Lacking`].
     Lacking {
@@ -40,6 +47,8 @@ pub enum ScanRequest {
         cache: CacheId,
         /// Each partition's number, and the affinity keys to look for there.
         values: Vec<(u32, Column)>,
+        /// The moment.
+        as_of: AsOf,
     },
 }
 

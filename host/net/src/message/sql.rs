@@ -3,7 +3,7 @@
 use wasmgrid_model::{GroupId, NodeId, PartitionId, Result};
 use wasmgrid_record::Batch;
 
-use super::{CallId, Response, unexpected};
+use super::{AsOf, CallId, Response, unexpected};
 use crate::Role;
 
 /// A request about queries. Clients send the first; the node that gets it coordinates, and sends the others.
@@ -63,6 +63,8 @@ pub struct SqlQuery {
     pub memory_bytes: u64,
     /// Plans as if every cache were large, so that tests reach the shuffles with few rows.
     pub assume_large: bool,
+    /// The moment at which it sees the rows.
+    pub as_of: AsOf,
 }
 
 /// What all the nodes of one query agree on.
@@ -86,6 +88,8 @@ pub struct SqlTerms {
     pub nodes: Vec<(NodeId, Vec<PartitionId>)>,
     /// The replicated groups, of which each node reads its own copy.
     pub replicated: Vec<GroupId>,
+    /// The moment at which they all read.
+    pub as_of: AsOf,
 }
 
 impl SqlRequest {

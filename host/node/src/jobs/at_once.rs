@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use wasmgrid_model::{PartitionId, Result};
-use wasmgrid_net::message::{JobPart, JobRequest};
+use wasmgrid_net::message::{AsOf, JobPart, JobRequest};
 use wasmgrid_sandbox::{Outcome, ShortCall};
 use wasmgrid_scope::Scope;
 
@@ -20,14 +20,14 @@ impl Shared {
         let short =
             ShortCall { module: &module, job, args, memory_bytes_max: call.memory_bytes, timeout: call.timeout() };
         let needs_more = export.writes || *finish && export.finishes || export.reads_replicated.load(Relaxed);
-        if needs_more || !short.is_short() || call.check().is_err() {
+        if needs_more || !short.is_short() || call.as_of != AsOf::Now || call.check().is_err() {
             return None;
         }
         let cluster = &self.services.cluster;
         let map = cluster.map();
         let group = map.group(call.group).ok()?.clone();
         let key = checked_key(&map, &group, key, *partition).ok()?;
-        let snapshot = cluster.try_pin(PartitionId::new(call.group, *partition))?;
+        let snapshot = cluster.try_pin_key(PartitionId::new(call.group, *partition), key.as_ref())?;
         let scope = Scope { map, group, partitions: vec![(*partition, snapshot)], keys: vec![key], writes: false };
         Some(short.run(scope)?.map(|Outcome { result, read, .. }| part(cluster.id(), result, vec![*partition], read)))
     }

@@ -30,15 +30,19 @@ impl Running<'_> {
         }
         let (partitions, writes) = (self.services.cluster.map().group(self.group)?.partition_count(), write.is_some());
         let dispatch = Dispatch {
-            router: self.services.grid.router().clone(),
+            router: self.services.grid.router().reading(call.as_of),
             call,
             source: self.call.module.source().clone(),
             writes,
             chosen_id: write,
             on_log: Some(Arc::new(move |line| drop(lines.send(line)))),
         };
-        let parts = dispatch.cover(partitions, each, true);
-        let total = if writes { self.merge_written(parts).await } else { self.merge_read(parts).await }?;
+        let total = if writes {
+            self.merge_written(dispatch.cover(partitions, each, true)).await?
+        } else {
+            let read = |router| self.merge_read(Dispatch { router, ..dispatch.clone() }.cover(partitions, each, true));
+            dispatch.router.at_one_moment(read).await?
+        };
         Ok(JobPart { partitions: Vec::new(), nodes: if list_nodes { total.nodes } else { Vec::new() }, ..total })
     }
 

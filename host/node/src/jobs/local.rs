@@ -41,16 +41,11 @@ impl Running<'_> {
             let map = self.services.cluster.map();
             key.map(|key| checked_key(&map, map.group(self.group)?, &key, number)).transpose()?
         };
-        let node = NodeView::prepare(self).await;
         let mut part = match write {
-            Some(id) => self.write(number, key, id, &node).await?,
+            Some(id) => self.write(number, key, id).await?,
             None => {
-                let (cluster, at) = (&self.services.cluster, PartitionId::new(self.group, number));
-                let snapshot = match cluster.try_pin(at) {
-                    Some(snapshot) => snapshot,
-                    None => Box::pin(self.call.watch.guard(cluster.pin(at))).await?,
-                };
-                self.read(vec![(number, snapshot)], key, &node).await?
+                let (node, mut rows) = Box::pin(NodeView::for_reader(self, &[number], key.as_ref())).await?;
+                self.read(vec![(number, rows.remove(0))], key, &node).await?
             }
         };
         if finish && self.call.export().finishes {
@@ -84,9 +79,8 @@ impl Running<'_> {
     }
 
     async fn read_all(&self, numbers: Vec<u32>, each: bool, reduce: bool) -> Result<()> {
-        let snapshots = self.call.watch.guard(self.services.cluster.pin_all(self.group, &numbers)).await?;
+        let (node, snapshots) = NodeView::for_reader(self, &numbers, None).await?;
         let pinned: Pinned = numbers.into_iter().zip(snapshots).collect();
-        let node = NodeView::prepare(self).await;
         let rows = pinned.iter().map(|(_, snapshot)| rows_in(snapshot)).sum::<u64>();
         let scopes: Vec<Pinned> = match (each, reduce) {
             (true, _) => pinned.into_iter().map(|partition| vec![partition]).collect(),
@@ -98,7 +92,8 @@ impl Running<'_> {
         let (scopes, patience) =
             (Arc::new(Mutex::new(scopes.into_iter())), if reduce { HELD_TIME_MAX } else { Duration::ZERO });
         let next = |()| async {
-            let outcomes = self.sandbox.run_next(&self.call, &scopes, node.clone(), patience).await?;
+            let outcomes = self.sandbox.run_next(&self.call, &scopes, node.clone(), patience).await;
+            let outcomes = node.check().and(outcomes)?;
             let parts: Vec<Result<_>> =
                 outcomes.into_iter().map(|(numbers, it)| Ok(self.part(it.result, numbers, it.read))).collect();
             Ok::<_, Error>((!parts.is_empty()).then(|| (stream::iter(parts), ())))
@@ -116,12 +111,11 @@ impl Running<'_> {
 
     /// Every partition gets an answer of its own, so that the caller knows exactly which were written.
     async fn write_each(&self, numbers: Vec<u32>, id: WriteId) -> Result<()> {
-        let (node, final_failure) = (NodeView::prepare(self).await, OnceLock::<Error>::new());
-        let (node, final_failure, id) = (&node, &final_failure, &id);
+        let (final_failure, id) = (&OnceLock::<Error>::new(), &id);
         let write = |number| async move {
             let outcome = match final_failure.get() {
                 Some(error) => Err(error.clone()),
-                None => self.write(number, None, id.clone(), node).await,
+                None => self.write(number, None, id.clone()).await,
             };
             if let Err(error) = &outcome
                 && error.retry() == Retry::No
@@ -144,22 +138,25 @@ impl Running<'_> {
     }
 
     /// Runs the job in its turn and commits it, unless the partition remembers having done so.
-    async fn write(&self, number: u32, key: Option<Value>, id: WriteId, node: &Arc<NodeView>) -> Result<JobPart> {
+    async fn write(&self, number: u32, key: Option<Value>, id: WriteId) -> Result<JobPart> {
         let (at, holder) = (PartitionId::new(self.group, number), format!("job `{}`", self.call.export().name));
         let begin = self.services.cluster.begin(at, key.as_ref().map(Value::as_ref), id, &holder);
         let turn = match self.call.watch.guard(begin).await? {
             Begun::Turn(turn) => turn,
             Begun::Done(answer) => return Ok(self.part(remembered(answer)?, vec![number], Read::default())),
         };
-        let Outcome { result, read, changes } = self.execute(vec![(number, turn.snapshot())], key, node).await?;
+        let node = NodeView::for_writer(self).await;
+        let Outcome { result, read, changes } = self.execute(vec![(number, turn.snapshot())], key, &node).await?;
         let changes = changes.into_iter().next().map(|(_, changes)| changes).unwrap_or_default();
+        let stamp_max = node.stamp_max(|| turn.next_stamp()).await?;
         // From here on a time-out or `cancel` could no longer promise that nothing changed.
-        turn.commit(changes, result.clone().into_bytes()).await?;
+        turn.up_to(stamp_max).commit(changes, result.clone().into_bytes()).await?;
         Ok(self.part(result, vec![number], read))
     }
 
     async fn execute(&self, partitions: Pinned, key: Option<Value>, node: &Arc<NodeView>) -> Result<Outcome> {
-        self.sandbox.run(&self.call, self.scope(partitions, key)?, node.clone()).await
+        let outcome = self.sandbox.run(&self.call, self.scope(partitions, key)?, node.clone()).await;
+        node.check().and(outcome)
     }
 
     fn scope(&self, partitions: Pinned, key: Option<Value>) -> Result<Scope> {

@@ -13,7 +13,7 @@ pub(crate) use calls::{Calls, Registered};
 use tokio::sync::mpsc;
 use wasmgrid_model::{Enlisted, Error, ErrorKind, GroupId, Result};
 use wasmgrid_net::Reply;
-use wasmgrid_net::message::{CallKind, JobCall, JobInfo, JobRequest, JobResponse, LogLine, ModuleHash, Response};
+use wasmgrid_net::message::{AsOf, CallKind, JobCall, JobInfo, JobRequest, JobResponse, LogLine, ModuleHash, Response};
 use wasmgrid_sandbox::limits::SHORT_TIME;
 use wasmgrid_sandbox::{Config, Export, LocalCall, Log, Module, Sandbox, Watch};
 
@@ -35,6 +35,7 @@ struct Running<'a> {
     sandbox: &'a Sandbox,
     call: Arc<LocalCall>,
     group: GroupId,
+    as_of: AsOf,
     reply: &'a Reply,
     _registered: Registered,
     _enlisted: Enlisted,
@@ -147,8 +148,8 @@ impl Shared {
         };
         let (memory, watch) = (call.memory.clone(), call.watch.clone());
         let _enlisted = call.memory.enlist(move || memory.tally(), move |error| watch.stop(error));
-        let (call, group) = (Arc::new(call), request.group);
-        Ok(Running { services, sandbox, call, group, reply, _registered: registered, _enlisted })
+        let (call, group, as_of) = (Arc::new(call), request.group, request.as_of);
+        Ok(Running { services, sandbox, call, group, as_of, reply, _registered: registered, _enlisted })
     }
 
     async fn module(&self, hash: ModuleHash, reply: &Reply) -> Result<Arc<Module>> {

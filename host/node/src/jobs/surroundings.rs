@@ -1,13 +1,17 @@
 //! What the node gives a job beside its partitions: the replicated caches, and SQL.
+//!
+//! Which replicated caches a job reads shows only as it runs. Those that it read last time are pinned ahead, and any
+//! other when it is opened. Either way a reader sees them at the moment of its partitions, and a writer commits only
+//! if they are still as it saw them.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use wasmgrid_cluster::Cluster;
-use wasmgrid_model::{Group, GroupId, Result};
+use wasmgrid_cluster::{Cluster, Pinned, Wanted};
+use wasmgrid_model::{Error, Group, GroupId, PartitionId, Result, Retry, Stamp, affinity_hash};
+use wasmgrid_net::message::AsOf;
 use wasmgrid_record::{Batch, Value};
 use wasmgrid_sandbox::LocalCall;
 use wasmgrid_sandbox::limits::QUERY_RESULT_BYTES_MAX;
@@ -17,51 +21,170 @@ use wasmgrid_store::Snapshot;
 use super::Running;
 use crate::sql::{LocalQuery, LocalTable, run_local};
 
+/// A job that reads more replicated groups than this waits for the others itself.
+const PINNED_AHEAD_MAX: usize = 64;
+
 /// The node, as all the instances of one request see it.
 pub(super) struct NodeView {
     cluster: Cluster,
     runtime: Handle,
     call: Arc<LocalCall>,
-    replicated: Mutex<Vec<(GroupId, Snapshot)>>,
+    basis: Basis,
+    replicated: Mutex<Vec<Replicated>>,
+    /// Why the run counts for nothing, whatever the job has made of the error.
+    lost: Mutex<Option<Error>>,
+}
+
+/// What the replicated caches must agree with.
+enum Basis {
+    /// The reader's partitions, as they were pinned.
+    Reader { as_of: AsOf, partitions: Vec<PartitionId>, key: Option<u64>, pinned: Vec<Pinned> },
+    /// The writer's commit.
+    Writer,
+}
+
+#[derive(Clone)]
+struct Replicated {
+    group: GroupId,
+    pinned: Pinned,
+    opened: bool,
+    /// For a writer, the highest stamp up to which it is known not to change.
+    until: Stamp,
 }
 
 impl NodeView {
-    /// Pins the replicated groups that the job read last time, all at once, so that its thread need not wait for each.
-    pub async fn prepare(running: &Running<'_>) -> Arc<Self> {
-        let (cluster, call) = (running.services.cluster.clone(), running.call.clone());
-        let groups = call.export().replicated_read.lock().clone();
-        let mut replicated = Vec::new();
-        if !groups.is_empty() {
-            let pin = |group| call.watch.guard(cluster.pin_replicated(group));
-            let pinned = Box::pin(join_all(groups.iter().copied().map(pin))).await;
-            // A group that fails here is an error only if the job asks for it.
-            replicated.extend(groups.into_iter().zip(pinned).filter_map(|(group, pin)| Some((group, pin.ok()?))));
-            *call.export().replicated_read.lock() = replicated.iter().map(|(group, _)| *group).collect();
-        }
-        Arc::new(Self { cluster, runtime: Handle::current(), call, replicated: Mutex::new(replicated) })
+    /// Pins a reader's partitions, of which it may see only one affinity key.
+    pub async fn for_reader(
+        running: &Running<'_>,
+        numbers: &[u32],
+        key: Option<&Value>,
+    ) -> Result<(Arc<Self>, Vec<Snapshot>)> {
+        let (cluster, as_of) = (&running.services.cluster, running.as_of);
+        let partitions: Vec<_> = numbers.iter().map(|&number| PartitionId::new(running.group, number)).collect();
+        let wanted =
+            Wanted { partitions: &partitions, key: key.map(|key| affinity_hash(key.as_ref())), replicated: &[] };
+        let (key, mut groups) = (wanted.key, running.call.export().replicated_read.lock().clone());
+        let mut pinned = loop {
+            match running.call.watch.guard(cluster.pin_as_of(as_of, Wanted { replicated: &groups, ..wanted })).await {
+                Err(error) if !groups.is_empty() && error.retry() != Retry::Anew => groups = running.pin_none_ahead(),
+                outcome => break outcome?,
+            }
+        };
+        let replicated = Replicated::all(&groups, pinned.split_off(numbers.len()), Stamp::default());
+        let rows = pinned.iter().map(|pinned| pinned.rows.clone()).collect();
+        Ok((Self::new(running, Basis::Reader { as_of, partitions, key, pinned }, replicated), rows))
     }
 
-    fn pinned(&self, group: GroupId) -> Option<Snapshot> {
-        self.replicated.lock().iter().find(|(id, _)| *id == group).map(|(_, snapshot)| snapshot.clone())
+    /// For a writer that has its turn.
+    pub async fn for_writer(running: &Running<'_>) -> Arc<Self> {
+        let (groups, mut replicated) = (running.call.export().replicated_read.lock().clone(), Vec::new());
+        if !groups.is_empty() {
+            match Box::pin(running.call.watch.guard(running.services.cluster.pin_for_writer(&groups, 0))).await {
+                Ok((pinned, until)) => replicated = Replicated::all(&groups, pinned, until),
+                Err(_) => drop(running.pin_none_ahead()),
+            }
+        }
+        Self::new(running, Basis::Writer, replicated)
+    }
+
+    /// Fails if the job was denied a replicated cache at the moment of its other rows.
+    pub fn check(&self) -> Result<()> {
+        self.lost.lock().clone().map_or(Ok(()), Err)
+    }
+
+    /// The highest stamp with which a writer may commit, unless it has read no replicated cache. If its `next` stamp
+    /// is higher, it asks again whether they have changed, and fails if they have.
+    pub async fn stamp_max(&self, next: impl Fn() -> Stamp) -> Result<Option<Stamp>> {
+        let read: Vec<_> = self.replicated.lock().iter().filter(|copy| copy.opened).cloned().collect();
+        let (mut until, mut attempt) = (read.iter().map(|copy| copy.until).min(), 0);
+        while until.is_some_and(|until| next() > until) {
+            attempt += 1;
+            let groups: Vec<_> = read.iter().map(|copy| copy.group).collect();
+            let (pinned, later) =
+                Box::pin(self.call.watch.guard(self.cluster.pin_for_writer(&groups, attempt))).await?;
+            if let Some((changed, _)) = read.iter().zip(&pinned).find(|(then, now)| !then.pinned.is_same(now)) {
+                let (job, map) = (&self.call.export().name, self.cluster.map());
+                let name = &map.group(changed.group)?.name;
+                return Err(Error::transient(format!("`{name}` was written while job `{job}` read it; run it again")));
+            }
+            until = Some(later);
+        }
+        Ok(until)
+    }
+
+    fn new(running: &Running<'_>, basis: Basis, replicated: Vec<Replicated>) -> Arc<Self> {
+        let (cluster, call) = (running.services.cluster.clone(), running.call.clone());
+        let (replicated, lost) = (Mutex::new(replicated), Mutex::new(None));
+        Arc::new(Self { cluster, runtime: Handle::current(), call, basis, replicated, lost })
+    }
+
+    fn open(&self, group: GroupId) -> Option<Snapshot> {
+        let mut replicated = self.replicated.lock();
+        let copy = replicated.iter_mut().find(|copy| copy.group == group)?;
+        copy.opened = true;
+        Some(copy.pinned.rows.clone())
+    }
+
+    async fn pin_late(&self, group: GroupId) -> Result<Vec<Replicated>> {
+        let Basis::Reader { as_of, partitions, key, pinned } = &self.basis else {
+            let (pinned, until) = self.cluster.pin_for_writer(&[group], 0).await?;
+            return Ok(Replicated::all(&[group], pinned, until));
+        };
+        if *as_of != AsOf::Now {
+            let pinned = self.cluster.pin_as_of(*as_of, Wanted { replicated: &[group], ..Wanted::default() }).await?;
+            return Ok(Replicated::all(&[group], pinned, Stamp::default()));
+        }
+        // The moment is not kept. A later one will do, if all that was pinned before is the same in it.
+        let earlier = self.replicated.lock().clone();
+        let groups: Vec<_> = earlier.iter().map(|copy| copy.group).chain([group]).collect();
+        let mut again =
+            self.cluster.pin_as_of(AsOf::Now, Wanted { partitions, key: *key, replicated: &groups }).await?;
+        if !pinned
+            .iter()
+            .chain(earlier.iter().map(|copy| &copy.pinned))
+            .zip(&again)
+            .all(|(then, now)| then.is_same(now))
+        {
+            let error = Error::unavailable("rows were written while the job opened a replicated cache; run it again");
+            return Err(error.with_retry(Retry::Anew));
+        }
+        Ok(Replicated::all(&[group], again.split_off(again.len() - 1), Stamp::default()))
+    }
+}
+
+impl Running<'_> {
+    /// After a failure to pin ahead, which is an error only if the job asks for that group.
+    fn pin_none_ahead(&self) -> Vec<GroupId> {
+        self.call.export().replicated_read.lock().clear();
+        Vec::new()
+    }
+}
+
+impl Replicated {
+    fn all(groups: &[GroupId], pinned: Vec<Pinned>, until: Stamp) -> Vec<Self> {
+        groups.iter().zip(pinned).map(|(&group, pinned)| Self { group, pinned, opened: false, until }).collect()
     }
 }
 
 impl Surroundings for NodeView {
     fn replicated(&self, group: &Group) -> Result<Snapshot> {
-        /// A job that reads more of them than this waits for the others itself.
-        const PINNED_AHEAD_MAX: usize = 16;
-        if let Some(snapshot) = self.pinned(group.id) {
+        if let Some(snapshot) = self.open(group.id) {
             return Ok(snapshot);
         }
-        let snapshot = self.call.watch.wait(&self.runtime, self.cluster.pin_replicated(group.id))?;
-        self.replicated.lock().push((group.id, snapshot.clone()));
         self.call.export().reads_replicated.store(true, Relaxed);
         let mut ahead = self.call.export().replicated_read.lock();
         if ahead.len() < PINNED_AHEAD_MAX && !ahead.contains(&group.id) {
             ahead.push(group.id);
         }
+        drop(ahead);
+        let late = self.call.watch.wait(&self.runtime, self.pin_late(group.id)).inspect_err(|error| {
+            if error.retry() == Retry::Anew {
+                *self.lost.lock() = Some(error.clone());
+            }
+        })?;
         // Another instance may have pinned it meanwhile, and all read the first.
-        Ok(self.pinned(group.id).unwrap_or(snapshot))
+        self.replicated.lock().extend(late);
+        Ok(self.open(group.id).expect("it has just been pinned"))
     }
 
     fn sql(

@@ -7,7 +7,7 @@ use std::time::Duration;
 use wasmgrid_model::limits::CACHES_MAX;
 use wasmgrid_model::{CacheId, Error, Result};
 use wasmgrid_net::Reply;
-use wasmgrid_net::message::{Response, ScanRequest, ScanResponse};
+use wasmgrid_net::message::{AsOf, Response, ScanRequest, ScanResponse};
 use wasmgrid_store::{Rows, Snapshot};
 
 use crate::Services;
@@ -32,22 +32,25 @@ pub(crate) fn serve(services: &Services, request: ScanRequest, reply: Reply) {
 
 async fn answer(services: &Services, request: ScanRequest, reply: &Reply) -> Result<Response> {
     match request {
-        ScanRequest::Rows { caches, partitions } => {
-            stream_rows(services, &caches, &partitions, reply).await.map(|()| Response::Done)
+        ScanRequest::Rows { caches, partitions, as_of } => {
+            stream_rows(services, as_of, &caches, &partitions, reply).await.map(|()| Response::Done)
         }
-        ScanRequest::Len { cache, partitions } => {
-            let snapshots = pin(services, cache, &partitions).await?;
+        ScanRequest::Len { cache, partitions, as_of } => {
+            let snapshots = pin(services, as_of, cache, &partitions).await?;
             Ok(ScanResponse::Len(snapshots.iter().map(|snapshot| snapshot.len(cache)).sum()).into())
         }
-        ScanRequest::Verify { child, column, parent, partitions } => {
-            verify::verify(services, (child, column, parent), &partitions, reply).await.map(Into::into)
+        ScanRequest::Verify { child, column, parent, partitions, as_of } => {
+            verify::verify(services, as_of, (child, column, parent), &partitions, reply).await.map(Into::into)
         }
-        ScanRequest::Lacking { cache, values } => verify::lacking(services, cache, values).await.map(Into::into),
+        ScanRequest::Lacking { cache, values, as_of } => {
+            verify::lacking(services, as_of, cache, values).await.map(Into::into)
+        }
     }
 }
 
 async fn stream_rows(
     services: &Services,
+    as_of: AsOf,
     caches: &[(CacheId, Vec<u16>)],
     partitions: &[u32],
     reply: &Reply,
@@ -56,7 +59,7 @@ async fn stream_rows(
         return Err(Error::refused("a scan names at least one cache, and at least one column of each"));
     }
     // Each snapshot is let go as soon as its partition is sent.
-    for (&partition, snapshot) in partitions.iter().zip(pin(services, caches[0].0, partitions).await?) {
+    for (&partition, snapshot) in partitions.iter().zip(pin(services, as_of, caches[0].0, partitions).await?) {
         for (at, &(cache, ref columns)) in caches.iter().enumerate() {
             let empty = snapshot.cache(cache)?.schema.batch(columns)?;
             let mut cursor = snapshot.scan(cache, columns, Rows::All)?;
@@ -77,14 +80,14 @@ async fn stream_rows(
 }
 
 /// A snapshot of each of these partitions of the cache's group.
-async fn pin(services: &Services, cache: CacheId, partitions: &[u32]) -> Result<Vec<Snapshot>> {
+async fn pin(services: &Services, as_of: AsOf, cache: CacheId, partitions: &[u32]) -> Result<Vec<Snapshot>> {
     let map = services.cluster.map();
     let group = map.group(map.cache(cache)?.group)?;
     if partitions.len() > group.partitions.len() {
         return Err(Error::refused(format!("the scan lists more partitions than `{}` has", group.name)));
     }
     partitions.iter().try_for_each(|&number| group.assignment(number).map(drop))?;
-    let snapshots = services.cluster.pin_all(group.id, partitions).await?;
+    let snapshots = services.cluster.pin_all(as_of, group.id, partitions).await?;
     snapshots.iter().try_for_each(|snapshot| snapshot.cache(cache).map(drop))?;
     Ok(snapshots)
 }

@@ -1,9 +1,10 @@
 //! Checks, where the rows are, that each has a parent row and is placed with it.
 
-use wasmgrid_cluster::background;
+use wasmgrid_client::Grid;
+use wasmgrid_cluster::{Wanted, background};
 use wasmgrid_model::{CacheId, Error, Result};
 use wasmgrid_net::Reply;
-use wasmgrid_net::message::ScanResponse;
+use wasmgrid_net::message::{AsOf, ScanResponse};
 use wasmgrid_record::{Batch, Column};
 use wasmgrid_store::{Cursor, Rows, Snapshot};
 
@@ -21,6 +22,7 @@ struct Children {
 /// Sends the faults in these partitions of the child, and returns the last answer.
 pub(super) async fn verify(
     services: &Services,
+    as_of: AsOf,
     (child, column, parent): (CacheId, u16, CacheId),
     partitions: &[u32],
     reply: &Reply,
@@ -34,9 +36,11 @@ pub(super) async fn verify(
     let colocated = child.group == parent.group && child.schema.affinity == column;
     // A replicated cache is beside every row.
     let placed_well = colocated || own_group.replicated || parent_group.replicated;
-    let snapshots = pin(services, child.id, partitions).await?;
-    let replica =
-        if parent_group.replicated { Some(services.cluster.pin_replicated(parent.group).await?) } else { None };
+    let snapshots = pin(services, as_of, child.id, partitions).await?;
+    let replicated = parent_group.replicated.then_some(parent.group);
+    let wanted = Wanted { replicated: replicated.as_slice(), ..Wanted::default() };
+    let replica = services.cluster.pin_as_of(as_of, wanted).await?.pop().map(|pinned| pinned.rows);
+    let grid = Grid::from_router(services.grid.router().reading(as_of));
 
     let columns = [&child.schema.key[..], &[column]].concat();
     let (mut rows, mut nulls) = (0, 0);
@@ -53,7 +57,7 @@ pub(super) async fn verify(
             nulls += values.nulls().iter().map(|bits| u64::from(bits.count_ones())).sum::<u64>();
             let lacking = match lacking {
                 Some(lacking) => lacking,
-                None => services.grid.lacking(parent, &values).await?,
+                None => grid.lacking(parent, &values).await?,
             };
             let faulty = if placed_well { lacking.clone() } else { not_null(&values).collect() };
             if !faulty.is_empty() {
@@ -71,9 +75,14 @@ pub(super) async fn verify(
 }
 
 /// For each partition, the positions of the affinity keys that have no row there.
-pub(super) async fn lacking(services: &Services, cache: CacheId, values: Vec<(u32, Column)>) -> Result<ScanResponse> {
+pub(super) async fn lacking(
+    services: &Services,
+    as_of: AsOf,
+    cache: CacheId,
+    values: Vec<(u32, Column)>,
+) -> Result<ScanResponse> {
     let (partitions, values): (Vec<u32>, Vec<Column>) = values.into_iter().unzip();
-    let snapshots = pin(services, cache, &partitions).await?;
+    let snapshots = pin(services, as_of, cache, &partitions).await?;
     let look = move |(snapshot, values): (Snapshot, Column)| {
         values.check()?;
         snapshot.lacking(cache, &values)

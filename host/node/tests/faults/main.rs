@@ -19,5 +19,6 @@ mod random;
 mod scripted;
 mod seeds;
 mod sim;
+mod snapshots;
 mod tables;
 mod traffic;

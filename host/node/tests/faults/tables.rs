@@ -45,7 +45,7 @@ impl Table {
     }
 }
 
-fn rows_of(batch: &Batch) -> Vec<Vec<i64>> {
+pub fn rows_of(batch: &Batch) -> Vec<Vec<i64>> {
     let number = |value| if let Value::Int(number) = value { number } else { panic!("{value:?} is no number") };
     (0..batch.len()).map(|row| batch.row(row).into_iter().map(number).collect()).collect()
 }

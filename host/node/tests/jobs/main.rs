@@ -2,6 +2,7 @@
 
 mod limits;
 mod readers;
+mod snapshots;
 mod writers;
 
 use std::fmt::Debug;

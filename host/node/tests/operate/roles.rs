@@ -1,7 +1,7 @@
 //! Every kind of request under every role.
 
 use wasmgrid_client::{Batch, CacheSpec, Role};
-use wasmgrid_model::{CacheId, GroupId, NodeId, PartitionId, WriteId};
+use wasmgrid_model::{CacheId, GroupId, NodeId, PartitionId, Stamp, WriteId};
 use wasmgrid_net::message::*;
 use wasmgrid_net::{StreamChoice, Target};
 
@@ -12,9 +12,17 @@ fn requests() -> Vec<(Role, Request)> {
     let (cache, group, node, id) = (CacheId(999), GroupId(999), NodeId(999), CallId(999));
     let (at, write) = (PartitionId::new(group, 0), || WriteId::Auto { caller: 1, stamp: 1 });
     let (joining, room) = (|| Joining { at, epoch: 1, node }, Room { memory_bytes: 0, disk_bytes: 0, delete_bytes: 0 });
-    let (module, none) = (ModuleHash([9; 32]), String::new);
-    let call =
-        || JobCall { id, module, job: none(), group, args: Vec::new(), timeout_micros: 1000, memory_bytes: 1 << 20 };
+    let (module, none, as_of) = (ModuleHash([9; 32]), String::new, AsOf::Now);
+    let call = || JobCall {
+        id,
+        module,
+        job: none(),
+        group,
+        args: Vec::new(),
+        timeout_micros: 1000,
+        memory_bytes: 1 << 20,
+        as_of,
+    };
     let jobs = |write: &dyn Fn() -> Option<WriteId>| {
         [
             JobRequest::Run { call: call(), partition: 0, key: None, write: write(), finish: false },
@@ -33,6 +41,7 @@ fn requests() -> Vec<(Role, Request)> {
         lanes: 1,
         nodes: Vec::new(),
         replicated: Vec::new(),
+        as_of,
     };
     let query = SqlQuery {
         text: none(),
@@ -40,14 +49,16 @@ fn requests() -> Vec<(Role, Request)> {
         timeout_micros: 1000,
         memory_bytes: 1 << 20,
         assume_large: false,
+        as_of,
     };
 
-    let reader: [Request; 12] = [
-        DataRequest::Get { cache, columns: vec![0], keys: Batch::default() }.into(),
-        ScanRequest::Rows { caches: vec![(cache, vec![0])], partitions: vec![0] }.into(),
-        ScanRequest::Len { cache, partitions: vec![0] }.into(),
-        ScanRequest::Verify { child: cache, column: 0, parent: cache, partitions: vec![0] }.into(),
-        ScanRequest::Lacking { cache, values: Vec::new() }.into(),
+    let reader: [Request; 13] = [
+        Hold::FromNow.into(),
+        DataRequest::Get { cache, columns: vec![0], keys: Batch::default(), as_of }.into(),
+        ScanRequest::Rows { caches: vec![(cache, vec![0])], partitions: vec![0], as_of }.into(),
+        ScanRequest::Len { cache, partitions: vec![0], as_of }.into(),
+        ScanRequest::Verify { child: cache, column: 0, parent: cache, partitions: vec![0], as_of }.into(),
+        ScanRequest::Lacking { cache, values: Vec::new(), as_of }.into(),
         AdminRequest::Map { known: 0 }.into(),
         AdminRequest::Report.into(),
         AdminRequest::Copies(None).into(),
@@ -81,7 +92,7 @@ fn requests() -> Vec<(Role, Request)> {
         PeerRequest::Fetch(vec![joining()]).into(),
         PeerRequest::Follow(vec![(joining(), 0)]).into(),
         PeerRequest::Compare { copies: Vec::new(), spare_bytes: 0 }.into(),
-        PeerRequest::CommitPoint(at).into(),
+        PeerRequest::CommitPoint(at, Stamp::default()).into(),
     ];
     let needing = |role| move |request| (role, request);
     let mut all: Vec<_> = reader.into_iter().chain(jobs(&|| None)).map(needing(Role::Reader)).collect();

@@ -34,7 +34,13 @@ pub async fn coordinate(engine: &Arc<Engine>, id: CallId, query: &SqlQuery, repl
     }
     let (parameters, map) = (unpack(&query.parameters)?, engine.cluster.map());
     let plan = clock.within(async { Planned::of(engine, &map, query, &parameters) }).await?;
-    let terms = plan.terms(id, engine.cluster.id(), &map, query, &parameters)?;
+    let mut terms = plan.terms(id, engine.cluster.id(), &map, query, &parameters)?;
+    // It keeps the snapshot until the query ends.
+    let mut router = engine.grid.router().reading(query.as_of);
+    if plan.is_spread(&terms) {
+        router = router.at_snapshot().await?;
+        terms.as_of = router.as_of();
+    }
     let share = Joined::new(engine, terms, plan.plan.clone(), map.clone(), plan.needs_joins)?;
     let run = async {
         let measures = match plan.mode {

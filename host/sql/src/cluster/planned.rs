@@ -124,6 +124,12 @@ impl Planned {
         })
     }
 
+    /// Whether more than one node reads rows under these terms, so that they must agree on a snapshot.
+    pub fn is_spread(&self, terms: &SqlTerms) -> bool {
+        let reads_elsewhere = terms.nodes.iter().any(|(node, _)| *node != terms.coordinator);
+        self.mode != Mode::Explain && (terms.nodes.len() > 1 || self.reads_on_coordinator && reads_elsewhere)
+    }
+
     /// Which node reads which partition, for this run. It fails, naming the partition, if one has no primary.
     pub fn terms(
         &self,
@@ -159,6 +165,7 @@ impl Planned {
             lanes: self.lanes as u32,
             nodes: nodes.into_iter().collect(),
             replicated: replicated.into_iter().collect(),
+            as_of: query.as_of,
         })
     }
 }

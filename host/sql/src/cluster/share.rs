@@ -5,11 +5,11 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
-use futures::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 use wasmgrid_client::Grid;
+use wasmgrid_cluster::Wanted;
 use wasmgrid_expr::Expr;
 use wasmgrid_model::{ClusterMap, Enlisted, Error, NodeId, PartitionId, Result, Retry};
 use wasmgrid_net::message::{Response, SqlRequest, SqlTerms};
@@ -132,19 +132,11 @@ impl Share {
     pub async fn pin(&self) -> Result<()> {
         let cluster = &self.engine.cluster;
         let pin = || async {
-            let primaries = self.partitions().chunk_by(|a, b| a.group == b.group).map(async |run: &[PartitionId]| {
-                let numbers: Vec<u32> = run.iter().map(|at| at.number).collect();
-                Ok::<_, Error>(
-                    run.iter().copied().zip(cluster.pin_all(run[0].group, &numbers).await?).collect::<Vec<_>>(),
-                )
-            });
-            let copies = self.terms.replicated.iter();
-            let copies =
-                copies.map(async |&group| Ok((PartitionId::new(group, 0), cluster.pin_replicated(group).await?)));
-            let (primaries, copies) = (primaries.collect::<Vec<_>>(), copies.collect::<Vec<_>>());
-            let (primaries, copies) = tokio::try_join!(try_join_all(primaries), try_join_all(copies))?;
-            self.snapshots.lock().extend(primaries.into_iter().flatten().chain(copies));
-            Ok(())
+            let (partitions, replicated) = (self.partitions(), &self.terms.replicated);
+            let pinned = cluster.pin_as_of(self.terms.as_of, Wanted { partitions, key: None, replicated }).await?;
+            let all = partitions.iter().copied().chain(replicated.iter().map(|&group| PartitionId::new(group, 0)));
+            self.snapshots.lock().extend(all.zip(pinned.into_iter().map(|pinned| pinned.rows)));
+            Ok::<_, Error>(())
         };
         self.pinned.get_or_try_init(pin).await.copied()
     }

@@ -9,6 +9,7 @@ mod placement;
 mod random;
 mod scripts;
 mod sizes;
+mod snapshots;
 mod tpch;
 
 use wasmgrid_client::{Batch, CacheSpec, ColumnDef, Error, Grid, Query, UntypedCache, Value};

@@ -7,6 +7,7 @@
 //! | `writes` | A write's way from its turn, through admission, to its commit |
 //! | `primary`, `backup` | The log, as each sends or holds it |
 //! | `transfers` | How a copy that is outside gets in sync |
+//! | `views` | Which entries belong in a snapshot, and what the copy held by then |
 
 mod backup;
 mod keys;
@@ -15,20 +16,23 @@ mod primary;
 mod tests;
 mod transfers;
 mod turns;
+mod views;
 mod writes;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use wasmgrid_model::{Assignment, Entry, LogicalClock, Memory, NodeId, PartitionId, Reservation, Stamp};
+use wasmgrid_model::{Assignment, Entry, Memory, NodeId, PartitionId, Reservation};
 use wasmgrid_net::message::Append;
 
 pub(super) use self::keys::{Keys, Mode};
 use self::primary::Primary;
 use self::transfers::History;
 pub(super) use self::turns::TurnId;
+use self::views::Stamps;
 pub(super) use self::writes::{Refusal, Write};
+use super::holds::Holds;
 use crate::storage::{Recovered, State};
 
 pub(super) struct Replica {
@@ -42,9 +46,7 @@ pub(super) struct Replica {
     history: History,
     owners: Assignment,
     role: Role,
-    /// The node's. It is at or above the stamp of every entry here: each came in a message that carried the clock,
-    /// or is older than the map that told of this start.
-    clock: LogicalClock,
+    stamps: Stamps,
     last_turn: TurnId,
     actions: VecDeque<Action>,
     memory: Memory,
@@ -96,12 +98,13 @@ impl Replica {
         me: NodeId,
         durable: bool,
         memory: &Memory,
-        clock: &LogicalClock,
+        holds: &Holds,
     ) -> Self {
         let mut log = Log::default();
         pending.into_iter().for_each(|entry| log.push(entry));
         let (history, owners, writes, last_turn, actions) = Default::default();
-        let (role, reserved, memory, clock) = (Role::Outside, memory.reservation(), memory.clone(), clock.clone());
+        let (role, reserved, memory, stamps) =
+            (Role::Outside, memory.reservation(), memory.clone(), Stamps::new(holds));
         let mut replica = Self {
             at,
             me,
@@ -112,7 +115,7 @@ impl Replica {
             history,
             owners,
             role,
-            clock,
+            stamps,
             last_turn,
             actions,
             memory,
@@ -159,6 +162,9 @@ impl Replica {
         if owners.epoch == self.owners.epoch {
             return;
         }
+        if self.owners.epoch == 0 {
+            self.stamps.start_over();
+        }
         self.owners = owners.clone();
         let led = match std::mem::replace(&mut self.role, Role::Outside) {
             Role::Primary(primary) => Some(primary),
@@ -186,11 +192,6 @@ impl Replica {
         self.owners.epoch == u64::MAX
     }
 
-    /// The stamp of an entry that is numbered now.
-    fn next_stamp(&self) -> Stamp {
-        self.clock.now()
-    }
-
     fn push(&mut self, entry: Arc<Entry>, committed: u64) {
         if self.durable {
             self.actions.push_back(Action::Log { entry: entry.clone(), committed });
@@ -210,6 +211,7 @@ impl Replica {
     fn commit_to(&mut self, seq: u64) {
         while let Some(entry) = self.log.pop_up_to(seq) {
             let before = self.state.last;
+            self.keep_view(entry.stamp);
             self.state.apply(&entry);
             self.writes += entry.rows().count().max(1) as u64;
             self.keep_in_history(before, entry);

@@ -158,7 +158,8 @@ impl Replica {
         let committed = self.committed();
         let rests =
             |f: &Follower| f.held == Some(committed) && f.told == committed && f.resend_at.is_none() && !f.joining;
-        self.log.entries.is_empty() && primary.successor.is_none() && primary.followers.iter().all(rests)
+        let steers = primary.successor.is_some() || self.stamps.is_move_waiting();
+        self.log.entries.is_empty() && !steers && primary.followers.iter().all(rests)
     }
 
     /// The in-sync set that it wants proposed, if it wants a new epoch.
@@ -172,10 +173,11 @@ impl Replica {
         let mut in_sync: Vec<NodeId> = std::iter::once(me).chain(sound).collect();
 
         let must = primary.wants_epoch || primary.followers.iter().any(failed) || in_sync != owners.in_sync;
-        if !must && owners.wanted.iter().all(|node| in_sync.contains(node)) {
+        let stays = self.stamps.is_move_awaited(now) && map.members.get(&me).is_some_and(|member| !member.draining);
+        if !must && !stays && owners.wanted.iter().all(|node| in_sync.contains(node)) {
             in_sync.retain(|node| *node == me || owners.wanted.contains(node));
         }
-        if !must && primary.ready && primary.successor.is_none() {
+        if !must && !stays && primary.ready && primary.successor.is_none() {
             let can_lead = |node: &&NodeId| **node != me && in_sync.contains(node) && !map.members[node].draining;
             primary.successor = match map.members.get(&me) {
                 Some(member) if member.draining => owners.wanted.iter().chain(&in_sync).find(can_lead).copied(),

@@ -1,7 +1,7 @@
 //! Replicas driven by hand: the test owns the clock, the packets and the disks.
 
-use wasmgrid_model::{ClusterMap, EntryKind, GroupId, Member, WriteId};
-use wasmgrid_net::message::{Room, Way};
+use wasmgrid_model::{ClusterMap, EntryKind, GroupId, LogicalClock, Member, Stamp, WriteId};
+use wasmgrid_net::message::{Hold, Room, Way};
 
 use super::*;
 
@@ -23,6 +23,7 @@ struct Net {
     memories: [Memory; 3],
     /// One for all, as the packets would make it.
     clock: LogicalClock,
+    holds: [Holds; 3],
 }
 
 fn id(node: usize) -> NodeId {
@@ -42,8 +43,10 @@ impl Net {
         let at = PartitionId::new(GroupId(1), 0);
         let memories = [A, B, C].map(|_| Memory::new(BUDGET));
         let clock = LogicalClock::default();
+        let holds = [A, B, C].map(|_| Holds::new(&clock));
         let empty = || Recovered { at, state: empty_state(), pending: Vec::new() };
-        let replicas = (0..3).map(|node| Replica::new(empty(), id(node), true, &memories[node], &clock)).collect();
+        let replicas =
+            (0..3).map(|node| Replica::new(empty(), id(node), true, &memories[node], &holds[node])).collect();
         let members = (0..3).map(|node| (id(node), Member { id: id(node), up: true, ..Member::default() })).collect();
         let (map, owners) = (
             ClusterMap { members, ..ClusterMap::default() },
@@ -59,6 +62,7 @@ impl Net {
             told: Vec::new(),
             memories,
             clock,
+            holds,
         };
         net.new_epoch(in_sync);
         net
@@ -81,7 +85,7 @@ impl Net {
         let id = WriteId::Auto { caller: self.owners.epoch, stamp: 1 };
         let write =
             Write { kind: EntryKind::Write { id, answer: Vec::new(), changes: Vec::new() }, growth_bytes, time: 1 };
-        self.replicas[node].write(self.now, turn, write, |other| room.filter(|_| other == self::id(B)))?;
+        self.replicas[node].write(self.now, turn, write, None, |other| room.filter(|_| other == self::id(B)))?;
         self.deliver();
         Ok(())
     }
@@ -313,7 +317,7 @@ fn stamps_rise_with_a_snapshot_or_a_change_of_primary() {
     let mut net = Net::new(&[A, B, C], &[A, B, C]);
     net.new_epoch(&[A, B]);
     (0..2).for_each(|_| net.write(A));
-    net.clock.pass(net.clock.now());
+    net.replicas[A].promise(net.clock.now());
     net.write(A);
     net.new_epoch(&[B, A]);
     net.write(B);
@@ -348,4 +352,49 @@ fn a_copy_needs_a_snapshot_if_the_entries_are_gone_or_it_has_committed_others() 
     net.new_epoch(&[B]);
     (0..2).for_each(|_| net.write(B));
     assert!(matches!(net.rejoin(A, B), Way::Snapshot { .. }));
+}
+
+#[test]
+fn a_snapshot_waits_for_its_entries_and_is_the_same_on_a_successor_that_was_held() {
+    let mut net = Net::new(&[A, B, C], &[A, B, C]);
+    let held = [A, B].map(|node| net.holds[node].take(Hold::FromNow));
+    let stamp = held[A].stamp();
+    let seen = |net: &Net, node: usize| net.replicas[node].view_at(stamp).map(|view| view.last.1);
+    net.cut = vec![C];
+    net.write(A);
+    net.replicas[A].promise(stamp);
+    net.write(A);
+    assert!(!net.replicas[A].has_committed(stamp));
+    net.cut.clear();
+    net.pass(MOMENT);
+    assert_eq!((net.committed()[A], net.replicas[A].has_committed(stamp), seen(&net, A)), (2, true, Some(1)));
+
+    net.cut = vec![A];
+    net.new_epoch(&[B, C]);
+    net.write(B);
+    assert_eq!([B, C].map(|node| seen(&net, node)), [Some(1), None]);
+    drop(held);
+    assert_eq!(seen(&net, B), None);
+}
+
+#[test]
+fn a_move_waits_for_a_lasting_snapshot_that_the_new_copy_lacks_but_not_for_long() {
+    for given_up in [false, true] {
+        let mut net = Net::new(&[A], &[B]);
+        let held = net.holds[A].take(Hold::Lasting(net.clock.now()));
+        net.replicas[A].promise(held.stamp());
+        net.write(A);
+        let image = net.replicas[A].handle_fetch(id(B), 1).unwrap();
+        assert!(net.replicas[B].install(1, State { last: image.last, ..empty_state() }));
+        net.replicas[A].handle_follow(net.now, id(B), 1, image.last.1);
+        net.new_epoch(&[A, B]);
+        assert!(net.replicas[B].view_at(held.stamp()).is_none());
+        assert_eq!((net.steer(A), net.replicas[A].is_at_rest()), (None, false));
+        if given_up {
+            drop(held)
+        } else {
+            net.pass(Duration::from_secs(61))
+        }
+        assert_eq!(net.steer(A), Some(ids(&[B, A])));
+    }
 }

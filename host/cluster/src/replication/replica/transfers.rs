@@ -70,6 +70,7 @@ impl Replica {
         let fits = self.is_outside_in(epoch);
         if fits {
             (self.state, self.log, self.role) = (state, Log::default(), Role::Backup { matched: true });
+            self.stamps.start_over();
         }
         fits
     }
@@ -127,6 +128,7 @@ impl Replica {
             return;
         };
         primary.followers.push(Follower::joining(node, now, from));
+        self.stamps.note_joiner(now);
         for entry in backlog.entries {
             self.actions
                 .push_back(Action::Send(node, Append { at, epoch, committed, whole: false, entries: vec![entry] }));

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use wasmgrid_model::{Entry, EntryKind, NodeId};
+use wasmgrid_model::{Entry, EntryKind, NodeId, Stamp};
 use wasmgrid_net::message::Room;
 
 use super::primary::Primary;
@@ -32,6 +32,8 @@ pub(in crate::replication) enum Refusal {
     NotPrimary,
     OneCopyLeft,
     BackupsBehind,
+    /// Its stamp would be above the highest up to which what it has read elsewhere is known to hold.
+    Overtaken,
     Memory(NodeId),
     Disk(NodeId),
     /// What is left of the disk is kept for the checkpoints that will free it.
@@ -81,10 +83,14 @@ impl Replica {
         now: Duration,
         turn: TurnId,
         write: Write,
+        stamp_max: Option<Stamp>,
         room_of: impl Fn(NodeId) -> Option<Room>,
     ) -> Result<(), Refusal> {
         self.check_turn(turn)?;
         let entry = self.next_entry(write);
+        if stamp_max.is_some_and(|max| entry.stamp > max) {
+            return Err(Refusal::Overtaken);
+        }
         self.admit(&entry, room_of)?;
         self.number(now, turn, entry);
         Ok(())

@@ -1,0 +1,275 @@
+//! Reads this node's partitions, and its copies of replicated caches, as they are in one snapshot of the cluster.
+
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use tokio::time::{Instant, sleep, timeout};
+use wasmgrid_model::{Error, GroupId, PartitionId, Result, Retry, Stamp};
+use wasmgrid_net::message::{AsOf, Hold, PeerRequest, PeerResponse, Response, unexpected};
+use wasmgrid_net::{Reply, Target};
+use wasmgrid_store::Snapshot;
+
+use super::Replication;
+use super::driver::Driven;
+use super::holds::View;
+use super::reads::{POLL_INTERVAL_MAX, Patience, SERVICE_WAIT_MAX, WRITER_WAIT_MAX};
+use crate::peer::ask;
+
+/// How long a snapshot is kept.
+const AGE_MAX: Duration = Duration::from_secs(24 * 3600);
+/// A reader learns its stamp as soon as the last node has answered, or has been marked down.
+const OPEN_AGE_MAX: Duration = Duration::from_secs(30);
+/// Long enough for the replicated cache's primary to fail over.
+const REPLICATED_WAIT_MAX: Duration = Duration::from_secs(5);
+/// How far the clock may move while a writer runs, before it must ask again whether what it read has changed.
+const WRITER_LEAD: u64 = 4096;
+/// A writer that is outrun by the leads of others takes a longer one.
+const WRITER_DOUBLINGS_MAX: u32 = 8;
+
+/// What a request reads on this node.
+#[derive(Clone, Copy, Default)]
+pub struct Wanted<'a> {
+    /// Partitions of which this node is the primary.
+    pub partitions: &'a [PartitionId],
+    /// The hash of the one affinity key that is read in those, if there is only one.
+    pub key: Option<u64>,
+    /// Replicated groups.
+    pub replicated: &'a [GroupId],
+}
+
+/// The rows of one partition in a snapshot.
+#[derive(Clone)]
+pub struct Pinned {
+    /// The rows.
+    pub rows: Snapshot,
+    /// Its last entry, and how many prepared transactions are laid over that.
+    version: ((u64, u64), usize),
+}
+
+/// The rows at some stamp, and the stamp of the newest write that may have been acknowledged before they were asked for.
+type Found<T> = (Result<T>, Stamp);
+
+impl Pinned {
+    /// Whether nothing was written to the partition between the two.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.version == other.version
+    }
+}
+
+impl Replication {
+    /// See [`Cluster::pin_as_of`](crate::Cluster::pin_as_of).
+    pub async fn pin_as_of(&self, as_of: AsOf, wanted: Wanted<'_>) -> Result<Vec<Pinned>> {
+        match as_of {
+            AsOf::Now => self.pin_now(wanted).await,
+            AsOf::At(stamp) => self.pin_at(self.checked(stamp)?, wanted).await?.0,
+            AsOf::Latest(stamp) => {
+                let _held = self.0.holds.take(Hold::At(self.checked(stamp)?));
+                match self.pin_at(stamp, wanted).await? {
+                    (pinned, newest) if newest <= stamp => pinned,
+                    _ => {
+                        Err(Error::unavailable("rows were written as the read began; run it again")
+                            .with_retry(Retry::Anew))
+                    }
+                }
+            }
+        }
+    }
+
+    /// See [`Cluster::pin_for_writer`](crate::Cluster::pin_for_writer).
+    pub async fn pin_for_writer(&self, replicated: &[GroupId], attempt: u32) -> Result<(Vec<Pinned>, Stamp)> {
+        let mut patience = Patience::new(REPLICATED_WAIT_MAX);
+        loop {
+            let now = self.logical_clock().now();
+            let until = Stamp { counter: now.counter + (WRITER_LEAD << attempt.min(WRITER_DOUBLINGS_MAX)), ..now };
+            match self.pin_at(until, Wanted { replicated, ..Wanted::default() }).await? {
+                (Ok(pinned), _) => return Ok((pinned, until)),
+                // The clock has leapt past that stamp, as a write to one of these caches makes it.
+                (Err(error), _) => patience.wait(error).await?,
+            }
+        }
+    }
+
+    /// Keeps what a reader asks for, for as long as it listens.
+    pub async fn serve_hold(self, hold: Hold, reply: Reply) {
+        let keep = async {
+            // Without a lease it may have restarted, and not yet have heard the time.
+            let mut patience = None;
+            while !self.0.membership.is_leased() {
+                let name = self.0.membership.name();
+                let error = Error::transient(format!("node `{name}` cannot reach a majority of the cluster"));
+                patience.get_or_insert_with(|| Patience::new(SERVICE_WAIT_MAX)).wait(error).await?;
+            }
+            let _held = self.0.holds.admit(hold)?;
+            reply.send(Response::Done).await?;
+            tokio::select! {
+                biased;
+                () = reply.cancelled() => {}
+                () = self.0.stopping.cancelled() => {}
+                () = sleep(if matches!(hold, Hold::FromNow) { OPEN_AGE_MAX } else { AGE_MAX }) => {}
+            }
+            Ok(Response::Done)
+        };
+        let outcome = keep.await;
+        reply.finish(outcome);
+    }
+
+    /// Ends the readers' holds, so that a node that has handed its partitions over need not wait for them.
+    pub fn end_holds(&self) {
+        self.0.stopping.cancel();
+    }
+
+    /// Tells another copy of a replicated cache how far it must get to hold a snapshot.
+    pub(super) async fn commit_point(&self, at: PartitionId, stamp: Stamp) -> Result<PeerResponse> {
+        let newest = self.when_serving(at, |_, driven| driven.replica.promise(stamp)).await?;
+        let look = |driven: &mut Driven| {
+            let (epoch, seq) = (driven.replica.owners().epoch, driven.replica.committed());
+            PeerResponse::CommitPoint { epoch, seq, newest }
+        };
+        // Sooner than the other node takes this one for dead.
+        self.when_committed(at, stamp, SERVICE_WAIT_MAX / 2, look).await
+    }
+
+    /// Reads at the node's own time, and again at a later one if a write that may be acknowledged turns out to have it.
+    async fn pin_now(&self, wanted: Wanted<'_>) -> Result<Vec<Pinned>> {
+        if let ([at], []) = (wanted.partitions, wanted.replicated)
+            && let Some(view) = self.if_serving(*at, |_, driven| counted(driven).replica.view())
+            && view.prepared.is_empty()
+        {
+            return Ok(vec![Pinned { rows: view.rows, version: (view.last, 0) }]);
+        }
+        let held = self.0.holds.take(Hold::FromNow);
+        // The first reading finds the newest entry of each replicated cache, and the second every transaction that was
+        // prepared by then.
+        let (mut stamp, mut readings) = (held.stamp(), if wanted.replicated.is_empty() { 2 } else { 3 });
+        loop {
+            let (pinned, newest) = self.pin_at(stamp, wanted).await?;
+            readings -= 1;
+            if newest <= stamp || readings == 0 {
+                return pinned;
+            }
+            stamp = newest;
+        }
+    }
+
+    async fn pin_at(&self, stamp: Stamp, wanted: Wanted<'_>) -> Result<Found<Vec<Pinned>>> {
+        let copies = wanted.replicated.iter().map(|&group| self.view_of_copy(PartitionId::new(group, 0), stamp));
+        let (own, copies) = tokio::try_join!(biased; self.views(wanted.partitions, stamp), try_join_all(copies))?;
+        let keys = wanted.partitions.iter().map(|&at| (at, wanted.key));
+        let keys = keys.chain(wanted.replicated.iter().map(|&group| (PartitionId::new(group, 0), None)));
+        let mut newest = own.iter().chain(&copies).map(|(_, newest)| *newest).max().unwrap_or_default();
+        let mut pinned = Vec::with_capacity(own.len() + copies.len());
+        for ((at, key), (view, _)) in keys.zip(own.into_iter().chain(copies)) {
+            let Some(View { mut rows, prepared, last }) = view else { return Ok((Err(self.not_kept(at)), newest)) };
+            let mut laid = 0;
+            // They hold their locks, so they share no row with each other or with a later entry of the view.
+            for prepared in prepared.iter().filter(|prepared| key.is_none_or(|key| prepared.writes(key))) {
+                let Some(committed) = self.outcome(at, prepared).await? else { continue };
+                newest = newest.max(committed);
+                if committed <= stamp {
+                    (rows, laid) = (rows.overlaid(&prepared.changes), laid + 1);
+                }
+            }
+            pinned.push(Pinned { rows, version: (last, laid) });
+        }
+        Ok((Ok(pinned), newest))
+    }
+
+    /// Each partition's view if it is kept, and the stamp that it had reached.
+    async fn views(&self, partitions: &[PartitionId], stamp: Stamp) -> Result<Vec<(Option<View>, Stamp)>> {
+        // All promise before any is waited for, so that the waits overlap.
+        let mut promised = Vec::with_capacity(partitions.len());
+        let promise = |_: &_, driven: &mut Driven| {
+            let replica = &mut counted(driven).replica;
+            (replica.promise(stamp), replica.has_committed(stamp).then(|| replica.view_at(stamp)))
+        };
+        for &at in partitions {
+            promised.push(self.when_serving(at, promise).await?);
+        }
+        let mut views = Vec::with_capacity(partitions.len());
+        for (&at, (newest, view)) in partitions.iter().zip(promised) {
+            let view = match view {
+                Some(view) => view,
+                None => self.when_committed(at, stamp, WRITER_WAIT_MAX, |driven| driven.replica.view_at(stamp)).await?,
+            };
+            views.push((view, newest));
+        }
+        Ok(views)
+    }
+
+    /// The same of this node's copy of a replicated cache, through a failover of its primary.
+    async fn view_of_copy(&self, at: PartitionId, stamp: Stamp) -> Result<(Option<View>, Stamp)> {
+        let mut patience = Patience::new(REPLICATED_WAIT_MAX);
+        loop {
+            match self.view_at_commit_point(at, stamp).await {
+                Err(error) if error.retry() == Retry::Soon => patience.wait(Error::transient(error.message())).await?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn view_at_commit_point(&self, at: PartitionId, stamp: Stamp) -> Result<(Option<View>, Stamp)> {
+        let map = self.map();
+        let primary = map.primary(at)?;
+        if primary.id == self.id() {
+            return Ok(self.views(&[at], stamp).await?.remove(0));
+        }
+        let (target, request) = (Target::member(primary, map.index), PeerRequest::CommitPoint(at, stamp));
+        let answer = ask(&self.0.pool, target, request, SERVICE_WAIT_MAX).await?;
+        let Some(PeerResponse::CommitPoint { epoch, seq, newest }) = answer else { return Err(unexpected()) };
+        let look =
+            |driven: &mut Driven| driven.replica.reach(epoch, seq).then(|| counted(driven).replica.view_at(stamp));
+        let view = self.copy(at).and_then(|copy| self.drive(&copy, look)).ok_or_else(|| {
+            Error::transient(format!("node `{}` is still copying {}", self.0.membership.name(), map.describe(at)))
+        })?;
+        Ok((view, newest))
+    }
+
+    /// Looks at a partition that this node leads, once it has committed all of a snapshot.
+    async fn when_committed<T>(
+        &self,
+        at: PartitionId,
+        stamp: Stamp,
+        limit: Duration,
+        look: impl Fn(&mut Driven) -> T,
+    ) -> Result<T> {
+        let look = |_: &_, driven: &mut Driven| {
+            // Again each time, since it may have lost the lead and won it back.
+            driven.replica.promise(stamp);
+            if driven.replica.has_committed(stamp) { Ok(look(driven)) } else { Err(driven.next_commit()) }
+        };
+        let deadline = Instant::now() + limit;
+        loop {
+            match self.when_serving(at, look).await? {
+                Ok(seen) => return Ok(seen),
+                Err(commit) if Instant::now() < deadline => drop(timeout(POLL_INTERVAL_MAX, commit).await),
+                Err(_) => {
+                    let partition = self.map().describe(at);
+                    return Err(Error::transient(format!("{partition} is waiting for its backups to hold a write")));
+                }
+            }
+        }
+    }
+
+    /// A reader's own messages have brought this node's clock as far as any snapshot that it can honestly name.
+    fn checked(&self, stamp: Stamp) -> Result<Stamp> {
+        if stamp > self.logical_clock().now() {
+            return Err(Error::refused("a request names a snapshot that has not been taken"));
+        }
+        Ok(stamp)
+    }
+
+    fn not_kept(&self, at: PartitionId) -> Error {
+        let (name, partition) = (self.0.membership.name(), self.map().describe(at));
+        let message = format!(
+            "node `{name}` does not have {partition} as it was when the read began: the partition is new there, the \
+             node ran short of memory, or the snapshot is past its limit of {} hours; start again",
+            AGE_MAX.as_secs() / 3600
+        );
+        Error::unavailable(message).with_retry(Retry::Anew)
+    }
+}
+
+fn counted(driven: &mut Driven) -> &mut Driven {
+    driven.reads += 1;
+    driven
+}
