@@ -90,10 +90,7 @@ impl<T: CacheRow> Cache<T> {
         self.untyped.write_with(ChangeKind::Insert, &self.columns, || self.batch([row])).await.map(drop)
     }
 
-    /// Writes rows with one message to each node that owns some. For more than fit in memory, use a [`Loader`].
-    ///
-    /// Each partition takes all its rows or none. If only some partitions did, the error is
-    /// [`ErrorKind::Partial`](crate::ErrorKind::Partial) and names them.
+    /// Writes all these rows or none, as one transaction. For more than a transaction takes, use a [`Loader`].
     pub async fn put_all(&self, rows: impl IntoIterator<Item = impl Borrow<T>>) -> Result<()> {
         let rows = self.batch(rows)?;
         self.untyped.write(ChangeKind::Put, &self.columns, rows).await.map(drop)
@@ -138,7 +135,11 @@ impl<T: CacheRow> Cache<T> {
         Batch::new(self.columns.iter().map(|&at| self.untyped.schema().column(at).ty))
     }
 
-    fn batch(&self, rows: impl IntoIterator<Item = impl Borrow<T>>) -> Result<Batch> {
+    pub(crate) fn columns(&self) -> &[u16] {
+        &self.columns
+    }
+
+    pub(crate) fn batch(&self, rows: impl IntoIterator<Item = impl Borrow<T>>) -> Result<Batch> {
         let mut batch = self.empty_batch();
         rows.into_iter().try_for_each(|row| self.append(row.borrow(), &mut batch))?;
         Ok(batch)
@@ -158,7 +159,7 @@ impl<T: CacheRow> Cache<T> {
     }
 
     #[inline]
-    fn read(&self, rows: &Batch, row: usize) -> Result<T> {
+    pub(crate) fn read(&self, rows: &Batch, row: usize) -> Result<T> {
         T::from_columns(&rows.columns, row)
             .map_err(|error| Error::from(error).context(format_args!("cache `{}`", self.untyped.definition().name)))
     }

@@ -41,6 +41,7 @@ mod snapshot;
 mod sql;
 #[cfg(test)]
 mod tests;
+mod transaction;
 mod untyped;
 mod verify;
 
@@ -54,6 +55,7 @@ pub use restore::Restore;
 pub use row::{CacheRow, Keyed};
 pub use snapshot::Snapshot;
 pub use sql::*;
+pub use transaction::Transaction;
 pub use untyped::{Found, Owners, UntypedCache};
 pub use verify::*;
 pub use wasmgrid_macros::ClientRecord as Record;
@@ -77,3 +79,7 @@ fn random_bytes<const N: usize>() -> [u8; N] {
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/client.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/transactions.md")]
+struct Transactions;

@@ -180,27 +180,6 @@ async fn a_stamp_that_is_refused_is_replaced_and_then_rises() {
 }
 
 #[tokio::test]
-async fn many_rows_take_one_message_per_owner_and_only_the_remainder_is_sent_again() {
-    let mut stage = Stage::start().await;
-    let put = stage.put(0..200);
-    let writes = [stage.write().await, stage.write().await, stage.write().await];
-    let id = writes[0].id.clone();
-    for write in writes {
-        assert_eq!((write.partitions.len(), &write.id), (2, &id));
-        write.answer(|number| match number {
-            1 => Err(Error::transient("moving")),
-            5 => Err(Error::refused("no parent")),
-            _ => Ok(1),
-        });
-    }
-    let again = stage.write().await;
-    assert_eq!((&again.partitions[..], &again.id), (&[1][..], &id));
-    again.answer(|_| Ok(1));
-    let message = "the write to `ids` was applied to partitions 0-4; not applied to partition 5: no parent";
-    assert_eq!(put.await.unwrap(), Err(Error::new(ErrorKind::Partial, message)));
-}
-
-#[tokio::test]
 async fn slow_callers_share_their_polls_and_an_idle_client_makes_none() {
     let mut stage = Stage::start().await;
     let (start, puts) = (tokio::time::Instant::now(), (0..200).map(|id| stage.put([id])).collect::<Vec<_>>());

@@ -6,18 +6,15 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{TryStreamExt, stream};
 use wasmgrid_model::{
-    CacheDef, Change, ChangeKind, ClusterMap, Error, NodeId, PartitionId, Result, Schema, partition_of,
+    CacheDef, Change, ChangeKind, ClusterMap, Error, ErrorKind, NodeId, PartitionId, Result, Schema, partition_of,
 };
 use wasmgrid_net::message::{DataRequest, DataResponse, Response, unexpected};
 use wasmgrid_record::{Batch, Column, Key, Type, Value, ValueRef};
 use wasmgrid_routing::{Attempt, Piece, Policy, Route};
 
-use crate::Grid;
-
-/// A node's share of a write to many partitions is cut into messages of about this size.
-const WRITE_MESSAGE_BYTES_MAX: usize = 8 << 20;
+use crate::{Grid, Transaction};
 
 /// A cache, read and written as [`Batch`]es of columns. For a struct per row, see [`Cache`](crate::Cache).
 ///
@@ -116,33 +113,24 @@ impl UntypedCache {
         Ok(Found { found: places.iter().map(Option::is_some).collect(), rows })
     }
 
-    /// Puts, inserts or deletes `rows`, which hold these `columns`, with one message to each node that owns some.
-    /// Returns how many rows were written or removed.
-    ///
-    /// Each partition takes all its rows or none. If only some partitions did, the error is
-    /// [`ErrorKind::Partial`](crate::ErrorKind::Partial) and names them.
+    /// Puts, inserts or deletes all these `rows` or none. They hold these `columns`. Returns how many were written or
+    /// removed.
     pub async fn write(&self, kind: ChangeKind, columns: &[u16], rows: Batch) -> Result<u64> {
         let all = Change { cache: self.def.id, kind, columns: columns.to_vec(), rows };
         let placed = self.place(self.affinity_cells(&all)?, 0..all.rows.len());
         if placed.len() == 1 {
             return self.write_with(kind, columns, || Ok(all.rows.clone())).await;
         }
-        let mut changes = BTreeMap::new();
-        for (number, rows) in placed {
-            let change = Change { columns: all.columns.clone(), rows: gather(&all.rows, &rows), ..all };
-            change.check(&self.def)?;
-            changes.insert(number, change);
-        }
-        let numbers: Vec<u32> = changes.keys().copied().collect();
-        let send = move |attempt: Attempt, numbers: Vec<u32>| {
-            let messages = into_messages(numbers.into_iter().map(|number| (number, changes[&number].clone())));
-            stream::iter(messages)
-                .then(move |changes| send_share(attempt.clone(), changes))
-                .flat_map(stream::iter)
-                .map(Ok)
+        let write = |tx: Transaction| {
+            let rows = all.rows.clone();
+            async move { tx.write(self, kind, columns, rows).await }
         };
-        let written = self.grid.router.fan_out(self.def.group, numbers, Policy::WRITE, send);
-        written.try_fold(0, |sum, rows| async move { Ok(sum + rows) }).await
+        let written = Box::pin(self.grid.counted_transaction(write)).await;
+        // It has read nothing, so a conflict that lasts is only the cluster being busy.
+        written.map(|((), rows)| rows).map_err(|error| match error.kind() {
+            ErrorKind::Conflict => error.with_kind(ErrorKind::Unavailable),
+            _ => error,
+        })
     }
 
     /// Deletes the row with `key`, and returns whether there was one.
@@ -222,7 +210,7 @@ impl UntypedCache {
         (0..).zip(rows).filter(|(_, rows)| !rows.is_empty()).collect()
     }
 
-    fn route(&self, affinity: &Column) -> PartitionId {
+    pub(crate) fn route(&self, affinity: &Column) -> PartitionId {
         PartitionId::new(self.def.group, partition_of(affinity.get(0), self.partitions))
     }
 
@@ -279,25 +267,10 @@ impl fmt::Debug for Owners {
     }
 }
 
-fn gather(source: &Batch, rows: &[u32]) -> Batch {
+pub(crate) fn gather(source: &Batch, rows: &[u32]) -> Batch {
     let mut batch = source.empty_like();
     batch.gather_from(source, rows);
     batch
-}
-
-fn into_messages(changes: impl Iterator<Item = (u32, Change)>) -> Vec<Vec<(u32, Change)>> {
-    let (mut messages, mut bytes) = (Vec::<Vec<_>>::new(), 0);
-    for (number, change) in changes {
-        bytes += change.rows.bytes();
-        match messages.last_mut() {
-            Some(last) if bytes <= WRITE_MESSAGE_BYTES_MAX => last.push((number, change)),
-            _ => {
-                bytes = change.rows.bytes();
-                messages.push(vec![(number, change)]);
-            }
-        }
-    }
-    messages
 }
 
 /// Returns an outcome for each change.
@@ -305,18 +278,6 @@ async fn send_changes(attempt: &Attempt, changes: Vec<(u32, Change)>) -> Result<
     let count = changes.len();
     match attempt.call(DataRequest::Write { id: attempt.write_id(), changes }).await? {
         Response::Data(DataResponse::Written(outcomes)) if outcomes.len() == count => Ok(outcomes),
-        _ => Err(unexpected().with_kind(wasmgrid_model::ErrorKind::OutcomeUnknown)),
-    }
-}
-
-async fn send_share(attempt: Attempt, changes: Vec<(u32, Change)>) -> Vec<Piece<u64>> {
-    let numbers: Vec<u32> = changes.iter().map(|(number, _)| *number).collect();
-    let piece = |(number, outcome)| match outcome {
-        Ok(rows) => Piece::Whole(vec![number], rows),
-        Err(error) => Piece::Failed(vec![number], error),
-    };
-    match send_changes(&attempt, changes).await {
-        Ok(outcomes) => numbers.into_iter().zip(outcomes).map(piece).collect(),
-        Err(error) => vec![Piece::Failed(numbers, error)],
+        _ => Err(unexpected().with_kind(ErrorKind::OutcomeUnknown)),
     }
 }

@@ -15,7 +15,7 @@ use wasmgrid_store::Snapshot;
 use crate::membership::STOP_STEP_TIME_MAX;
 use crate::replication::Replication;
 use crate::storage::{Disk, Recovery};
-use crate::{Begun, Clock, Env, Membership, Pinned, Wanted};
+use crate::{Begun, Clock, Env, Membership, Participant, Pinned, Wanted};
 
 /// What a node is told about itself.
 pub struct ClusterConfig {
@@ -178,6 +178,11 @@ impl Cluster {
         holder: &str,
     ) -> Result<Begun> {
         self.0.replication.begin(at, affinity, id, holder).await
+    }
+
+    /// This node's part in transactions.
+    pub fn transactions(&self) -> Participant<'_> {
+        Participant(&self.0.replication)
     }
 
     /// Serves another node's request, without blocking.

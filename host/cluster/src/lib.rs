@@ -22,6 +22,6 @@ pub use background::{background, lower_priority};
 pub use cluster::{Cluster, ClusterConfig};
 pub use env::{Clock, Env};
 pub use membership::Membership;
-pub use replication::{Begun, Pinned, Turn, Wanted};
+pub use replication::{Begun, Binding, Bound, Chore, Participant, Pinned, Turn, Wanted};
 pub use storage::{Folder, Volume};
 pub use vital::Vital;

@@ -141,6 +141,11 @@ impl Error {
         Self { kind, ..self }
     }
 
+    /// This error, as it ends an attempt at a transaction: what a retry could have mended, another attempt can.
+    pub fn into_conflict(self) -> Self {
+        if self.retry == Retry::No { self } else { Self::conflict(self.message) }
+    }
+
     /// The same error, with `context: ` before its message.
     pub fn context(self, context: impl fmt::Display) -> Self {
         Self { message: format!("{context}: {}", self.message), ..self }

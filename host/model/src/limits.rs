@@ -1,4 +1,6 @@
-//! Bounds on data and the catalog.
+//! Bounds on data, the catalog and transactions.
+
+use std::time::Duration;
 
 /// Columns in a cache.
 pub const COLUMNS_MAX: usize = 1024;
@@ -28,3 +30,11 @@ pub const TRANSACTION_PARTITION_BYTES_MAX: usize = 40 << 20;
 pub const TRANSACTION_PARTITIONS_MAX: usize = 16_384;
 /// The affinity keys of one call of a job.
 pub const JOB_KEYS_MAX: usize = 1024;
+/// How long a transaction may hold locks in a partition.
+pub const TRANSACTION_AGE_MAX: Duration = Duration::from_secs(600);
+/// How long it may go without a request.
+pub const TRANSACTION_IDLE_MAX: Duration = Duration::from_secs(60);
+/// How long a primary keeps its locks without hearing from its caller.
+pub const TRANSACTION_SILENCE_MAX: Duration = Duration::from_secs(3);
+/// How long it waits for one lock.
+pub const LOCK_WAIT_MAX: Duration = Duration::from_secs(30);

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use wasmgrid_record::ValueRef;
+use wasmgrid_record::{Column, ValueRef};
 
 use crate::names::check_name;
-use crate::{CacheDef, CacheId, Caches, Error, GroupId, NodeId, PartitionId, Result, partition_of, unknown_name};
+use crate::{
+    CacheDef, CacheId, Caches, Error, GroupId, NodeId, PartitionId, Result, affinity_hash, partition_of, unknown_name,
+};
 
 /// What Raft agrees on. Every node and client works from a copy.
 #[derive(
@@ -241,6 +243,11 @@ impl Group {
     #[inline]
     pub fn locate(&self, affinity: ValueRef<'_>) -> PartitionId {
         PartitionId::new(self.id, partition_of(affinity, self.partition_count()))
+    }
+
+    /// The partition that commits a job over these affinity keys, in whatever order they come. None if there are none.
+    pub fn locate_home(&self, keys: &Column) -> Option<PartitionId> {
+        (0..keys.len()).map(|row| keys.get(row)).min_by_key(|&key| affinity_hash(key)).map(|key| self.locate(key))
     }
 
     /// The owners of a partition, or an error that gives the range.

@@ -15,6 +15,7 @@ mod serve;
 mod sql;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod transactions;
 
 pub use backstop::Allocator;
 pub use node::{Node, NodeConfig, default_max_memory, runtime};

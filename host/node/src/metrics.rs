@@ -1,6 +1,6 @@
 //! The node's figures, served to Prometheus over plain HTTP.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, timeout};
 use wasmgrid_cluster::Cluster;
 use wasmgrid_model::{Assignment, Error, Memory, Result};
 use wasmgrid_net::Reply;
-use wasmgrid_net::message::{CallKind, DataRequest, NodeReport, Request};
+use wasmgrid_net::message::{CallInfo, CallKind, DataRequest, NodeReport, Request};
 
 use crate::Services;
 
@@ -28,7 +28,7 @@ const SCRAPE_TIME_MAX: Duration = Duration::from_secs(5);
 /// The request line and headers.
 const REQUEST_BYTES_MAX: u64 = 16 << 10;
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-const KINDS: [&str; 7] = ["get", "write", "scan", "job", "sql", "admin", "peer"];
+const KINDS: [&str; 8] = ["get", "write", "transaction", "scan", "job", "sql", "admin", "peer"];
 
 type Kind = [(&'static str, &'static str); 1];
 
@@ -57,10 +57,11 @@ impl Requests {
 
     /// Counts a request once `reply` has ended it.
     pub fn observe(&self, request: &Request, reply: &mut Reply) {
-        let [get, write, scan, job, sql, admin, peer] = KINDS;
+        let [get, write, transaction, scan, job, sql, admin, peer] = KINDS;
         let kind = match request {
             Request::Data(DataRequest::Get { .. }) => get,
             Request::Data(DataRequest::Write { .. } | DataRequest::WriteOne { .. }) => write,
+            Request::Transaction(_) => transaction,
             Request::Scan(_) => scan,
             Request::Job(_) => job,
             Request::Sql(_) => sql,
@@ -126,12 +127,17 @@ pub(crate) fn page(services: &Services, report: &NodeReport, requests: &Requests
     text
 }
 
-fn gauges(services: &Services, report: &NodeReport) -> [(&'static str, &'static str, u64); 15] {
-    let (map, me, calls) = (services.cluster.map(), services.cluster.id(), services.calls.list());
+fn gauges(services: &Services, report: &NodeReport) -> [(&'static str, &'static str, u64); 18] {
+    let (map, me, calls) = (services.cluster.map(), services.cluster.id(), services.running());
     let partitions =
         |is: &dyn Fn(&Assignment) -> bool| map.assignments().filter(|(_, owners)| is(owners)).count() as u64;
     let nodes = |up| map.members.values().filter(|member| member.up == up).count() as u64;
     let running = |kind| calls.iter().filter(|call| call.kind == kind).count() as u64;
+    let transactions = || calls.iter().filter(|call| call.kind == CallKind::Transaction);
+    let distinct = |is: &dyn Fn(&CallInfo) -> bool| {
+        transactions().filter(|call| is(call)).map(|call| call.id).collect::<BTreeSet<_>>().len() as u64
+    };
+    let oldest = transactions().map(|call| call.elapsed_micros / 1_000_000).max().unwrap_or(0);
     let is_unavailable = |owners: &Assignment| owners.primary().is_none_or(|node| !map.is_up(node));
     [
         ("leased", "1 if this node holds a lease, without which it serves nothing", report.leased.into()),
@@ -148,6 +154,9 @@ fn gauges(services: &Services, report: &NodeReport) -> [(&'static str, &'static 
         ("disk_room_bytes", "What writes may still add to the disk", report.disk_room_bytes),
         ("running_jobs", "Jobs that are running or queued here", running(CallKind::Job)),
         ("running_queries", "Queries that are running or queued here", running(CallKind::Query)),
+        ("open_transactions", "Transactions that hold or await locks here", distinct(&|_| true)),
+        ("waiting_transactions", "Those that wait for another", distinct(&|call| !call.waits_for.is_empty())),
+        ("oldest_transaction_seconds", "How long the oldest of them has been here", oldest),
         ("certificate_expiry_seconds", "When its certificate expires, since 1970", report.certificate_expires as u64),
     ]
 }

@@ -86,6 +86,7 @@ impl Node {
         let cluster = Cluster::start(settings, &endpoint, env).await?;
         let grid = Grid::from_router(Router::for_node(cluster.pool().clone(), cluster.watch_map()));
         let services = Services { cluster: cluster.clone(), grid, calls: Default::default() };
+        vital.spawn("settling transactions", crate::transactions::sweep(services.clone()));
         let requests = scrapes.as_ref().map(|(_, requests)| requests.clone());
         let dispatcher = Arc::new(Dispatcher::new(services.clone(), platform, config.credentials.expires(), requests));
         let (handler, jobs): (Arc<dyn Handler>, _) = (dispatcher.clone(), dispatcher.jobs.clone());

@@ -12,6 +12,7 @@ pub(crate) fn needed(request: &Request) -> Role {
         Request::Job(request) => request.role_needed(),
         Request::Sql(request) => request.role_needed(),
         Request::Hold(_) => Role::Reader,
+        Request::Transaction(request) => request.role_needed(),
         Request::Peer(_) => Role::Node,
         Request::Admin(request) => match **request {
             AdminRequest::Map { .. } | AdminRequest::Report | AdminRequest::Copies(_) => Role::Reader,

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use wasmgrid_client::Grid;
 use wasmgrid_cluster::Cluster;
-use wasmgrid_net::message::{AdminRequest, AdminResponse, NodeReport, Request};
+use wasmgrid_model::PartitionId;
+use wasmgrid_net::message::{AdminRequest, AdminResponse, CallInfo, NodeReport, Request};
 use wasmgrid_net::{Handler, Reply};
 
 use crate::jobs::{Calls, Jobs};
@@ -12,7 +13,7 @@ use crate::linger::Linger;
 use crate::metrics::Requests;
 use crate::platform::Platform;
 use crate::sql::Sql;
-use crate::{admin, data, roles, scan};
+use crate::{admin, data, roles, scan, transactions};
 
 /// What every part of a node may use.
 #[derive(Clone)]
@@ -31,6 +32,18 @@ pub(crate) struct Dispatcher {
     certificate_expires: i64,
     /// Counted only for a node that serves metrics.
     requests: Option<Requests>,
+}
+
+impl Services {
+    /// Whether the map has this node as a partition's primary.
+    pub fn leads(&self, at: PartitionId) -> bool {
+        self.cluster.map().assignment(at).is_ok_and(|owners| owners.primary() == Some(self.cluster.id()))
+    }
+
+    /// The jobs, queries and transactions on this node. A transaction is there once for each of its partitions.
+    pub fn running(&self) -> Vec<CallInfo> {
+        [self.calls.list(), self.cluster.transactions().list()].concat()
+    }
 }
 
 impl Dispatcher {
@@ -72,6 +85,7 @@ impl Handler for Dispatcher {
             Request::Peer(request) => self.services.cluster.serve_peer(*request, reply),
             Request::Hold(hold) => self.services.cluster.serve_hold(hold, reply),
             Request::Scan(request) => scan::serve(&self.services, *request, reply),
+            Request::Transaction(request) => transactions::serve(&self.services, *request, reply),
             Request::Job(request) => self.jobs.serve(*request, reply),
             Request::Sql(request) => self.sql.serve(*request, reply),
             Request::Admin(request) if matches!(*request, AdminRequest::Report) => {

@@ -91,6 +91,16 @@ impl Router {
         find(&*self.refresh().await?)
     }
 
+    /// Whether another router leads to the same cluster.
+    pub fn is_of_cluster(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.shared, &other.shared) || self.map().cluster == other.map().cluster
+    }
+
+    /// The cluster's time as a client has heard it, in microseconds since 1970.
+    pub fn micros(&self) -> u64 {
+        self.shared.ids.micros(Instant::now())
+    }
+
     /// The connections, for requests that need no routing.
     pub fn pool(&self) -> &Pool {
         &self.shared.pool

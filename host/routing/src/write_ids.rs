@@ -41,10 +41,14 @@ impl WriteIds {
         self.0.lock().heard = Some((micros, Instant::now()));
     }
 
+    pub(crate) fn micros(&self, now: Instant) -> u64 {
+        self.0.lock().micros(now)
+    }
+
     /// A stamp for a write that starts `now`.
     pub(crate) fn take(&self, now: Instant) -> Stamp {
         let mut state = self.0.lock();
-        let micros = state.heard.map_or(0, |(micros, at)| micros.saturating_add((now - at).as_micros() as u64));
+        let micros = state.micros(now);
         let last = state.free.pop();
         drop(state);
         last.map_or_else(
@@ -56,6 +60,12 @@ impl WriteIds {
     /// Frees the caller of a write whose outcome is known. Any other write may still arrive, so its caller is not.
     pub(crate) fn give_back(&self, stamp: Stamp) {
         self.0.lock().free.push(stamp);
+    }
+}
+
+impl State {
+    fn micros(&self, now: Instant) -> u64 {
+        self.heard.map_or(0, |(micros, at)| micros.saturating_add((now - at).as_micros() as u64))
     }
 }
 

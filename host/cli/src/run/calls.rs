@@ -7,12 +7,12 @@ use wasmgrid_client::CallId;
 use crate::output::{Format, note};
 use crate::session::Session;
 
-/// List the jobs and queries that are running
+/// List the jobs, queries and transactions that are running
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  wasmgrid ps")]
 pub struct PsArgs {}
 
-/// Stop a job or query on every node
+/// Stop a job, query or transaction on every node
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  wasmgrid cancel 7c1f09d2a4b3e865")]
 pub struct CancelArgs {
@@ -22,11 +22,13 @@ pub struct CancelArgs {
 
 pub async fn ps(_: PsArgs, session: &Session) -> Result<()> {
     let calls = session.connect().await?.running_calls().await?;
-    let mut output = session.output(["id", "kind", "ms", "nodes", "what"]);
+    let mut output = session.output(["id", "kind", "ms", "nodes", "what", "waits_for"]);
     for call in calls {
-        let nodes = if session.format == Format::Json { json!(call.nodes) } else { json!(call.nodes.join(", ")) };
-        let (id, kind) = (call.id.to_string(), call.kind.to_string());
-        output.row(&[json!(id), json!(kind), json!(call.elapsed.as_millis() as u64), nodes, json!(call.what)])?;
+        let list =
+            |items: Vec<String>| if session.format == Format::Json { json!(items) } else { json!(items.join(", ")) };
+        let (id, kind, ms) = (call.id.to_string(), call.kind.to_string(), call.elapsed.as_millis() as u64);
+        let waits_for = list(call.waits_for.iter().map(CallId::to_string).collect());
+        output.row(&[json!(id), json!(kind), json!(ms), list(call.nodes), json!(call.what), waits_for])?;
     }
     Ok(output.finish()?)
 }

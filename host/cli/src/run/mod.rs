@@ -23,6 +23,7 @@ use crate::session::Session;
 #[command(after_help = "Examples:
   wasmgrid run top-customers --cache invoices --broadcast --args '{\"n\": 3}'
   wasmgrid run credit --cache accounts --affinity-key 47 --args '\"1.50\"' --request-id pay-17
+  wasmgrid run transfer --cache accounts --affinity-key 1 --affinity-key 2 --args '{\"from\": 1, \"to\": 2, \"amount\": \"5\"}'
   wasmgrid run ./my-jobs:bonus --cache accounts --each-partition --timeout 5m")]
 pub struct Args {
     /// A .wasm file, a job crate's folder (built first) or a bundled example; name the function if it has several
@@ -56,9 +57,9 @@ struct ScopeArgs {
     /// Run on every node, over the partitions that it leads
     #[arg(long)]
     broadcast: bool,
-    /// Run over the rows with this affinity key
+    /// Run over the rows with this affinity key; repeat it for a writer that commits several keys as one
     #[arg(long, value_name = "VALUE", allow_negative_numbers = true)]
-    affinity_key: Option<String>,
+    affinity_key: Vec<String>,
     /// Run over this partition
     #[arg(long, value_name = "N")]
     partition: Option<u32>,
@@ -105,11 +106,13 @@ impl Args {
 impl ScopeArgs {
     async fn resolve(&self, grid: &Grid, cache: &str) -> Result<Scope, Error> {
         Ok(match self {
-            Self { affinity_key: Some(text), .. } => {
+            Self { affinity_key: keys, .. } if !keys.is_empty() => {
                 let column =
                     grid.router().resolve(|map| Ok(map.cache_named(cache)?.schema.affinity_column().clone())).await?;
                 let named = |error: Error| error.context(format_args!("the affinity key `{}`", column.name));
-                Scope::AffinityKey(parse_value(column.ty, text).map_err(named)?)
+                Scope::AffinityKeys(
+                    keys.iter().map(|key| parse_value(column.ty, key).map_err(named)).collect::<Result<_, _>>()?,
+                )
             }
             Self { partition: Some(number), .. } => Scope::Partition(*number),
             Self { broadcast: true, .. } => Scope::Broadcast,

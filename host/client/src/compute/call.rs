@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt};
 use ring::digest::{SHA256, digest};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use wasmgrid_model::limits::REQUEST_ID_BYTES_MAX;
+use wasmgrid_model::limits::{JOB_KEYS_MAX, REQUEST_ID_BYTES_MAX};
 use wasmgrid_model::{ClusterMap, Error, ErrorKind, Group, PartitionId, Result, WriteId};
 use wasmgrid_net::message::{AsOf, CallId, JobCall, JobInfo, JobPart, JobRequest};
 use wasmgrid_record::{Column, Value};
@@ -145,6 +145,12 @@ impl Call {
         if info.writes && call.as_of != AsOf::Now {
             return Err(Error::refused(format!("job `{}` writes, and a snapshot is only for reading", info.name)));
         }
+        if !info.writes && place.key.as_ref().is_some_and(|keys| keys.len() > 1) {
+            return Err(Error::refused(format!(
+                "job `{}` only reads, and several affinity keys are for a job that writes; call it once for each key",
+                info.name
+            )));
+        }
         let chosen_id = match request_id {
             _ if !info.writes => None,
             Some(id) => Some(chosen_id(id, &call, place.key.as_ref())?),
@@ -171,16 +177,34 @@ impl Call {
         let (partition, key) = match &self.scope {
             Scope::Broadcast | Scope::EachPartition => (None, None),
             Scope::Partition(number) => (Some(group.assignment(*number).map(|_| *number)?), None),
-            Scope::AffinityKey(Value::Null) => return Err(Error::refused("an affinity key cannot be null")),
-            Scope::AffinityKey(value) => {
-                let column = map.cache_named(&self.compute.caches[0])?.schema.affinity_column();
-                let mut key = Column::with_capacity(column.ty, 1);
-                key.push(value.as_ref())
-                    .map_err(|error| Error::from(error).context(format_args!("the affinity key `{}`", column.name)))?;
-                (Some(group.locate(key.get(0)).number), Some(key))
-            }
+            Scope::AffinityKey(key) => self.place_keys(map, &group, std::slice::from_ref(key))?,
+            Scope::AffinityKeys(keys) => self.place_keys(map, &group, keys)?,
         };
         Ok(Place { group, partition, key })
+    }
+
+    /// The keys, each once, and the partition that gets the call.
+    fn place_keys(&self, map: &ClusterMap, group: &Group, values: &[Value]) -> Result<(Option<u32>, Option<Column>)> {
+        if !(1..=JOB_KEYS_MAX).contains(&values.len()) {
+            return Err(Error::refused(format!(
+                "a call takes 1 to {JOB_KEYS_MAX} affinity keys, not {}",
+                values.len()
+            )));
+        }
+        let column = map.cache_named(&self.compute.caches[0])?.schema.affinity_column();
+        let mut keys = Column::with_capacity(column.ty, values.len());
+        for value in values {
+            if *value == Value::Null {
+                return Err(Error::refused("an affinity key cannot be null"));
+            }
+            let row = keys.len();
+            keys.push(value.as_ref())
+                .map_err(|error| Error::from(error).context(format_args!("the affinity key `{}`", column.name)))?;
+            if (0..row).any(|earlier| keys.get(earlier) == keys.get(row)) {
+                keys.truncate(row);
+            }
+        }
+        Ok((group.locate_home(&keys).map(|home| home.number), Some(keys)))
     }
 }
 
@@ -190,7 +214,10 @@ impl Place {
     }
 
     async fn run(&self, dispatch: &Dispatch, partition: u32, finish: bool) -> Result<JobPart> {
-        let request = |call, write| JobRequest::Run { call, partition, key: self.key.clone(), write, finish };
+        let request = |call, write| match (self.key.clone(), write) {
+            (Some(keys), Some(write)) if keys.len() > 1 => JobRequest::RunOver { call, keys, write, finish },
+            (key, write) => JobRequest::Run { call, partition, key, write, finish },
+        };
         dispatch.send(self.route(), request).await
     }
 }
@@ -221,7 +248,8 @@ fn chosen_id(id: &str, call: &JobCall, key: Option<&Column>) -> Result<WriteId> 
         return Err(Error::refused(format!("a request id has 1 to {REQUEST_ID_BYTES_MAX} bytes, not {}", id.len())));
     }
     // One id may serve many keys, whether or not they share a partition.
-    let id = key.map_or_else(|| id.to_owned(), |key| format!("{id} {:016x}", hash(&key.get(0).to_string())));
+    let sum = |keys: &Column| (0..keys.len()).map(|row| hash(&keys.get(row).to_string())).fold(0, u64::wrapping_add);
+    let id = key.map_or_else(|| id.to_owned(), |keys| format!("{id} {:016x}", sum(keys)));
     // The module is left out, so that a call which a bug stopped half way can be finished by the corrected code.
     Ok(WriteId::Chosen { id, fingerprint: hash(&format!("{} {}", call.job, String::from_utf8_lossy(&call.args))) })
 }

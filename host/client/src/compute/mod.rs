@@ -55,6 +55,8 @@ pub enum Scope {
     Partition(u32),
     /// On the primary of this affinity key, over the rows that have it.
     AffinityKey(Value),
+    /// Once, over the rows of all these affinity keys, as one transaction. It is for a job that writes.
+    AffinityKeys(Vec<Value>),
 }
 
 impl Grid {
@@ -123,6 +125,17 @@ impl Compute {
         args: &(impl Serialize + ?Sized),
     ) -> Result<T> {
         self.call(Scope::AffinityKey(key.as_value().to_value()), job, args).reduce().await
+    }
+
+    /// Runs `job`, a writer, once over the rows of all these affinity keys, and commits what it writes as one.
+    pub async fn affinity_call_many<T: DeserializeOwned>(
+        &self,
+        keys: impl IntoIterator<Item = impl AsValue>,
+        job: &Job,
+        args: &(impl Serialize + ?Sized),
+    ) -> Result<T> {
+        let keys = keys.into_iter().map(|key| key.as_value().to_value()).collect();
+        self.call(Scope::AffinityKeys(keys), job, args).reduce().await
     }
 
     /// As [`Compute::affinity_call`], for a job whose result is not wanted.

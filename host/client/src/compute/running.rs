@@ -11,33 +11,44 @@ use wasmgrid_routing::{Policy, Route};
 
 use crate::Grid;
 
-/// A job or query, as [`Grid::running_calls`] found it.
+/// A job, query or transaction, as [`Grid::running_calls`] found it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RunningCall {
     /// What [`Grid::cancel`] takes.
     pub id: CallId,
-    /// Whether it is a job or a query.
+    /// Which of those it is.
     pub kind: CallKind,
-    /// The job's name, or the start of the query.
+    /// The job's name, the start of the query, or where the transaction stands.
     pub what: String,
     /// The names of the nodes that work on it.
     pub nodes: Vec<String>,
     /// The longest that one of them has.
     pub elapsed: Duration,
+    /// Whether it holds or awaits a transaction's locks, as a job over several affinity keys does.
+    pub is_transaction: bool,
+    /// The transactions whose locks it waits for.
+    pub waits_for: Vec<CallId>,
 }
 
 impl Grid {
-    /// The jobs and queries that are running or queued on any node that is up, the oldest first.
+    /// The jobs, queries and transactions that are running or queued on any node that is up, the oldest first.
     pub async fn running_calls(&self) -> Result<Vec<RunningCall>> {
         let mut calls = BTreeMap::new();
         for (node, response) in self.ask_every_node(|| JobRequest::List).await? {
             let JobResponse::Calls(pieces) = response else { return Err(unexpected()) };
-            for CallInfo { id, kind, what, elapsed_micros } in pieces {
-                let new = RunningCall { id, kind, what, nodes: Vec::new(), elapsed: Duration::ZERO };
+            for CallInfo { id, kind, what, elapsed_micros, waits_for } in pieces {
+                let (nodes, elapsed, is_transaction) = (Vec::new(), Duration::ZERO, kind == CallKind::Transaction);
+                let new =
+                    RunningCall { id, kind, what: what.clone(), nodes, elapsed, is_transaction, waits_for: Vec::new() };
                 let call = calls.entry(id).or_insert(new);
-                call.nodes.push(node.clone());
-                call.nodes.sort_unstable();
+                // A job over several keys is a transaction too, and is shown as the job.
+                if call.kind == CallKind::Transaction && (kind != call.kind || !waits_for.is_empty()) {
+                    (call.kind, call.what) = (kind, what);
+                }
+                call.is_transaction |= is_transaction;
+                add(&mut call.nodes, [node.clone()]);
+                add(&mut call.waits_for, waits_for);
                 call.elapsed = call.elapsed.max(Duration::from_micros(elapsed_micros));
             }
         }
@@ -46,7 +57,8 @@ impl Grid {
         Ok(calls)
     }
 
-    /// Stops a job or query on every node. It needs a writer's credentials.
+    /// Stops a job or query on every node, or rolls back a transaction that is not committing.
+    /// It needs a writer's credentials.
     pub async fn cancel(&self, id: CallId) -> Result<()> {
         let answers = self.ask_every_node(|| JobRequest::Cancel(id)).await?;
         if answers.iter().any(|(_, answer)| matches!(answer, JobResponse::Cancelled(true))) {
@@ -72,4 +84,10 @@ impl Grid {
         let asked: Vec<_> = map.members.values().filter(|member| member.up).map(ask).collect();
         Ok(try_join_all(asked).await?.into_iter().flatten().collect())
     }
+}
+
+fn add<T: Ord>(set: &mut Vec<T>, more: impl IntoIterator<Item = T>) {
+    set.extend(more);
+    set.sort_unstable();
+    set.dedup();
 }

@@ -122,7 +122,7 @@ impl Replication {
         if node == self.id() { Some(self.room()) } else { self.0.membership.tight_room(node) }
     }
 
-    fn explain(&self, at: PartitionId, refusal: Refusal) -> Error {
+    pub(super) fn explain(&self, at: PartitionId, refusal: Refusal) -> Error {
         let map = self.map();
         let partition = map.describe(at);
         let not_now = |cause: &str| Error::transient(format!("{partition} takes no writes now: {cause}"));

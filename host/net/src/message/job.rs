@@ -38,6 +38,18 @@ pub enum JobRequest {
         /// Whether a job with a `reduce` also runs that and its `finish`.
         finish: bool,
     },
+    /// Runs a writer once over the rows of several affinity keys, on the primary of their home. Answered by one
+    /// [`JobResponse::Part`].
+    RunOver {
+        /// What to run.
+        call: JobCall,
+        /// The affinity keys.
+        keys: Column,
+        /// The same on every attempt.
+        write: WriteId,
+        /// Whether a job with a `reduce` also runs that and its `finish`.
+        finish: bool,
+    },
     /// Runs a job on the primary of these partitions. Answered by [`JobResponse::Part`]s and
     /// [`JobResponse::Failed`]s that cover them, then `Done`.
     Cover {
@@ -153,17 +165,19 @@ pub struct JobPart {
     pub bytes_read: u64,
 }
 
-/// A job or query that a node is working on.
+/// A job, query or transaction that a node is working on.
 #[derive(Clone, Debug, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub struct CallInfo {
     /// Its id.
     pub id: CallId,
-    /// Whether it is a job or a query.
+    /// Which of those it is.
     pub kind: CallKind,
-    /// The job's name, or the start of the query.
+    /// The job's name, the start of the query, or where the transaction stands.
     pub what: String,
     /// How long it has run there.
     pub elapsed_micros: u64,
+    /// The transactions whose locks it waits for there.
+    pub waits_for: Vec<CallId>,
 }
 
 /// What a call is.
@@ -173,6 +187,8 @@ pub enum CallKind {
     Job,
     /// A SQL query.
     Query,
+    /// A transaction.
+    Transaction,
 }
 
 impl JobRequest {
@@ -182,6 +198,7 @@ impl JobRequest {
             Self::Run { write: Some(_), .. }
             | Self::Cover { write: Some(_), .. }
             | Self::Coordinate { write: Some(_), .. }
+            | Self::RunOver { .. }
             | Self::Cancel(_) => Role::Writer,
             _ => Role::Reader,
         }
@@ -256,6 +273,7 @@ impl fmt::Display for CallKind {
         f.write_str(match self {
             Self::Job => "job",
             Self::Query => "query",
+            Self::Transaction => "transaction",
         })
     }
 }

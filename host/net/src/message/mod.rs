@@ -7,6 +7,7 @@ mod peer;
 mod scan;
 mod snapshot;
 mod sql;
+mod transaction;
 
 pub use admin::*;
 pub use data::*;
@@ -15,6 +16,7 @@ pub use peer::*;
 pub use scan::*;
 pub use snapshot::*;
 pub use sql::*;
+pub use transaction::*;
 
 /// What a client or node asks of a node. Large variants are boxed, as every message is as long as the longest.
 #[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
@@ -33,6 +35,8 @@ pub enum Request {
     Peer(Box<PeerRequest>),
     /// Snapshots.
     Hold(Hold),
+    /// Transactions.
+    Transaction(Box<TransactionRequest>),
 }
 
 /// One item of an answer. A call gets any number of them, or an error, and the last is marked.
@@ -52,6 +56,8 @@ pub enum Response {
     Sql(Box<SqlResponse>),
     /// Answers [`Request::Peer`].
     Peer(Box<PeerResponse>),
+    /// Answers [`Request::Transaction`].
+    Transaction(Box<TransactionResponse>),
 }
 
 macro_rules! wraps {
@@ -77,6 +83,7 @@ wraps! {
     Job(JobRequest, JobResponse)
     Sql(SqlRequest, SqlResponse)
     Peer(PeerRequest, PeerResponse)
+    Transaction(TransactionRequest, TransactionResponse)
 }
 
 impl From<Hold> for Request {

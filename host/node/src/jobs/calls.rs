@@ -64,6 +64,7 @@ impl Calls {
             kind: entry.kind,
             what: entry.what.clone(),
             elapsed_micros: entry.started.elapsed().as_micros() as u64,
+            waits_for: Vec::new(),
         };
         let mut calls: Vec<CallInfo> = self.0.lock().entries.iter().map(describe).collect();
         calls.dedup_by_key(|call| call.id);

@@ -41,13 +41,18 @@ impl Running<'_> {
             let map = self.services.cluster.map();
             key.map(|key| checked_key(&map, map.group(self.group)?, &key, number)).transpose()?
         };
-        let mut part = match write {
+        let part = match write {
             Some(id) => self.write(number, key, id).await?,
             None => {
                 let (node, mut rows) = Box::pin(NodeView::for_reader(self, &[number], key.as_ref())).await?;
                 self.read(vec![(number, rows.remove(0))], key, &node).await?
             }
         };
+        self.finish(part, finish).await
+    }
+
+    /// Gives the only result of a call to the job's `finish`, if it has one and that is asked for.
+    pub(super) async fn finish(&self, mut part: JobPart, finish: bool) -> Result<JobPart> {
         if finish && self.call.export().finishes {
             let finished = Box::pin(self.sandbox.reduce(&self.call, vec![part.result], true)).await;
             part.result = if self.call.export().writes { finished.map_err(after_commit) } else { finished }?;
@@ -165,7 +170,7 @@ impl Running<'_> {
         Ok(Scope { map, group, partitions, keys: key.into_iter().collect(), writes: self.call.export().writes })
     }
 
-    fn part(&self, result: String, partitions: Vec<u32>, read: Read) -> JobPart {
+    pub(super) fn part(&self, result: String, partitions: Vec<u32>, read: Read) -> JobPart {
         part(self.services.cluster.id(), result, partitions, read)
     }
 }
@@ -197,6 +202,6 @@ fn split(pinned: &Pinned, rows: u64) -> Vec<Pinned> {
     pinned.chunks(pinned.len().div_ceil(pieces)).map(<[_]>::to_vec).collect()
 }
 
-fn remembered(answer: Vec<u8>) -> Result<String> {
+pub(super) fn remembered(answer: Vec<u8>) -> Result<String> {
     String::from_utf8(answer).map_err(|_| Error::refused("the write's id was used for something else; pick another"))
 }

@@ -5,6 +5,7 @@ mod calls;
 mod coordinate;
 mod local;
 mod merge;
+mod several;
 mod surroundings;
 
 use std::sync::Arc;
@@ -95,6 +96,11 @@ impl Shared {
                 let running = self.start(&call, write.is_some(), reply, lines).await?;
                 JobResponse::Part(running.run(partition, key, write, finish).await?)
             }
+            JobRequest::RunOver { call, keys, write, finish } => {
+                let running = self.start(&call, true, reply, lines).await?;
+                let part = Box::pin(running.run_over(call.id, keys, write)).await?;
+                JobResponse::Part(running.finish(part, finish).await?)
+            }
             JobRequest::Cover { call, partitions, each, write, reduce } => {
                 let running = self.start(&call, write.is_some(), reply, lines).await?;
                 return Box::pin(running.cover(partitions, each, write, reduce)).await.map(|()| Response::Done);
@@ -107,8 +113,10 @@ impl Shared {
                 JobResponse::Jobs(self.module(hash, reply).await?.exports().iter().map(info).collect())
             }
             JobRequest::Module(source) => return Box::pin(self.receive(source)).await,
-            JobRequest::List => JobResponse::Calls(self.services.calls.list()),
-            JobRequest::Cancel(id) => JobResponse::Cancelled(self.services.calls.cancel(id)),
+            JobRequest::List => JobResponse::Calls(self.services.running()),
+            JobRequest::Cancel(id) => {
+                JobResponse::Cancelled(self.services.calls.cancel(id) | self.services.cluster.transactions().cancel(id))
+            }
         };
         Ok(response.into())
     }

@@ -110,18 +110,16 @@ async fn bad_keys_values_and_roles_are_refused_by_name() {
 }
 
 #[tokio::test]
-async fn a_write_that_half_succeeds_says_which_half() {
+async fn a_write_that_one_partition_refuses_is_applied_in_none() {
     let cluster = TestCluster::start(3).await;
     let (customers, invoices) = (customers(&cluster.grid()).await, invoices(&cluster.grid()).await);
     let partition = |id: i64| customers.locate(id).unwrap().partition();
     let stranger = (2..).find(|&id| partition(id) != partition(1)).unwrap();
     customers.put(&customer(1)).await.unwrap();
 
-    let applied = format!("applied to partition {};", partition(1));
-    let failed = format!("not applied to partition {}:", partition(stranger));
     let outcome = invoices.put_all([invoice(1, 1), invoice(2, stranger)]).await;
-    fails(outcome, ErrorKind::Partial, &[&applied, &failed, "customers"]);
-    assert_eq!(invoices.get_all([(1, 1), (2, stranger)]).await.unwrap(), [Some(invoice(1, 1)), None]);
+    fails(outcome, ErrorKind::Refused, &[&format!("customer_id = {stranger}"), "customers"]);
+    assert_eq!(invoices.get_all([(1, 1), (2, stranger)]).await.unwrap(), [None, None]);
 }
 
 #[tokio::test]

@@ -67,7 +67,7 @@ async fn partitions_without_a_copy_are_named_and_the_rest_are_served() {
     fails(put, ErrorKind::Unavailable, &[&one]);
     fails(len, ErrorKind::Unavailable, &[&missing]);
     fails(scan, ErrorKind::Unavailable, &[&missing]);
-    fails(put_all, ErrorKind::Partial, &[&format!("not applied to partitions {missing}:")]);
+    fails(put_all, ErrorKind::Unavailable, &["of `lonely`", "cache recover"]);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

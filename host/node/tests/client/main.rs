@@ -8,6 +8,7 @@ mod opening;
 mod reference;
 mod slow_link;
 mod together;
+mod transactions;
 
 use wasmgrid_client::{Cache, CacheConfig, Decimal, Error, ErrorKind, Grid, Module, Record, Result};
 

@@ -3,6 +3,7 @@
 mod limits;
 mod readers;
 mod snapshots;
+mod several;
 mod writers;
 
 use std::fmt::Debug;

@@ -7,7 +7,7 @@ use wasmgrid_model::{Assignment, ClusterMap, ColumnDef, NodeId, Result, unknown_
 use wasmgrid_record::{AsValue, Batch};
 
 /// Each view's name and columns.
-const VIEWS: [(&str, Kind, &str); 6] = [
+const VIEWS: [(&str, Kind, &str); 7] = [
     (
         "cache_groups",
         Kind::Groups,
@@ -29,6 +29,7 @@ const VIEWS: [(&str, Kind, &str); 6] = [
         "cache_group_id int, partition_id int, node_id text, node_name text, state text, is_primary bool, \
          row_count int, bytes int, reads int, writes int",
     ),
+    ("transactions", Kind::Transactions, "call_id text, what text, nodes text, age_ms int, waits_for text"),
 ];
 
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +40,7 @@ enum Kind {
     Indexes,
     Nodes,
     Copies,
+    Transactions,
 }
 
 pub struct View {
@@ -63,6 +65,7 @@ impl View {
             Kind::Indexes => rows.indexes(&map)?,
             Kind::Nodes => rows.nodes(&map)?,
             Kind::Copies => rows.copies(grid).await?,
+            Kind::Transactions => rows.transactions(grid).await?,
         }
         Ok(rows.0)
     }
@@ -126,6 +129,18 @@ impl Rows {
             let elapsed = call.elapsed.as_millis() as u64;
             self.push(&[&call.id.to_string(), &call.kind.to_string(), &call.what, &call.nodes.join(","), &elapsed])
         })
+    }
+
+    /// One row for each transaction that it waits for, or one with none.
+    async fn transactions(&mut self, grid: &Grid) -> Result<()> {
+        for call in grid.running_calls().await?.iter().filter(|call| call.is_transaction) {
+            let (id, nodes, age) = (call.id.to_string(), call.nodes.join(","), call.elapsed.as_millis() as u64);
+            let awaited = call.waits_for.iter().map(|id| Some(id.to_string()));
+            for awaited in awaited.chain(call.waits_for.is_empty().then_some(None)) {
+                self.push(&[&id, &call.what, &nodes, &age, &awaited])?;
+            }
+        }
+        Ok(())
     }
 
     async fn copies(&mut self, grid: &Grid) -> Result<()> {

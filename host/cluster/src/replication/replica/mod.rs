@@ -14,6 +14,7 @@ mod keys;
 mod primary;
 #[cfg(test)]
 mod tests;
+mod transactions;
 mod transfers;
 mod turns;
 mod views;
@@ -28,6 +29,8 @@ use wasmgrid_net::message::Append;
 
 pub(super) use self::keys::{Keys, Mode};
 use self::primary::Primary;
+pub use self::transactions::Chore;
+pub(super) use self::transactions::{Broken, Listed, OPEN_MAX};
 use self::transfers::History;
 pub(super) use self::turns::TurnId;
 use self::views::Stamps;
@@ -214,6 +217,7 @@ impl Replica {
             self.keep_view(entry.stamp);
             self.state.apply(&entry);
             self.writes += entry.rows().count().max(1) as u64;
+            self.note_applied(&entry);
             self.keep_in_history(before, entry);
         }
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use wasmgrid_model::{ClusterMap, Entry, NodeId};
 use wasmgrid_net::message::Append;
 
+use super::transactions::Stays;
 use super::transfers::Backlog;
 use super::turns::Turns;
 use super::writes::Numbered;
@@ -20,7 +21,10 @@ const RESEND_DELAY: Duration = Duration::from_millis(40);
 pub(super) struct Primary {
     /// The epoch in which it took the lead.
     since: u64,
+    /// When.
+    pub began: Duration,
     pub turns: Turns,
+    pub stays: Stays,
     /// The writes that are numbered and not yet committed, in order.
     pub numbered: VecDeque<Numbered>,
     /// The last entry on its own disk.
@@ -54,7 +58,7 @@ impl Replica {
     /// Starts an epoch as primary. One that led the last epoch too keeps its writers, and has nothing to settle.
     pub(super) fn lead(&mut self, now: Duration, led: Option<Box<Primary>>) {
         let (epoch, last) = (self.owners.epoch, self.last().1);
-        let new = || Box::new(Primary { since: epoch, stored: self.committed(), ..Primary::default() });
+        let new = || Box::new(Primary { since: epoch, began: now, stored: self.committed(), ..Primary::default() });
         let mut primary = led.unwrap_or_else(new);
         primary.followers = self.owners.backups().iter().map(|&node| Follower::new(node, now, None)).collect();
         (primary.backlogs, primary.successor, primary.wants_epoch) = (Vec::new(), None, false);
@@ -137,6 +141,7 @@ impl Replica {
     /// Does what is due: sends the log again after a failure, sends the commit point to a backup that has gone quiet,
     /// and gives up on writes that take too long.
     pub fn tick(&mut self, now: Duration) {
+        self.expire_transactions(now);
         let (committed, idle) = (self.committed(), self.log.entries.is_empty());
         let Role::Primary(primary) = &mut self.role else { return };
         let mut due = Vec::new();
@@ -159,7 +164,7 @@ impl Replica {
         let rests =
             |f: &Follower| f.held == Some(committed) && f.told == committed && f.resend_at.is_none() && !f.joining;
         let steers = primary.successor.is_some() || self.stamps.is_move_waiting();
-        self.log.entries.is_empty() && !steers && primary.followers.iter().all(rests)
+        self.log.entries.is_empty() && primary.stays.is_empty() && !steers && primary.followers.iter().all(rests)
     }
 
     /// The in-sync set that it wants proposed, if it wants a new epoch.
@@ -201,9 +206,13 @@ impl Replica {
             return;
         };
         let point = if has_quorum { held.max(self.state.last.1) } else { self.state.last.1 };
-        primary.ready |= point == last;
+        let becomes_ready = !primary.ready && point == last;
+        primary.ready |= becomes_ready;
         primary.answer_up_to(point, &mut self.actions);
         self.commit_to(point);
+        if becomes_ready {
+            self.restore_transactions();
+        }
     }
 
     fn whole_log(&self) -> Append {

@@ -120,6 +120,33 @@ impl Replica {
         Ok(turn)
     }
 
+    /// Numbers an entry of a transaction, whose locks are in a turn of their own, and gives its stamp. What becomes of
+    /// it is told as for a write in the turn that it gives.
+    pub fn record(
+        &mut self,
+        now: Duration,
+        write: Write,
+        room_of: impl Fn(NodeId) -> Option<Room>,
+    ) -> Result<(TurnId, Stamp), Refusal> {
+        if !self.is_serving() {
+            return Err(Refusal::NotPrimary);
+        }
+        let (entry, turn) = (self.next_entry(write), self.new_turn());
+        // The room for an end was admitted with its beginning.
+        if !matches!(entry.kind, EntryKind::Finish { .. } | EntryKind::Forget(_)) {
+            self.admit(&entry, room_of)?;
+        }
+        let stamp = entry.stamp;
+        self.note_numbered(&entry.kind);
+        self.number(now, turn, entry);
+        Ok((turn, stamp))
+    }
+
+    pub(super) fn new_turn(&mut self) -> TurnId {
+        self.last_turn = self.last_turn.next();
+        self.last_turn
+    }
+
     fn next_entry(&self, Write { kind, growth_bytes, time }: Write) -> Entry {
         Entry { epoch: self.owners.epoch, seq: self.last().1 + 1, stamp: self.next_stamp(), time, growth_bytes, kind }
     }

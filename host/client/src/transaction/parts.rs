@@ -1,0 +1,226 @@
+//! An attempt's part in each partition: its ticket, and the writes that it has not sent yet.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
+use wasmgrid_model::{CacheId, Change, Changes, Error, PartitionId, Result, TransactionId, affinity_hash};
+use wasmgrid_net::message::{Act, LockedRead, Share, Step, Ticket, TransactionResponse, unexpected};
+use wasmgrid_record::Batch;
+use wasmgrid_routing::{Attempt, Policy, Presence};
+
+use crate::{Grid, UntypedCache};
+
+pub(super) const STEPS_AT_ONCE: usize = 64;
+/// A partition's writes are sent once they take this much.
+const UNSENT_BYTES_MAX: usize = 256 << 10;
+/// The writes that travel with the request to commit. More are sent ahead.
+const RIDING_BYTES_MAX: usize = 1 << 20;
+
+pub(super) struct Parts {
+    pub id: TransactionId,
+    grid: Grid,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// A partition takes one step at a time.
+    parts: BTreeMap<PartitionId, Arc<AsyncMutex<Part>>>,
+    /// None once the attempt has ended.
+    presence: Option<Arc<Presence>>,
+    failure: Option<Error>,
+    /// The requests that have begun and not ended. One that was dropped half way stays counted.
+    unfinished: usize,
+}
+
+#[derive(Default)]
+struct Part {
+    ticket: Option<Ticket>,
+    unsent: Changes,
+    /// The affinity keys that its reads have locked.
+    locked: HashSet<u64>,
+    /// Whether it has unsent writes to other keys, whose locks the commit would not wait for.
+    blind: bool,
+    written: bool,
+}
+
+/// Ends an attempt, though its closure may have kept a handle.
+pub(super) struct Ending<'a>(&'a Parts);
+
+impl Parts {
+    pub fn new(grid: Grid, id: TransactionId) -> Self {
+        let presence = Some(Arc::new(Presence::start(&grid.router, id)));
+        Self { id, grid, state: Mutex::new(State { parts: BTreeMap::new(), presence, failure: None, unfinished: 0 }) }
+    }
+
+    pub fn end_on_drop(&self) -> Ending<'_> {
+        Ending(self)
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        self.state.lock().failure.clone()
+    }
+
+    pub fn check_cluster(&self, cache: &UntypedCache) -> Result<()> {
+        if self.grid.router.is_of_cluster(&cache.grid.router) {
+            return Ok(());
+        }
+        Err(Error::refused(format!("`{}` is in another cluster than the transaction", cache.definition().name)))
+    }
+
+    /// Runs a request, of which the transaction must have all or be rolled back.
+    pub async fn whole<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
+        let presence = self.presence()?;
+        self.state.lock().unfinished += 1;
+        let outcome = async {
+            let _activity = presence.activity()?;
+            request.await
+        };
+        let (outcome, mut state) = (outcome.await, self.state.lock());
+        state.unfinished -= 1;
+        outcome.map_err(|error| state.failure.get_or_insert(error).clone())
+    }
+
+    /// Reads a row whose affinity key has this partition and hash.
+    pub async fn read(
+        &self,
+        (at, hash): (PartitionId, u64),
+        cache: CacheId,
+        key: Batch,
+        columns: &[u16],
+        to_write: bool,
+    ) -> Result<Batch> {
+        // Two that share a lock and both go on to write cannot both commit, so a retry shares none.
+        let exclusive = to_write || self.id.attempt > 0;
+        let read = LockedRead::Row { cache, columns: columns.to_vec(), key, exclusive };
+        self.whole(async {
+            let mut part = self.part(at).await?;
+            let found = self.step(at, &mut part, None, Some(read)).await?;
+            part.locked.insert(hash);
+            found.into_iter().next().map(|row| row.rows).ok_or_else(unexpected)
+        })
+        .await
+    }
+
+    /// Keeps a checked change, which has the affinity key at this position of its schema.
+    pub async fn write(&self, at: PartitionId, affinity: u16, change: Change) -> Result<()> {
+        self.whole(async {
+            let mut part = self.part(at).await?;
+            part.written = true;
+            if part.unsent.bytes() + change.message_bytes() > UNSENT_BYTES_MAX {
+                return self.step(at, &mut part, Some(change), None).await.map(drop);
+            }
+            let keys = change.column(affinity).expect("a checked change has its key");
+            part.blind = part.blind || (0..keys.len()).any(|row| !part.locked.contains(&affinity_hash(keys.get(row))));
+            part.unsent.push(change);
+            Ok(())
+        })
+        .await
+    }
+
+    /// Commits, and gives how many rows it wrote or removed.
+    pub async fn commit(&self) -> Result<u64> {
+        let (presence, mut parts) = self.close().await?;
+        let Some(home) = self.home(&parts) else { return self.release_parts(&presence, parts).await.map(|()| 0) };
+        let _activity = presence.activity()?;
+        let too_many = parts.values().map(|part| part.unsent.bytes()).sum::<usize>() > RIDING_BYTES_MAX;
+        let ahead = parts.iter_mut().filter(|(_, part)| part.blind || too_many && part.unsent.bytes() > 0);
+        let steps: Vec<_> = ahead.map(|(&at, part)| self.step(at, part, None, None)).collect();
+        stream::iter(steps).buffer_unordered(STEPS_AT_ONCE).try_for_each(async |_| Ok(())).await?;
+
+        let share = |part: &mut Part| Some(Share { ticket: part.ticket?, changes: part.unsent.take() });
+        let own = parts.remove(&home).and_then(|mut part| share(&mut part)).expect("what is written is locked");
+        let others: Vec<_> = parts.into_iter().filter_map(|(at, mut part)| Some((at, share(&mut part)?))).collect();
+        let act =
+            |attempt: &Attempt| Act::Commit { write: attempt.write_id(), own: own.clone(), others: others.clone() };
+        // The home may itself have to wait for a partition.
+        let policy = Policy::WRITE.running(2 * Grid::TIMEOUT_DEFAULT);
+        match self.grid.router.transact((self.id, home), policy, act).await? {
+            Some(TransactionResponse::Verdict(verdict)) => {
+                presence.forget();
+                verdict
+            }
+            _ => Err(unexpected().with_kind(wasmgrid_model::ErrorKind::OutcomeUnknown)),
+        }
+    }
+
+    /// Rolls back, and fails unless it held all its locks until now.
+    pub async fn release(&self) -> Result<()> {
+        self.state.lock().unfinished = 0;
+        let (presence, parts) = self.close().await?;
+        self.release_parts(&presence, parts).await
+    }
+
+    fn presence(&self) -> Result<Arc<Presence>> {
+        let state = self.state.lock();
+        let ended = || Error::refused("the transaction has ended; use its handle only within its closure");
+        state.failure.clone().map_or_else(|| state.presence.clone().ok_or_else(ended), Err)
+    }
+
+    async fn part(&self, at: PartitionId) -> Result<OwnedMutexGuard<Part>> {
+        self.presence()?.enter(at)?;
+        let part = self.state.lock().parts.entry(at).or_default().clone();
+        Ok(part.lock_owned().await)
+    }
+
+    /// Sends the part's writes, and `last` after them, and then reads.
+    async fn step(
+        &self,
+        at: PartitionId,
+        part: &mut Part,
+        last: Option<Change>,
+        read: Option<LockedRead>,
+    ) -> Result<Vec<Change>> {
+        let changes = part.unsent.take().into_iter().chain(last).collect();
+        let (ticket, found) = self.grid.router.step(self.id, at, Step { ticket: part.ticket, changes, read }).await?;
+        (part.ticket, part.blind) = (Some(ticket), false);
+        Ok(found)
+    }
+
+    /// Takes the parts over, once the closure has returned.
+    async fn close(&self) -> Result<(Arc<Presence>, BTreeMap<PartitionId, Part>)> {
+        let presence = self.presence()?;
+        let (shared, unfinished) = {
+            let mut state = self.state.lock();
+            state.presence = None;
+            (std::mem::take(&mut state.parts), state.unfinished)
+        };
+        if unfinished > 0 {
+            return Err(Error::refused(
+                "the transaction was rolled back, as one of its requests was dropped or still running; await each",
+            ));
+        }
+        let take = |(at, part): (_, Arc<AsyncMutex<Part>>)| Some((at, std::mem::take(&mut *part.try_lock().ok()?)));
+        Ok((presence, shared.into_iter().filter_map(take).collect()))
+    }
+
+    /// A written partition, and a durable one if there is any, since the decision must last as long as any part.
+    fn home(&self, parts: &BTreeMap<PartitionId, Part>) -> Option<PartitionId> {
+        let map = self.grid.map();
+        let rank = |at: &PartitionId| {
+            let (memory_only, replicated) =
+                map.group(at.group).map_or((true, true), |it| (it.memory_only, it.replicated));
+            (memory_only, replicated, self.id.call.rotate_left(at.number) ^ u64::from(at.number))
+        };
+        parts.iter().filter(|(_, part)| part.written).map(|(&at, _)| at).min_by_key(rank)
+    }
+
+    async fn release_parts(&self, presence: &Presence, parts: BTreeMap<PartitionId, Part>) -> Result<()> {
+        let (_activity, all_known) = (presence.activity()?, parts.values().all(|part| part.ticket.is_some()));
+        let tickets = parts.into_iter().filter_map(|(at, part)| Some((at, part.ticket?)));
+        let releases: Vec<_> = tickets.map(|(at, ticket)| self.grid.router.release(self.id, at, ticket)).collect();
+        stream::iter(releases).buffer_unordered(STEPS_AT_ONCE).try_collect::<()>().await?;
+        if all_known {
+            presence.forget();
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Ending<'_> {
+    fn drop(&mut self) {
+        self.0.state.lock().presence = None;
+    }
+}

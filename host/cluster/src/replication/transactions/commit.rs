@@ -1,0 +1,214 @@
+//! A partition's part in a commit: it binds the transaction, checks its changes, and logs its entries.
+
+use std::sync::Arc;
+
+use tokio::sync::oneshot;
+use wasmgrid_model::{
+    Change, Commit, EntryKind, Error, Locks, PartitionId, Preparation, Result, Stamp, TransactionId, WriteId,
+};
+use wasmgrid_net::message::{Share, Ticket};
+use wasmgrid_store::Partition;
+
+use super::{Participant, Staged};
+use crate::replication::Replication;
+use crate::replication::driver::{Driven, LocalCopy};
+use crate::replication::replica::{Broken, Chore, Refusal, Write};
+
+/// The commits that one entry forgets.
+const FORGOTTEN_MAX: usize = 1 << 16;
+
+/// How a request to commit begins.
+pub enum Binding<'a> {
+    /// It was committed before, with this answer.
+    Done(Vec<u8>),
+    /// It can commit in this partition.
+    Bound(Box<Bound<'a>>),
+    /// It never will.
+    Failed(Error),
+}
+
+/// A transaction that has all its locks in a partition, and changes that pass their checks. Dropping it before it has
+/// an entry rolls it back there.
+pub struct Bound<'a> {
+    replication: &'a Replication,
+    copy: Arc<LocalCopy>,
+    store: Arc<Partition>,
+    id: TransactionId,
+    ticket: Ticket,
+    locks: Locks,
+    staged: Staged,
+    rows: u64,
+    growth_bytes: u64,
+}
+
+impl<'a> Participant<'a> {
+    /// The answer to a write that a partition has committed. Ask with the write's keys locked.
+    pub async fn recall(self, at: PartitionId, write: &WriteId) -> Result<Option<Vec<u8>>> {
+        let now = self.0.clock().wall_micros();
+        self.change(at, |driven| driven.replica.state.answers.recall(write, now)).await?.1
+    }
+
+    /// Readies a transaction to be prepared or, in its home, to be committed under the id `write`. After an error
+    /// nothing is known, and it may be tried again.
+    pub async fn bind(
+        self,
+        id: TransactionId,
+        at: PartitionId,
+        Share { ticket, changes }: Share,
+        write: Option<&WriteId>,
+    ) -> Result<Binding<'a>> {
+        let copy = self.0.when_serving(at, |copy, _| copy.clone()).await?;
+        let (keys, now) = (self.keys_written(at, &changes), self.0.clock().wall_micros());
+        // In one go, or a repeat could find neither the answer to the first request nor its locks.
+        let bind = |driven: &mut Driven| {
+            let replica = &mut driven.replica;
+            if !replica.is_serving() {
+                return Err(self.0.explain(at, Refusal::NotPrimary));
+            }
+            if let Some(answer) = write.map_or(Ok(None), |write| replica.state.answers.recall(write, now))? {
+                return Ok(Binding::Done(answer));
+            }
+            if replica.is_committing(id) {
+                return Err(self.explain(at, Broken::Busy));
+            }
+            let bound = keys.and_then(|keys| replica.bind(id, ticket, keys).map_err(|why| self.explain(at, why)));
+            let (locks, staged) = match bound {
+                Ok(bound) => bound,
+                Err(error) => {
+                    replica.leave(id);
+                    return Ok(Binding::Failed(error));
+                }
+            };
+            let (replication, copy, store) = (self.0, copy.clone(), replica.state.store.clone());
+            let (rows, growth_bytes) = (0, 0);
+            Ok(Binding::Bound(Box::new(Bound {
+                replication,
+                copy,
+                store,
+                id,
+                ticket,
+                locks,
+                staged,
+                rows,
+                growth_bytes,
+            })))
+        };
+        Ok(match self.change_copy(&copy, bind)?? {
+            Binding::Bound(mut bound) => bound.check(changes).map_or_else(Binding::Failed, |()| Binding::Bound(bound)),
+            other => other,
+        })
+    }
+
+    /// Promises to apply a transaction if `home` commits it, and gives how many rows that will write or remove.
+    pub async fn prepare(self, id: TransactionId, at: PartitionId, home: PartitionId, share: Share) -> Result<u64> {
+        let mut bound = match self.bind(id, at, share, None).await? {
+            Binding::Bound(bound) => bound,
+            Binding::Failed(error) => return Err(error),
+            Binding::Done(_) => unreachable!("it gave no write id"),
+        };
+        let (locks, changes, rows) = (std::mem::take(&mut bound.locks), bound.staged.take_changes(), bound.rows);
+        bound.log(EntryKind::Prepare(Arc::new(Preparation { id, home, locks, changes }))).await.map(|_| rows)
+    }
+
+    /// Applies or drops a prepared transaction, and frees its locks. Harmless to repeat.
+    pub async fn finish(self, id: TransactionId, at: PartitionId, committed: Option<Stamp>) -> Result<()> {
+        let record = Write { kind: EntryKind::Finish { id, committed }, growth_bytes: 0, time: 0 };
+        let number = |driven: &mut Driven| {
+            let needed = driven.replica.must_finish(id)?;
+            Ok(needed.then(|| self.0.number_record(driven, record)))
+        };
+        match self.change(at, number).await?.1.map_err(|broken| self.not_now(at, broken))? {
+            Some(numbered) => self.0.await_record(at, numbered).await.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// As the home: the stamp of a transaction's commit, or none, after which there never will be one.
+    pub async fn outcome(self, id: TransactionId, at: PartitionId) -> Result<Option<Stamp>> {
+        self.change(at, |driven| driven.replica.outcome(id)).await?.1.map_err(|broken| self.not_now(at, broken))
+    }
+
+    /// Notes that every partition has applied a commit of this home.
+    pub fn note_delivered(self, id: TransactionId, at: PartitionId) {
+        if let Some(copy) = self.0.copy(at) {
+            copy.driven.lock().replica.note_delivered(id);
+        }
+    }
+
+    /// Forgets the commits that all have applied, and gives what has been left undone since the sweeps before.
+    pub fn sweep(self) -> Vec<(TransactionId, PartitionId, Chore)> {
+        let mut all = Vec::new();
+        for copy in self.busy_copies() {
+            self.0.drive(&copy, |driven| {
+                let (chores, delivered) = driven.replica.sweep();
+                all.extend(chores.into_iter().map(|(id, chore)| (id, copy.at, chore)));
+                for ids in delivered.chunks(FORGOTTEN_MAX) {
+                    // If it never commits, the next primary delivers them again.
+                    let record = Write { kind: EntryKind::Forget(ids.to_vec()), growth_bytes: 0, time: 0 };
+                    let _ = self.0.number_record(driven, record);
+                }
+            });
+        }
+        all
+    }
+
+    /// For those who may ask again, whatever has become of the transaction.
+    fn not_now(self, at: PartitionId, broken: Broken) -> Error {
+        if broken == Broken::Busy { self.explain(at, broken) } else { self.0.explain(at, Refusal::NotPrimary) }
+    }
+}
+
+impl Bound<'_> {
+    /// How many rows it writes or removes in this partition.
+    pub fn rows(&self) -> u64 {
+        self.rows
+    }
+
+    /// Commits it, now that the `others` have prepared it, and gives the commit's stamp. Their answers have moved this
+    /// node's clock up to their own. It is aborted after any error but
+    /// [`OutcomeUnknown`](wasmgrid_model::ErrorKind::OutcomeUnknown).
+    pub async fn commit(mut self, others: Vec<PartitionId>, write: WriteId, answer: Vec<u8>) -> Result<Stamp> {
+        let commit = Commit { id: self.id, others, write, answer, changes: self.staged.take_changes() };
+        self.log(EntryKind::Commit(Box::new(commit))).await
+    }
+
+    fn check(&mut self, last: Vec<Change>) -> Result<()> {
+        self.staged.add(last, 0)?;
+        self.rows = self.store.check(self.staged.changes())?;
+        self.growth_bytes = self.store.growth(self.staged.changes());
+        Ok(())
+    }
+
+    async fn log(mut self, kind: EntryKind) -> Result<Stamp> {
+        let (replication, at) = (self.replication, self.copy.at);
+        let record = Write { kind, growth_bytes: self.growth_bytes, time: replication.clock().wall_micros() };
+        // The entry has its own reservation.
+        self.staged.take();
+        let numbered = replication.drive(&self.copy, |driven| match driven.replica.is_bound(self.id, self.ticket) {
+            true => replication.number_record(driven, record),
+            false => Err(Refusal::NotPrimary),
+        });
+        drop(self);
+        replication.await_record(at, numbered).await
+    }
+}
+
+impl Drop for Bound<'_> {
+    fn drop(&mut self) {
+        self.replication.drive(&self.copy, |driven| driven.replica.unbind(self.id));
+    }
+}
+
+type Numbered = Result<(Stamp, oneshot::Receiver<()>), Refusal>;
+
+impl Replication {
+    fn number_record(&self, driven: &mut Driven, record: Write) -> Numbered {
+        let (turn, stamp) = driven.replica.record(self.clock().now(), record, |node| self.room_of(node))?;
+        Ok((stamp, driven.wait(turn)))
+    }
+
+    async fn await_record(&self, at: PartitionId, numbered: Numbered) -> Result<Stamp> {
+        let (stamp, committed) = numbered.map_err(|refusal| self.explain(at, refusal))?;
+        committed.await.map(|()| stamp).map_err(|_| self.outcome_unknown(at))
+    }
+}

@@ -1,0 +1,140 @@
+//! The changes that a transaction has made in a partition and not committed, which only its own reads see.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use wasmgrid_model::{
+    CacheDef, CacheId, Change, ChangeKind, Changes, Error, Memory, Reservation, Result, affinity_hash,
+};
+use wasmgrid_record::{Batch, Column, ValueRef};
+use wasmgrid_store::Snapshot;
+
+/// The memory for each locked key and each staged row, in the tables that find them.
+const ENTRY_BYTES: usize = 64;
+
+pub(in crate::replication) struct Staged {
+    changes: Changes,
+    locked_keys: usize,
+    /// By a hash of its key, where a row was written: the change and the row in it. Only reads keep it up to date.
+    written: HashMap<(CacheId, u64), SmallVec<[(u32, u32); 2]>>,
+    /// How many rows of each change are in `written`.
+    entered: Vec<usize>,
+    /// The changes that have more.
+    stale: Vec<usize>,
+    rows_entered: usize,
+    memory: Memory,
+    reserved: Reservation,
+}
+
+impl Staged {
+    pub fn new(memory: &Memory) -> Arc<Mutex<Self>> {
+        Arc::new(Mutex::new(Self::empty(memory)))
+    }
+
+    /// Leaves it empty.
+    pub fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::empty(&self.memory))
+    }
+
+    /// Keeps checked changes, and counts `new_keys` more locks, unless that passes a limit.
+    pub fn add(&mut self, changes: Vec<Change>, new_keys: usize) -> Result<()> {
+        self.locked_keys += new_keys;
+        // Deletes must go on when the node is full, since they are how memory is freed.
+        let grows = changes.iter().any(|change| change.kind != ChangeKind::Delete);
+        for change in changes {
+            let (at, start) = self.changes.push(change);
+            if self.entered.get(at).is_none_or(|&entered| entered == start) {
+                self.stale.push(at);
+            }
+            self.entered.resize(self.changes.as_slice().len(), 0);
+        }
+        self.changes.check_room(size_of::<u64>() * self.locked_keys)?;
+        self.reserve()?;
+        if grows && self.memory.room_for_writes() == 0 {
+            return Err(Error::unavailable(
+                "a node is out of memory for writes; delete rows, write fewer at a time, add nodes, or raise its \
+                 --max-memory",
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn changes(&self) -> &[Change] {
+        self.changes.as_slice()
+    }
+
+    /// Gives up its changes, and keeps their memory reserved.
+    pub fn take_changes(&mut self) -> Vec<Change> {
+        self.changes.take()
+    }
+
+    /// These columns of the row with `key`, as it would be after the changes. No rows if there would be none.
+    pub fn get(&mut self, committed: &Snapshot, cache: &CacheDef, key: &Batch, columns: &[u16]) -> Result<Batch> {
+        self.enter_rows(committed)?;
+        let mut row = cache.schema.batch(columns)?;
+        // Each column is as the last put that named it left it, since the last delete.
+        let mut cells: Vec<Option<ValueRef<'_>>> = vec![None; columns.len()];
+        let (mut put, mut deleted) = (false, false);
+        let places = self.written.get(&(cache.id, key_hash(key.columns.iter(), 0))).map_or(&[][..], |places| places);
+        for &(change, at) in places.iter().rev() {
+            let (change, at) = (&self.changes.as_slice()[change as usize], at as usize);
+            if !key_columns(cache, change).zip(&key.columns).all(|(ours, theirs)| ours.get(at) == theirs.get(0)) {
+                continue;
+            }
+            deleted = change.kind == ChangeKind::Delete;
+            if !deleted {
+                put = true;
+                for (cell, &column) in cells.iter_mut().zip(columns) {
+                    *cell = cell.or_else(|| Some(change.column(column)?.get(at)));
+                }
+            }
+            if deleted || cells.iter().all(Option::is_some) {
+                break;
+            }
+        }
+        let found = !deleted && committed.get(cache.id, key, 0, columns, &mut row)?;
+        if !put {
+            return Ok(row);
+        }
+        let mut merged = row.empty_like();
+        for ((out, cell), old) in merged.columns.iter_mut().zip(cells).zip(&row.columns) {
+            out.push(cell.unwrap_or_else(|| if found { old.get(0) } else { ValueRef::Null }))?;
+        }
+        Ok(merged)
+    }
+
+    fn empty(memory: &Memory) -> Self {
+        let (changes, written, entered, stale) = Default::default();
+        let (reserved, memory) = (memory.reservation(), memory.clone());
+        Self { changes, locked_keys: 0, written, entered, stale, rows_entered: 0, memory, reserved }
+    }
+
+    fn enter_rows(&mut self, committed: &Snapshot) -> Result<()> {
+        for at in std::mem::take(&mut self.stale) {
+            let change = &self.changes.as_slice()[at];
+            let Ok(cache) = committed.cache(change.cache) else { continue };
+            let rows = std::mem::replace(&mut self.entered[at], change.rows.len())..change.rows.len();
+            self.rows_entered += rows.len();
+            for row in rows {
+                let key = (cache.id, key_hash(key_columns(cache, change), row));
+                self.written.entry(key).or_default().push((at as u32, row as u32));
+            }
+        }
+        self.reserve()
+    }
+
+    fn reserve(&mut self) -> Result<()> {
+        let bytes = self.changes.bytes() + ENTRY_BYTES * (self.locked_keys + self.rows_entered);
+        self.reserved.grow((bytes as u64).saturating_sub(self.reserved.bytes()))
+    }
+}
+
+fn key_columns<'a>(cache: &'a CacheDef, change: &'a Change) -> impl Iterator<Item = &'a Column> {
+    cache.schema.key.iter().map(|&at| change.column(at).expect("a checked change has its key"))
+}
+
+fn key_hash<'a>(columns: impl Iterator<Item = &'a Column>, row: usize) -> u64 {
+    columns.fold(0, |hash, column| hash.rotate_left(7) ^ affinity_hash(column.get(row)))
+}
