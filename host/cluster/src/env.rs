@@ -23,8 +23,15 @@ pub struct Env {
 /// Tells the time for leases and for the stamps of writes.
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
+    simulated: Option<Simulated>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Simulated {
     /// A moment by tokio's clock, and what the calendar said then.
-    simulated: Option<(tokio::time::Instant, u64)>,
+    start: (tokio::time::Instant, u64),
+    jump_every: Duration,
+    jump_micros: i64,
 }
 
 /// It runs on while the machine sleeps, so a lease cannot outlive a suspension.
@@ -59,13 +66,19 @@ impl Clock {
 
     /// Follows tokio's clock, starting now at this many microseconds since 1970.
     pub fn simulated(wall_micros: u64) -> Self {
-        Self { simulated: Some((tokio::time::Instant::now(), wall_micros)) }
+        let start = (tokio::time::Instant::now(), wall_micros);
+        Self { simulated: Some(Simulated { start, jump_every: Duration::MAX, jump_micros: 0 }) }
+    }
+
+    /// The same simulated clock, whose time of day by turns jumps this far and back.
+    pub fn jumping(self, jump_every: Duration, jump_micros: i64) -> Self {
+        Self { simulated: self.simulated.map(|simulated| Simulated { jump_every, jump_micros, ..simulated }) }
     }
 
     /// The time since some moment in the past. It never goes back.
     pub fn now(&self) -> Duration {
         match self.simulated {
-            Some((start, _)) => start.elapsed(),
+            Some(Simulated { start: (start, _), .. }) => start.elapsed(),
             None => clock_gettime(STEADY).try_into().unwrap_or_default(),
         }
     }
@@ -73,7 +86,11 @@ impl Clock {
     /// Microseconds since 1970.
     pub fn wall_micros(&self) -> u64 {
         match self.simulated {
-            Some((start, wall)) => wall + start.elapsed().as_micros() as u64,
+            Some(Simulated { start: (start, wall), jump_every, jump_micros }) => {
+                let elapsed = start.elapsed().as_micros();
+                let is_away = elapsed / jump_every.as_micros() % 2 == 1;
+                (wall + elapsed as u64).saturating_add_signed(if is_away { jump_micros } else { 0 })
+            }
             None => SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64,
         }
     }

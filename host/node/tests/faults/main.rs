@@ -9,9 +9,11 @@
 
 mod catch_up;
 mod certificates;
+mod dealings;
 mod entropy;
 mod history;
 mod journal;
+mod lists;
 mod members;
 mod network;
 mod process;
@@ -22,3 +24,4 @@ mod sim;
 mod snapshots;
 mod tables;
 mod traffic;
+mod transactions;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use crate::dealings::Dealings;
 use crate::journal;
 use crate::network::{Host, Weather, links_between, links_from};
 use crate::process::Outcome;
@@ -31,7 +32,8 @@ struct Storm {
 
 /// Panics if a promise is broken.
 pub fn run(seed: u64) -> Summary {
-    let mut sim = Sim::new(seed, [3, 3, 3, 4, 5][seed as usize % 5]);
+    let mut sim = Sim::with_clocks(seed, [3, 3, 3, 4, 5][seed as usize % 5], seed.is_multiple_of(3));
+    let mut dealings = Dealings::start(&mut sim, seed % (2 * JOBS_EVERY) == JOBS_EVERY / 2);
     let mut traffic = Traffic::start(&mut sim, seed.is_multiple_of(JOBS_EVERY));
     let mut storm = Storm { sim, cures: BTreeMap::new(), faults: 0, removal: None, vandalised: false };
     storm.rage();
@@ -39,7 +41,8 @@ pub fn run(seed: u64) -> Summary {
     // The clients go on while the cluster recovers.
     sim.pass(Duration::from_secs(2));
     traffic.stop(&mut sim);
-    check(&traffic);
+    dealings.stop(&mut sim);
+    check(&traffic, &dealings);
 
     let lost = recover_lost(&mut sim, vandalised);
     if let Some((node, left)) = removal {
@@ -48,14 +51,15 @@ pub fn run(seed: u64) -> Summary {
     }
     sim.settle();
     traffic.check_at_rest(&mut sim, &lost);
-    check(&traffic);
+    dealings.check_at_rest(&mut sim, &lost);
+    check(&traffic, &dealings);
     check_copies_agree(&mut sim);
     assert!(vandalised || !journal::text().contains("copied again"), "a crash passed for damage");
-    Summary { answers: traffic.history.answers() as u64, digest: sim.digest() }
+    Summary { answers: (traffic.history.answers() + dealings.lists.answers()) as u64, digest: sim.digest() }
 }
 
-fn check(traffic: &Traffic) {
-    if let Some(violation) = traffic.history.violation() {
+fn check(traffic: &Traffic, dealings: &Dealings) {
+    if let Some(violation) = traffic.history.violation().or_else(|| dealings.lists.violation()) {
         panic!("{violation}");
     }
 }

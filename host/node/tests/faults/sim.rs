@@ -41,6 +41,7 @@ pub struct Sim {
     pub random: fastrand::Rng,
     pub network: Network,
     pub now: Duration,
+    jumping_clocks: bool,
     founders: Host,
     machines: BTreeMap<Host, Machine>,
     clients: BTreeMap<Host, Process>,
@@ -76,6 +77,11 @@ pub fn host_named(name: &str) -> Host {
 impl Sim {
     /// A formed cluster.
     pub fn new(seed: u64, nodes: Host) -> Self {
+        Self::with_clocks(seed, nodes, false)
+    }
+
+    /// The same, perhaps of nodes whose time of day jumps.
+    pub fn with_clocks(seed: u64, nodes: Host, jumping_clocks: bool) -> Self {
         journal::begin();
         let mut random = fastrand::Rng::with_seed(seed);
         entropy::seed(seed);
@@ -83,7 +89,7 @@ impl Sim {
         let network = Network::new(random.u64(..));
         let (machines, grids, now) = Default::default();
         let clients = CLIENTS.map(|host| (host, Process::new(&format!("c{host}"), now, 1.0))).into();
-        let mut sim = Self { seed, random, network, now, founders: nodes, machines, clients, grids };
+        let mut sim = Self { seed, random, network, now, jumping_clocks, founders: nodes, machines, clients, grids };
         for _ in 0..nodes {
             sim.add_node();
         }
@@ -152,10 +158,12 @@ impl Sim {
         let wall = WALL_START_MICROS + self.now.as_micros() as u64 + self.random.u64(..SKEW_MICROS_MAX);
         let process = Process::new(&config.name, self.now, 1.0 + DRIFT_MAX * (2.0 * self.random.f64() - 1.0));
         let (socket, volume) = (self.network.bind(self.address(node)), self.disk(node).mount());
+        let (jump_every, jump_micros) = self.clock_jumps();
         let (stop, stopped) = oneshot::channel();
         let exit = process.spawn(async move {
             let endpoint = Endpoint::with_socket(socket, &config.credentials, true)?;
-            let node = Node::start_on(config, endpoint, Env::new(volume, Clock::simulated(wall))).await?;
+            let clock = Clock::simulated(wall).jumping(jump_every, jump_micros);
+            let node = Node::start_on(config, endpoint, Env::new(volume, clock)).await?;
             tokio::select! {
                 error = node.failed() => return Err(error),
                 _ = stopped => {}
@@ -309,6 +317,12 @@ impl Sim {
         for (node, power_cut) in ended {
             if power_cut { self.crash(node) } else { self.kill(node) }
         }
+    }
+
+    /// How often, and how far, a starting node's time of day is to jump away and back.
+    fn clock_jumps(&mut self) -> (Duration, i64) {
+        let seconds = if self.jumping_clocks { self.random.choice([0, 5, 600, 3 * 86_400]).unwrap() } else { 0 };
+        (Duration::from_millis(self.random.u64(500..6000)), seconds * [-1_000_000, 1_000_000][self.random.usize(..2)])
     }
 
     fn machine(&mut self, node: Host) -> &mut Machine {

@@ -117,10 +117,10 @@ impl Traffic {
             });
             checked.unwrap_or_else(|error| panic!("`{cache}` fails after all faults have ended: {error}"));
         }
-        if is_kept("accounts") {
+        if is_kept("holders") {
             let scanned = sim.run(|grid| async move {
                 let balances = audit(&Table::open(&grid, "balances").await?).await?;
-                Ok::<_, Error>((Table::open(&grid, "accounts").await?.scan().await?, balances))
+                Ok::<_, Error>((Table::open(&grid, "holders").await?.scan().await?, balances))
             });
             let (accounts, balances) = scanned.unwrap();
             let is_orphan = |balance: &Vec<i64>| !accounts.iter().any(|account| account[0] == balance[0]);
@@ -143,13 +143,13 @@ fn create_caches(sim: &mut Sim) {
         sim.create(CacheSpec { columns: ColumnDef::parse_list("id int, hits int").unwrap(), ..spec("counters") });
     let rows: Vec<_> = FIXED.map(|id| [id, FIXED_HITS]).collect();
     sim.run(|_| async move { counters.write(ChangeKind::Insert, &rows).await }).unwrap();
-    sim.create(CacheSpec { partitions: Some(2), ..spec("accounts") });
+    sim.create(CacheSpec { partitions: Some(2), ..spec("holders") });
     sim.create(CacheSpec {
         name: "balances".into(),
         columns: ColumnDef::parse_list("account int, side int, amount int").unwrap(),
         key: vec!["account".into(), "side".into()],
         affinity: Some("account".into()),
-        colocate_with: Some("accounts".into()),
+        colocate_with: Some("holders".into()),
         ..CacheSpec::default()
     });
 }
@@ -157,7 +157,7 @@ fn create_caches(sim: &mut Sim) {
 /// A fault may make a request fail, but only in the ways that tell the caller to try again or to look.
 fn expect_in_faults(cache: &str, error: &Error) {
     journal::note(format_args!("op {cache} failed: {error}"));
-    let parent_rule = error.kind() == ErrorKind::Refused && ["accounts", "balances"].contains(&cache);
+    let parent_rule = error.kind() == ErrorKind::Refused && ["holders", "balances"].contains(&cache);
     let expected = matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::OutcomeUnknown) || parent_rule;
     assert!(expected, "a request to `{cache}` failed as {:?}: {error}", error.kind());
 }
@@ -167,7 +167,7 @@ impl Part {
         match self {
             Self::Reader((cache, _)) | Self::Writer((cache, _)) | Self::Scanner(cache, _) => cache,
             Self::Designer => "durable",
-            Self::Clerk => "accounts",
+            Self::Clerk => "holders",
             Self::Teller | Self::Auditor | Self::Mover => "balances",
             Self::Counter(_) | Self::Totaller => "counters",
         }
