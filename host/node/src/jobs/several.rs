@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use futures::future::try_join_all;
-use wasmgrid_model::limits::{JOB_KEYS_MAX, WRITE_BYTES_MAX};
+use wasmgrid_model::limits::JOB_KEYS_MAX;
 use wasmgrid_model::{Change, Error, ErrorKind, PartitionId, Result, TransactionId, WriteId};
 use wasmgrid_net::message::{CallId, JobPart, LockedRead, Share, Step, Ticket};
 use wasmgrid_record::{Column, Value};
@@ -63,25 +63,28 @@ impl Running<'_> {
         if let Some(answer) = services.cluster.transactions().recall(home, write).await? {
             return Ok((remembered(answer)?, Read::default()));
         }
-        let (map, node) = (services.cluster.map(), NodeView::prepare(self).await);
+        let (map, node) = (services.cluster.map(), NodeView::for_writer(self).await);
         let group = map.group(self.group)?.clone();
         let scope = Scope { map, group, partitions, keys: placed.keys.clone(), writes: true };
-        let Outcome { result, read, changes } = match self.sandbox.run(&self.call, scope, node).await {
-            Ok(outcome) if outcome.result.len() <= WRITE_BYTES_MAX => outcome,
-            failed => {
+        let Outcome { result, read, changes } = match self.sandbox.run(&self.call, scope, node.clone()).await {
+            Ok(outcome) => outcome,
+            Err(error) => {
                 // Without its locks it may have failed on rows that never stood together.
                 try_join_all(tickets.into_iter().map(|(at, ticket)| self.release(id, at, ticket))).await?;
                 presence.forget();
-                return failed.and(Err(Error::refused("the job's result is too large to be remembered; return less")));
+                return Err(node.check().map_or_else(Error::into_conflict, |()| error));
             }
         };
+        node.check().map_err(Error::into_conflict)?;
+        let now = || services.cluster.pool().logical_clock().now();
+        let stamp_max = node.stamp_max(now).await.map_err(Error::into_conflict)?;
         let mut changes: BTreeMap<u32, Vec<Change>> = changes.into_iter().collect();
         let share = |(at, ticket): (PartitionId, Ticket)| {
             (at, Share { ticket, changes: changes.remove(&at.number).unwrap_or_default() })
         };
         let mut others: Vec<_> = tickets.into_iter().map(share).collect();
         let (_, own) = others.remove(others.iter().position(|(at, _)| *at == home).expect("the home has a key"));
-        let commit = Commit { services, id, home, own, others, write: write.clone() };
+        let commit = Commit { services, id, home, own, others, write: write.clone(), stamp_max };
         let verdict = commit.run(|_| result.into_bytes()).await?;
         presence.forget();
         Ok((remembered(verdict?)?, read))

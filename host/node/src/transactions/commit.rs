@@ -17,13 +17,15 @@ pub(crate) struct Commit<'a> {
     pub own: Share,
     pub others: Vec<(PartitionId, Share)>,
     pub write: WriteId,
+    /// For a job, the highest stamp at which the replicated caches are as it read them.
+    pub stamp_max: Option<Stamp>,
 }
 
 impl Commit<'_> {
     /// Gives the answer, which `answer` makes from the rows written, or why the attempt is aborted. Either way it sees
     /// to the locks. After the outer error nothing is known, and it may be asked again.
     pub async fn run(self, answer: impl FnOnce(u64) -> Vec<u8>) -> Result<Result<Vec<u8>>> {
-        let Self { services, id, home, own, others, write } = self;
+        let Self { services, id, home, own, others, write, stamp_max } = self;
         let partitions: Vec<PartitionId> = others.iter().map(|(at, _)| *at).collect();
         let bound = match services.cluster.transactions().bind(id, home, own, Some(&write)).await? {
             Binding::Bound(bound) => bound,
@@ -35,7 +37,7 @@ impl Commit<'_> {
             Ok(rows) => answer(bound.rows() + rows.into_iter().sum::<u64>()),
             Err(error) => return Ok(Err(abort(services, id, partitions, error))),
         };
-        match bound.commit(partitions.clone(), write, answer.clone()).await {
+        match bound.commit(partitions.clone(), write, answer.clone(), stamp_max).await {
             Ok(_) if partitions.is_empty() => {}
             Ok(stamp) => {
                 let spans_groups = partitions.iter().any(|at| at.group != home.group);

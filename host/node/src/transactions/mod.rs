@@ -34,7 +34,7 @@ async fn answer(services: &Services, TransactionRequest { id, at, act }: Transac
         Act::Release(ticket) => return participant.release(id, at, ticket).await.map(|()| Response::Done),
         Act::Commit { write, own, others } => {
             check_partitions(at, &others)?;
-            let commit = Commit { services, id, home: at, own, others, write };
+            let commit = Commit { services, id, home: at, own, others, write, stamp_max: None };
             let verdict = Box::pin(commit.run(|rows| rows.to_le_bytes().into())).await?;
             let rows = |answer: Vec<u8>| answer.try_into().map_err(|_| Error::refused("that id belongs to a job"));
             TransactionResponse::Verdict(verdict.and_then(rows).map(u64::from_le_bytes))

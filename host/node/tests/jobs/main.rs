@@ -2,8 +2,8 @@
 
 mod limits;
 mod readers;
-mod snapshots;
 mod several;
+mod snapshots;
 mod writers;
 
 use std::fmt::Debug;

@@ -126,12 +126,16 @@ impl Replica {
         &mut self,
         now: Duration,
         write: Write,
+        stamp_max: Option<Stamp>,
         room_of: impl Fn(NodeId) -> Option<Room>,
     ) -> Result<(TurnId, Stamp), Refusal> {
         if !self.is_serving() {
             return Err(Refusal::NotPrimary);
         }
         let (entry, turn) = (self.next_entry(write), self.new_turn());
+        if stamp_max.is_some_and(|max| entry.stamp > max) {
+            return Err(Refusal::Overtaken);
+        }
         // The room for an end was admitted with its beginning.
         if !matches!(entry.kind, EntryKind::Finish { .. } | EntryKind::Forget(_)) {
             self.admit(&entry, room_of)?;

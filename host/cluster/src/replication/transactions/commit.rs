@@ -107,7 +107,7 @@ impl<'a> Participant<'a> {
             Binding::Done(_) => unreachable!("it gave no write id"),
         };
         let (locks, changes, rows) = (std::mem::take(&mut bound.locks), bound.staged.take_changes(), bound.rows);
-        bound.log(EntryKind::Prepare(Arc::new(Preparation { id, home, locks, changes }))).await.map(|_| rows)
+        bound.log(EntryKind::Prepare(Arc::new(Preparation { id, home, locks, changes })), None).await.map(|_| rows)
     }
 
     /// Applies or drops a prepared transaction, and frees its locks. Harmless to repeat.
@@ -115,7 +115,7 @@ impl<'a> Participant<'a> {
         let record = Write { kind: EntryKind::Finish { id, committed }, growth_bytes: 0, time: 0 };
         let number = |driven: &mut Driven| {
             let needed = driven.replica.must_finish(id)?;
-            Ok(needed.then(|| self.0.number_record(driven, record)))
+            Ok(needed.then(|| self.0.number_record(driven, record, None)))
         };
         match self.change(at, number).await?.1.map_err(|broken| self.not_now(at, broken))? {
             Some(numbered) => self.0.await_record(at, numbered).await.map(drop),
@@ -145,7 +145,7 @@ impl<'a> Participant<'a> {
                 for ids in delivered.chunks(FORGOTTEN_MAX) {
                     // If it never commits, the next primary delivers them again.
                     let record = Write { kind: EntryKind::Forget(ids.to_vec()), growth_bytes: 0, time: 0 };
-                    let _ = self.0.number_record(driven, record);
+                    let _ = self.0.number_record(driven, record, None);
                 }
             });
         }
@@ -165,11 +165,17 @@ impl Bound<'_> {
     }
 
     /// Commits it, now that the `others` have prepared it, and gives the commit's stamp. Their answers have moved this
-    /// node's clock up to their own. It is aborted after any error but
+    /// node's clock up to their own. It fails if that would be above `stamp_max`, and is aborted after any error but
     /// [`OutcomeUnknown`](wasmgrid_model::ErrorKind::OutcomeUnknown).
-    pub async fn commit(mut self, others: Vec<PartitionId>, write: WriteId, answer: Vec<u8>) -> Result<Stamp> {
+    pub async fn commit(
+        mut self,
+        others: Vec<PartitionId>,
+        write: WriteId,
+        answer: Vec<u8>,
+        stamp_max: Option<Stamp>,
+    ) -> Result<Stamp> {
         let commit = Commit { id: self.id, others, write, answer, changes: self.staged.take_changes() };
-        self.log(EntryKind::Commit(Box::new(commit))).await
+        self.log(EntryKind::Commit(Box::new(commit)), stamp_max).await
     }
 
     fn check(&mut self, last: Vec<Change>) -> Result<()> {
@@ -179,13 +185,13 @@ impl Bound<'_> {
         Ok(())
     }
 
-    async fn log(mut self, kind: EntryKind) -> Result<Stamp> {
+    async fn log(mut self, kind: EntryKind, stamp_max: Option<Stamp>) -> Result<Stamp> {
         let (replication, at) = (self.replication, self.copy.at);
         let record = Write { kind, growth_bytes: self.growth_bytes, time: replication.clock().wall_micros() };
         // The entry has its own reservation.
         self.staged.take();
         let numbered = replication.drive(&self.copy, |driven| match driven.replica.is_bound(self.id, self.ticket) {
-            true => replication.number_record(driven, record),
+            true => replication.number_record(driven, record, stamp_max),
             false => Err(Refusal::NotPrimary),
         });
         drop(self);
@@ -202,8 +208,8 @@ impl Drop for Bound<'_> {
 type Numbered = Result<(Stamp, oneshot::Receiver<()>), Refusal>;
 
 impl Replication {
-    fn number_record(&self, driven: &mut Driven, record: Write) -> Numbered {
-        let (turn, stamp) = driven.replica.record(self.clock().now(), record, |node| self.room_of(node))?;
+    fn number_record(&self, driven: &mut Driven, record: Write, stamp_max: Option<Stamp>) -> Numbered {
+        let (turn, stamp) = driven.replica.record(self.clock().now(), record, stamp_max, |node| self.room_of(node))?;
         Ok((stamp, driven.wait(turn)))
     }
 
