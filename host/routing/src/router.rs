@@ -91,9 +91,9 @@ impl Router {
         find(&*self.refresh().await?)
     }
 
-    /// Whether another router leads to the same cluster.
-    pub fn is_of_cluster(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.shared, &other.shared) || self.map().cluster == other.map().cluster
+    /// Whether another router shares this one's map and connections.
+    pub fn is_same_connection(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.shared, &other.shared)
     }
 
     /// The cluster's time as a client has heard it, in microseconds since 1970.

@@ -135,7 +135,7 @@ impl Transaction {
 
     /// Puts, inserts or deletes `rows`, which hold these `columns`. An insert of an existing key fails the commit.
     pub async fn write(&self, cache: &UntypedCache, kind: ChangeKind, columns: &[u16], rows: Batch) -> Result<()> {
-        self.0.check_cluster(cache)?;
+        self.0.check_cluster(cache).await?;
         let (def, all) =
             (cache.definition(), Change { cache: cache.definition().id, kind, columns: columns.into(), rows });
         if all.rows.len() == 1 {
@@ -155,7 +155,7 @@ impl Transaction {
     }
 
     async fn read(&self, cache: &UntypedCache, key: Batch, columns: &[u16], to_write: bool) -> Result<Option<Batch>> {
-        self.0.check_cluster(cache)?;
+        self.0.check_cluster(cache).await?;
         if cache.schema().batch(columns)?.columns.is_empty() {
             return Err(Error::refused("ask for at least one column"));
         }

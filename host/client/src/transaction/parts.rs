@@ -63,11 +63,16 @@ impl Parts {
         self.state.lock().failure.clone()
     }
 
-    pub fn check_cluster(&self, cache: &UntypedCache) -> Result<()> {
-        if self.grid.router.is_of_cluster(&cache.grid.router) {
+    /// Refuses a cache of another cluster. One that another connection has opened may be news to this one.
+    pub async fn check_cluster(&self, cache: &UntypedCache) -> Result<()> {
+        let (router, def) = (&self.grid.router, cache.definition());
+        if router.is_same_connection(&cache.grid.router) {
             return Ok(());
         }
-        Err(Error::refused(format!("`{}` is in another cluster than the transaction", cache.definition().name)))
+        if router.map().cluster != cache.grid.map().cluster {
+            return Err(Error::refused(format!("`{}` is in another cluster than the transaction", def.name)));
+        }
+        Box::pin(router.resolve(|map| map.cache(def.id).map(drop))).await
     }
 
     /// Runs a request, of which the transaction must have all or be rolled back.
