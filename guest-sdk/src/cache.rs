@@ -12,8 +12,10 @@ use crate::host::Host;
 use crate::host::{self, HostRef, Page};
 use crate::lane::Lane;
 use crate::row::Names;
+use crate::sums::Sums;
 use crate::{
-    AsValue, Batches, Condition, Context, Error, Field, Filtered, Key, Record, Result, Row, Scan, Shape, ValueRef,
+    AsValue, Batches, Condition, Context, Decimal, Error, Field, Filtered, Key, Record, Result, Row, Scan, Shape,
+    ValueRef,
 };
 
 /// A cache's rows in the job's scope, read as `T`.
@@ -177,7 +179,23 @@ impl<'a, T: Record + Shape> Cache<'a, T> {
         start: A,
         add: impl FnMut(&mut A, T),
     ) -> Result<impl Iterator<Item = (K, A)>> {
-        Folded::new(|| Ok(Scan::new(self.batches_from(self.cx.host.scan_grouped(self.handle)?))), start, add)
+        Folded::new(|| self.grouped().map(Scan::new), start, add)
+    }
+
+    /// Yields each affinity key with its exact sum of a column, in no order. It is faster than a fold that adds.
+    ///
+    /// `T` must have an `#[affinity]` field, and an integer or `Decimal` field for the column. If that is an `Option`,
+    /// a null adds nothing.
+    #[inline]
+    pub fn sum_by_affinity<K: Field + PartialEq>(
+        &self,
+        column: &str,
+    ) -> Result<impl Iterator<Item = (K, Decimal)> + use<'a, T, K>> {
+        Sums::new::<T>(|| self.grouped(), column)
+    }
+
+    fn grouped(&self) -> Result<Batches<'a>> {
+        Ok(self.batches_from(self.cx.host.scan_grouped(self.handle)?))
     }
 }
 

@@ -5,7 +5,8 @@ use wasmgrid_record::cells;
 use crate::fold::Folded;
 #[cfg(target_family = "wasm")]
 use crate::host::Host;
-use crate::{AsValue, Batches, Cache, Field, Record, Result, Scan, Shape};
+use crate::sums::Sums;
+use crate::{AsValue, Batches, Cache, Decimal, Field, Record, Result, Scan, Shape};
 
 /// The rows of a cache that pass some conditions.
 #[must_use = "a filter reads nothing until it is scanned"]
@@ -70,6 +71,15 @@ impl<'a, T: Record> Filtered<'a, T> {
         add: F,
     ) -> Result<impl Iterator<Item = (K, A)> + use<'a, T, K, A, F>> {
         Folded::new(|| self.start(true).map(Scan::new), start, add)
+    }
+
+    /// As [`Cache::sum_by_affinity`]. A key with no row that passes is left out.
+    #[inline]
+    pub fn sum_by_affinity<K: Field + PartialEq>(
+        &self,
+        column: &str,
+    ) -> Result<impl Iterator<Item = (K, Decimal)> + use<'a, T, K>> {
+        Sums::new::<T>(|| self.start(true), column)
     }
 }
 

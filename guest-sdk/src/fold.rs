@@ -1,7 +1,5 @@
 //! Folding the rows of each affinity key, which a grouped scan gives one after another.
 
-use std::mem::replace;
-
 use wasmgrid_record::ValueError;
 
 use crate::{Context, Error, Field, Record, Result, Scan};
@@ -18,9 +16,7 @@ pub(crate) struct Folded<'a, T, K, A, F> {
 impl<'a, T: Record, K: Field + PartialEq, A: Clone, F: FnMut(&mut A, T)> Folded<'a, T, K, A, F> {
     #[inline]
     pub fn new(scan_grouped: impl FnOnce() -> Result<Scan<'a, T>>, start: A, add: F) -> Result<Self> {
-        if const { affinity_field::<T>() } == T::FIELDS.len() {
-            return Err(Error::refused("to fold by affinity key, mark the record's field for it #[affinity]"));
-        }
+        affinity_position::<T>()?;
         Ok(Self { rows: scan_grouped()?, start, add, open: None })
     }
 
@@ -59,21 +55,21 @@ impl<T: Record, K: Field + PartialEq, A: Clone, F: FnMut(&mut A, T)> Iterator fo
         Some((current, total))
     }
 
-    /// One loop over all the rows, whose state stays in registers.
     #[inline]
-    fn fold<B, G: FnMut(B, (K, A)) -> B>(mut self, mut folded: B, mut take: G) -> B {
-        let Some((mut current, mut total)) = self.resume() else { return folded };
-        let cx = self.rows.context();
-        while let Some(row) = self.rows.next() {
+    fn fold<B, G: FnMut(B, (K, A)) -> B>(mut self, folded: B, mut take: G) -> B {
+        let Some(open) = self.resume() else { return folded };
+        let (cx, Self { rows, start, mut add, .. }) = (self.rows.context(), self);
+        let (folded, last) = rows.fold((folded, open), |(folded, (current, mut total)), row| {
             let key = key_of(cx, &row);
             if key == current {
-                (self.add)(&mut total, row);
-            } else {
-                let (key, first) = self.begin(key, row);
-                folded = take(folded, (replace(&mut current, key), replace(&mut total, first)));
+                add(&mut total, row);
+                return (folded, (current, total));
             }
-        }
-        take(folded, (current, total))
+            let mut first = start.clone();
+            add(&mut first, row);
+            (take(folded, (current, total)), (key, first))
+        });
+        take(folded, last)
     }
 }
 
@@ -84,6 +80,15 @@ fn key_of<T: Record, K: Field>(cx: &Context, row: &T) -> K {
     match K::from_value(row.value(at)) {
         Some(key) => key,
         None => cx.fail(ValueError::misread::<K>(T::FIELDS[at].name, row.value(at))),
+    }
+}
+
+/// The place of the record's `#[affinity]` field.
+#[inline]
+pub(crate) fn affinity_position<T: Record>() -> Result<usize> {
+    match const { affinity_field::<T>() } {
+        at if at < T::FIELDS.len() => Ok(at),
+        _ => Err(Error::refused("to go by affinity key, mark the record's field for it #[affinity]")),
     }
 }
 

@@ -71,7 +71,7 @@ impl Lane {
                 None => self.read_unmoved(row),
             },
             FieldType::AnyDecimal | FieldType::Exactly(Type::Decimal { .. }) => match self.numbers.get(row) {
-                Some(&number) => F::from_value(ValueRef::Decimal(Decimal::new(number.into(), self.scale))),
+                Some(&number) => F::from_value(ValueRef::Decimal(Decimal::from_digits(number, self.scale))),
                 None => self.read_unmoved(row),
             },
             FieldType::Exactly(Type::Text) => match &self.texts {
@@ -84,10 +84,10 @@ impl Lane {
         }
     }
 
-    /// Out of line, so that the loops of the usual case stay small.
-    #[cold]
-    #[inline(never)]
+    /// In line though it is rare, since a loop that holds a call keeps its variables in memory.
+    #[inline(always)]
     fn read_unmoved<F: Field>(&self, row: usize) -> Option<F> {
+        std::hint::cold_path();
         F::from_cell(&self.column, row)
     }
 
@@ -95,7 +95,7 @@ impl Lane {
     #[inline(never)]
     fn misread<F>(&self, name: &str, row: usize) -> ValueError {
         let value = match (self.numbers.get(row), &self.texts) {
-            (Some(&number), _) => ValueRef::Decimal(Decimal::new(number.into(), self.scale)),
+            (Some(&number), _) => ValueRef::Decimal(Decimal::from_digits(number, self.scale)),
             (_, Some((offsets, data))) => ValueRef::Text(&data[offsets[row] as usize..offsets[row + 1] as usize]),
             _ => self.column.get(row),
         };

@@ -38,6 +38,7 @@ mod lane;
 mod row;
 mod scan;
 mod sql;
+mod sums;
 #[cfg(all(feature = "testing", not(target_family = "wasm")))]
 pub mod testing;
 mod text;

@@ -23,7 +23,7 @@ pub struct Scan<'a, T> {
 
 /// An iterator over batches of rows, as whole columns. No batch is empty.
 pub struct Batches<'a> {
-    cx: &'a Context,
+    pub(crate) cx: &'a Context,
     names: Names,
     /// Its columns are taken as they are given out.
     page: Page,
@@ -84,17 +84,39 @@ impl<'a, T> Scan<'a, T> {
     }
 }
 
+impl<T: Shape> Scan<'_, T> {
+    /// Moves to the next batch, if there is one.
+    #[inline(always)]
+    fn refill(&mut self) -> Option<()> {
+        self.columns = self.batches.replace(std::mem::take(&mut self.columns), T::FIELDS);
+        (self.row, self.rows) = (0, self.columns.first()?.len());
+        Some(())
+    }
+}
+
 impl<T: Shape> Iterator for Scan<'_, T> {
     type Item = T;
 
     #[inline(always)]
     fn next(&mut self) -> Option<T> {
         if self.row >= self.rows {
-            self.columns = self.batches.replace(std::mem::take(&mut self.columns), T::FIELDS);
-            (self.row, self.rows) = (0, self.columns.first()?.len());
+            self.refill()?;
         }
         let read = T::from_columns(&self.batches.names, &self.columns, self.row);
         self.row = self.row.wrapping_add(1);
         Some(read.unwrap_or_else(|error| self.batches.cx.fail(error)))
+    }
+
+    /// A loop for each batch, whose state stays in registers.
+    #[inline]
+    fn fold<B, F: FnMut(B, T) -> B>(mut self, mut folded: B, mut take: F) -> B {
+        while self.row < self.rows || self.refill().is_some() {
+            let (Batches { cx, names, .. }, lanes) = (&*self.batches, &self.columns[..]);
+            assert!(lanes.len() >= T::FIELDS.len());
+            for row in std::mem::replace(&mut self.row, self.rows)..self.rows {
+                folded = take(folded, T::from_columns(names, lanes, row).unwrap_or_else(|error| cx.fail(error)));
+            }
+        }
+        folded
     }
 }

@@ -5,6 +5,7 @@ mod jobs;
 mod reading;
 #[cfg(feature = "sql")]
 mod sql;
+mod sums;
 mod writing;
 
 use wasmgrid_sdk::testing::Grid;

@@ -42,8 +42,7 @@ pub struct Revenue {
 /// The top customers in the scope. Cutting to `n` here is safe only because a customer never spans scopes.
 #[job(reduce = merge)]
 pub fn top_customers(cx: &Context, args: Top) -> Result<Vec<Revenue>> {
-    let invoices = cx.cache::<Invoice>("invoices")?;
-    let totals = invoices.fold_by_affinity(Decimal::ZERO, |total, invoice| *total += invoice.total)?;
+    let totals = cx.cache::<Invoice>("invoices")?.sum_by_affinity("total")?;
     Ok(largest(totals, args.n))
 }
 

@@ -9,6 +9,10 @@ impl Decimal {
     /// The sum, at the larger scale, or `None` if it does not fit.
     #[inline]
     pub fn checked_add(self, other: Self) -> Option<Self> {
+        // A total starts as a zero of scale 0, so this is nearly as common as equal scales.
+        if self.scale < other.scale && self.is_zero() {
+            return Some(other);
+        }
         self.combine(other, i64::checked_add, i128::checked_add)
     }
 
@@ -22,8 +26,9 @@ impl Decimal {
     #[inline]
     pub fn checked_mul(self, other: Self) -> Option<Self> {
         let product = |left: Self, right: Self| {
-            let product = Self::new(multiply(left.mantissa(), right.mantissa())?, left.scale.checked_add(right.scale)?);
-            product.rescale(product.scale.min(Self::DIGITS_MAX))
+            let product =
+                Self::new(multiply(left.mantissa(), right.mantissa())?, left.scale().checked_add(right.scale())?);
+            product.rescale(product.scale().min(Self::DIGITS_MAX))
         };
         product(self, other).or_else(|| product(self.normalize(), other.normalize()))
     }
@@ -58,25 +63,20 @@ impl Decimal {
         if self.is_negative() { -self } else { self }
     }
 
-    /// Adds or subtracts, in 64 bits if that changes only the low half.
+    /// Adds or subtracts, in 64 bits if both numbers and the result fit them.
     #[inline(always)]
     fn combine(
         self,
         other: Self,
         narrow: impl Fn(i64, i64) -> Option<i64>,
-        wide: fn(i128, i128) -> Option<i128>,
+        wide: impl Fn(i128, i128) -> Option<i128>,
     ) -> Option<Self> {
-        // A total starts as a zero of scale 0, so that case is nearly as common as equal scales.
-        let aligned = self.scale == other.scale || (self.is_zero() && self.scale < other.scale);
-        // The numbers nearest both ends of the range share the least `high`, so with it a small step may wrap.
-        if aligned
-            && other.high == 0
-            && self.high != i64::MIN
+        if (self.scale ^ other.scale) as i64 | self.high | other.high == 0
             && let Some(low) = narrow(self.low, other.low)
         {
-            return Some(Self { low, high: self.high, scale: other.scale });
+            return Some(Self { low, high: 0, scale: other.scale });
         }
-        let (mantissa, scale) = combine_wide(self.mantissa(), self.scale, other.mantissa(), other.scale, wide)?;
+        let (mantissa, scale) = combine_wide(self.mantissa(), self.scale(), other.mantissa(), other.scale(), wide)?;
         Some(Self::new(mantissa, scale))
     }
 
@@ -85,7 +85,7 @@ impl Decimal {
             return None;
         }
         let (dividend, divisor) = (self.mantissa().unsigned_abs(), other.mantissa().unsigned_abs());
-        let zeros = i32::from(scale) + i32::from(other.scale) - i32::from(self.scale);
+        let zeros = i32::from(scale) + i32::from(other.scale()) - i32::from(self.scale());
         let power = POWERS_OF_TEN.get(zeros.unsigned_abs() as usize).map(|power| power.unsigned_abs());
         let magnitude = if zeros < 0 {
             // A divisor past 128 bits is more than twice any dividend.
@@ -109,7 +109,7 @@ fn combine_wide(
     left_scale: u8,
     right: i128,
     right_scale: u8,
-    operation: fn(i128, i128) -> Option<i128>,
+    operation: impl Fn(i128, i128) -> Option<i128>,
 ) -> Option<(i128, u8)> {
     let scale = left_scale.max(right_scale);
     Some((operation(shift(left, left_scale, scale)?, shift(right, right_scale, scale)?)?, scale))
@@ -143,7 +143,7 @@ fn overflow(left: Decimal, operator: &str, right: Decimal) -> ! {
         let (left, right) = (Decimal::new(left, left_scale), Decimal::new(right, right_scale));
         panic!("decimal overflow: {left} {operator} {right} needs more than {} digits", Decimal::DIGITS_MAX)
     }
-    report(left.mantissa(), left.scale, operator, right.mantissa(), right.scale)
+    report(left.mantissa(), left.scale(), operator, right.mantissa(), right.scale())
 }
 
 macro_rules! operator {

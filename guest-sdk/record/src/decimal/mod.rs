@@ -26,7 +26,8 @@ pub struct Decimal {
     // bytes, and make a map's entries half as large again.
     low: i64,
     high: i64,
-    scale: u8,
+    // At most 255. A `u8` would leave padding, which Wasm copies in overlapping pieces that stall the processor.
+    scale: u64,
 }
 
 const POWERS_OF_TEN: [i128; Decimal::DIGITS_MAX as usize + 1] = {
@@ -51,7 +52,13 @@ impl Decimal {
     #[inline]
     pub const fn new(mantissa: i128, scale: u8) -> Self {
         let low = mantissa as i64;
-        Self { low, high: ((mantissa >> 64) as i64).wrapping_sub(low >> 63), scale }
+        Self { low, high: ((mantissa >> 64) as i64).wrapping_sub(low >> 63), scale: scale as u64 }
+    }
+
+    /// As [`new`](Self::new), for digits that fit 64 bits.
+    #[inline]
+    pub const fn from_digits(mantissa: i64, scale: u8) -> Self {
+        Self { low: mantissa, high: 0, scale: scale as u64 }
     }
 
     /// The digits, without the point.
@@ -63,7 +70,7 @@ impl Decimal {
     /// How many digits follow the point.
     #[inline]
     pub const fn scale(self) -> u8 {
-        self.scale
+        self.scale as u8
     }
 
     /// Whether it is 0.
@@ -81,18 +88,18 @@ impl Decimal {
     /// The same number at another scale, or `None` if a digit would be lost.
     #[inline]
     pub fn rescale(self, scale: u8) -> Option<Self> {
-        if scale == self.scale {
+        if scale == self.scale() {
             Some(self)
         } else {
-            Some(Self::new(shift(self.mantissa(), self.scale, scale)?, scale))
+            Some(Self::new(shift(self.mantissa(), self.scale(), scale)?, scale))
         }
     }
 
     /// The same number with no zeros at the end of its fraction.
     pub fn normalize(mut self) -> Self {
-        while self.scale > 0 {
+        while self.scale() > 0 {
             let (quotient, 0) = divide_with_remainder(self.mantissa(), 10) else { break };
-            self = Self::new(quotient, self.scale - 1);
+            self = Self::new(quotient, self.scale() - 1);
         }
         self
     }
@@ -105,8 +112,8 @@ impl Decimal {
     /// The nearest float.
     pub fn to_f64(self) -> f64 {
         // Both operands are exact up to these bounds, so the one division rounds correctly.
-        if self.mantissa().unsigned_abs() <= 1 << f64::MANTISSA_DIGITS && self.scale <= 18 {
-            return self.low as f64 / POWERS_OF_TEN[usize::from(self.scale)] as i64 as f64;
+        if self.mantissa().unsigned_abs() <= 1 << f64::MANTISSA_DIGITS && self.scale() <= 18 {
+            return self.low as f64 / POWERS_OF_TEN[usize::from(self.scale())] as i64 as f64;
         }
         self.to_string().parse().expect("a decimal's text is a float's")
     }
@@ -147,10 +154,10 @@ fn divide_with_remainder(dividend: i128, divisor: i128) -> (i128, i128) {
 impl Ord for Decimal {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
-        if self.scale == other.scale && self.high | other.high == 0 {
+        if (self.scale ^ other.scale) as i64 | self.high | other.high == 0 {
             return self.low.cmp(&other.low);
         }
-        compare(self.mantissa(), self.scale, other.mantissa(), other.scale)
+        compare(self.mantissa(), self.scale(), other.mantissa(), other.scale())
     }
 }
 

@@ -11,10 +11,10 @@ use crate::{ValueError, ValueRef};
 impl fmt::Display for Decimal {
     /// Writes every digit of its scale, or rounds to the precision if the format gives one.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let wanted = f.precision().unwrap_or(self.scale.into());
-        let cut = (wanted < self.scale.into()).then(|| self.checked_divide(Self::ONE, wanted as u8));
+        let wanted = f.precision().unwrap_or(self.scale().into());
+        let cut = (wanted < self.scale().into()).then(|| self.checked_divide(Self::ONE, wanted as u8));
         let shown = cut.flatten().unwrap_or(*self);
-        let scale = usize::from(shown.scale);
+        let scale = usize::from(shown.scale());
         let (magnitude, width) = (shown.mantissa().unsigned_abs(), scale + 1);
         // Wasm divides 128 bits slowly.
         let mut digits = match u64::try_from(magnitude) {
