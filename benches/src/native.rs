@@ -43,7 +43,12 @@ impl Store {
         let customers = split(&self.customers, workload::runs(ids.clone()).map(workload::customers));
         let invoices = split(&self.invoices, workload::runs(ids).map(workload::invoices));
         customers.chain(invoices).for_each(|(number, change)| self.partitions[number].apply(&[change]));
-        self.partitions.iter().filter(|partition| partition.needs_upkeep()).for_each(Partition::upkeep);
+        self.settle();
+    }
+
+    /// Does what a node does once writes pause.
+    pub fn settle(&self) {
+        self.partitions.iter().for_each(Partition::settle);
     }
 
     /// Runs `job` once for each of `scopes` shares of the partitions, on a thread for each core.

@@ -1,5 +1,7 @@
 //! The store by itself, on one core, with the reference workload spread over its partitions; and `verify` on a cluster.
 
+mod kinds;
+
 use std::hint::black_box;
 use std::ops::Bound;
 use std::time::Instant;
@@ -10,7 +12,7 @@ use wasmgrid_benches::{Bench, quick};
 use wasmgrid_model::Change;
 use wasmgrid_record::{Batch, Value, Values};
 use wasmgrid_store::{Draft, Partition, Rows};
-use wasmgrid_workload::{self as workload, INVOICES_EACH};
+use wasmgrid_workload::{self as workload, INVOICES_EACH, Shuffled};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -22,13 +24,11 @@ const TOTAL: u16 = 3;
 /// Changes, each with its partition.
 type Load = Vec<(usize, Change)>;
 
-/// The customers and their invoices, about a thousand invoices to a change.
+/// The customers and their invoices, shuffled, a few hundred to a change. The last tenth overwrite earlier invoices.
 fn loads(count: i64) -> (Load, Load) {
-    const RUN: i64 = 10_000;
-    let Store { customers, invoices, .. } = Store::new(&[]);
-    let runs = || (1..=count).step_by(RUN as usize).map(|first| first..=count.min(first + RUN - 1));
-    let load = split(&customers, runs().map(workload::customers)).collect();
-    (load, split(&invoices, runs().map(workload::invoices)).collect())
+    let (Store { customers, invoices, .. }, order) = (Store::new(&[]), Shuffled::new(count));
+    let load = split(&customers, order.customers()).collect();
+    (load, split(&invoices, order.invoices().chain(order.overwrites())).collect())
 }
 
 /// Applies changes as a backup does, or as a primary does if `checked`, and waits for the upkeep of each.
@@ -72,6 +72,10 @@ fn sum_by_customer(store: &Store, partition: &Partition) -> usize {
     totals.len()
 }
 
+fn other_rows(_: &mut Criterion) {
+    kinds::report();
+}
+
 fn loading(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("store/load");
     group.sampling_mode(SamplingMode::Flat);
@@ -80,8 +84,10 @@ fn loading(criterion: &mut Criterion) {
         let load = |checked, indexes: &[u16]| {
             let store = Store::new(indexes);
             write(&store, if checked { &customers } else { &[] }, false);
+            store.settle();
             let (before, start) = (store.memory.used(), Instant::now());
             write(&store, &invoices, checked);
+            store.settle();
             (start.elapsed(), (store.memory.used() - before) as f64 / rows as f64)
         };
         let (plain, indexed) = (load(false, &[]).1, load(false, &[INVOICE_ID]).1);
@@ -107,6 +113,7 @@ fn reading(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("store/3000000 invoices");
     for (name, rows, found) in [
         ("scan two columns", Rows::All, 3_000_000),
+        ("scan two columns by customer", Rows::Grouped, 3_000_000),
         ("ten rows by index", between(INVOICE_ID, 5_000_001, 5_000_031), 10),
         ("nine rows by filter", between(CUSTOMER_ID, 500_000, 500_002), 9),
     ] {
@@ -134,6 +141,7 @@ fn single_rows(criterion: &mut Criterion) {
     let (store, (customers, invoices)) = (Store::new(&[]), loads(100_000));
     write(&store, &customers, false);
     write(&store, &invoices, false);
+    store.settle();
     let single = |_| {
         let (number, change) = &invoices[fastrand::usize(..invoices.len())];
         let mut rows = change.rows.empty_like();
@@ -169,6 +177,6 @@ fn single_rows(criterion: &mut Criterion) {
 criterion_group! {
     name = benches;
     config = quick();
-    targets = loading, reading, single_rows
+    targets = other_rows, loading, reading, single_rows
 }
 criterion_main!(benches);
