@@ -28,7 +28,11 @@ const GETS: usize = 50_000;
 pub fn report() {
     println!("                              bytes a row             ns a row            ns a cell    ns");
     println!("rows of              count  unsealed   sealed   unsealed   and sealed       scan     get");
-    measure("lineitem", &["l_orderkey", "l_linenumber"], read(LineItemArrow::new(LineItemGenerator::new(TPCH_SCALE, 1, 1))));
+    measure(
+        "lineitem",
+        &["l_orderkey", "l_linenumber"],
+        read(LineItemArrow::new(LineItemGenerator::new(TPCH_SCALE, 1, 1))),
+    );
     measure("orders", &["o_orderkey"], read(OrderArrow::new(OrderGenerator::new(TPCH_SCALE, 1, 1))));
     measure("random ints", &["id"], random("id int, value bytes"));
     measure("random bytes", &["id"], random("id bytes, value bytes"));
@@ -43,7 +47,8 @@ fn measure(name: &str, key: &[&str], (columns, rows): (Vec<ColumnDef>, Batch)) {
     let schema = Schema::new(&columns, &key, Some(&key[0])).unwrap();
     let (id, all, count) = (CacheId(1), schema.all(), rows.len());
     let keys = Batch { columns: schema.key.iter().map(|&at| rows.columns[usize::from(at)].clone()).collect() };
-    let cache = Arc::new(CacheDef { id, group: GroupId(1), name: name.into(), schema, parent: None, allow_orphans: false });
+    let cache =
+        Arc::new(CacheDef { id, group: GroupId(1), name: name.into(), schema, parent: None, allow_orphans: false });
     let mut order: Vec<u32> = (0..count as u32).collect();
     fastrand::Rng::with_seed(1).shuffle(&mut order);
     let change = |listed: &[u32]| {
@@ -101,7 +106,8 @@ fn random(columns: &str) -> (Vec<ColumnDef>, Batch) {
     let (mut rows, mut bytes) = (Batch::new(columns.iter().map(|column| column.ty)), [0; 80]);
     for _ in 0..RANDOM_ROWS {
         random.fill(&mut bytes);
-        let key = if columns[0].ty == Type::Int { ValueRef::Int(random.i64(..)) } else { ValueRef::Bytes(&bytes[..16]) };
+        let key =
+            if columns[0].ty == Type::Int { ValueRef::Int(random.i64(..)) } else { ValueRef::Bytes(&bytes[..16]) };
         rows.columns[0].push(key).unwrap();
         rows.columns[1].push(ValueRef::Bytes(&bytes[16..])).unwrap();
     }

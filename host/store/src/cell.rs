@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 use foldhash::quality::RandomState;
 use hashbrown::HashTable;
 use smallvec::SmallVec;
-use wasmgrid_model::Schema;
-use wasmgrid_record::{Batch, Column, Type, Values};
+use wasmgrid_model::{Error, Result, Schema};
+use wasmgrid_record::{Batch, Column, Date, Decimal, Timestamp, Type, ValueRef, Values};
 
 /// Seeded per process, and unrelated to the affinity hash, which all keys of a partition have partly in common.
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
@@ -54,6 +54,39 @@ impl<'a> Cell<'a> {
             Values::F64(cells) => Self::float(cells[row]),
             Values::Text { offsets, data } => Self::Bytes(&data.as_bytes()[span(offsets)]),
             Values::Bytes { offsets, data } => Self::Bytes(&data[span(offsets)]),
+        }
+    }
+
+    /// A value as a cell of a column of this type, if it fits exactly and is not null.
+    #[inline]
+    pub fn from_value(ty: Type, value: ValueRef<'a>) -> Result<Self> {
+        Ok(match (ty, value) {
+            (Type::Int, ValueRef::Int(int)) => Self::Number(int.into()),
+            (Type::Text, ValueRef::Text(text)) => Self::Bytes(text.as_bytes()),
+            (Type::Bytes, ValueRef::Bytes(bytes)) => Self::Bytes(bytes),
+            (_, ValueRef::Null) => return Err(Error::refused("rows cannot be looked up by null")),
+            _ => {
+                let mut column = Column::with_capacity(ty, 1);
+                column.push(value)?;
+                Self::Number(Cell::of(&column, 0).rank())
+            }
+        })
+    }
+
+    /// The value of a cell of this type, which is not a float.
+    #[inline]
+    pub fn value(self, ty: Type) -> ValueRef<'a> {
+        const CHECKED: &str = "a cell was checked against its type";
+        match (self, ty) {
+            (Self::Number(int), Type::Bool) => ValueRef::Bool(int != 0),
+            (Self::Number(mantissa), Type::Decimal { scale, .. }) => ValueRef::Decimal(Decimal::new(mantissa, scale)),
+            (Self::Number(days), Type::Date) => ValueRef::Date(Date::from_days(days as i32).expect(CHECKED)),
+            (Self::Number(micros), Type::Timestamp) => {
+                ValueRef::Timestamp(Timestamp::from_micros(micros as i64).expect(CHECKED))
+            }
+            (Self::Number(int), _) => ValueRef::Int(int as i64),
+            (Self::Bytes(bytes), Type::Text) => ValueRef::Text(str::from_utf8(bytes).expect(CHECKED)),
+            (Self::Bytes(bytes), _) => ValueRef::Bytes(bytes),
         }
     }
 

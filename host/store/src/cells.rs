@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use wasmgrid_model::{Memory, Reservation};
 use wasmgrid_record::{Column, Type, ValueRef};
 
-use crate::cell::spans;
+use crate::cell::{bit, spans};
 use crate::encoding::Packed;
 use crate::picks::Picks;
 
@@ -121,6 +121,17 @@ impl<'a> Stored<'a> {
         match self {
             Self::Plain(_, large) => large,
             Self::Packed(packed) => &packed.large,
+        }
+    }
+
+    /// Calls `look` with one cell.
+    #[inline]
+    pub fn with_value(self, row: usize, look: impl FnOnce(ValueRef<'_>)) {
+        match (self, self.large().binary_search_by_key(&(row as u32), |(row, _)| *row)) {
+            (_, Ok(at)) => look(self.large()[at].1.cell().get(0)),
+            (Self::Plain(column, _), _) => look(column.get(row)),
+            (Self::Packed(packed), _) if bit(&packed.nulls, row) => look(ValueRef::Null),
+            (Self::Packed(packed), _) => packed.with_value(row, look),
         }
     }
 

@@ -18,6 +18,7 @@ mod mutable;
 mod part;
 mod partition;
 mod picks;
+mod point;
 mod query;
 mod scan;
 mod sealed;

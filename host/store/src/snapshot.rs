@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use wasmgrid_model::{CacheDef, CacheId, Change, ChangeKind, Error, Memory, Reservation, Result, Schema};
+use wasmgrid_model::{CacheDef, CacheId, Change, ChangeKind, Error, Memory, Reservation, Result};
 use wasmgrid_record::{Batch, Column};
 
-use crate::cell::{Keys, is_all_null};
+use crate::cell::is_all_null;
 use crate::encoding::Effort;
 use crate::layers::Layers;
-use crate::picks::Picks;
 use crate::upkeep::Gathered;
-use crate::{BATCH_BYTES, Condition, Cursor, Rows, SEGMENT_BYTES, Segment};
+use crate::{Condition, Cursor, Rows, SEGMENT_BYTES, Segment};
 
 /// All caches of a partition at one moment. It holds whatever is written, compacted or dropped afterwards.
 #[derive(Clone)]
@@ -46,29 +45,6 @@ impl Snapshot {
     /// How many rows a cache has; 0 if it is not there.
     pub fn len(&self, cache: CacheId) -> u64 {
         self.0.position(cache).map_or(0, |at| self.0.layers[at].len)
-    }
-
-    /// Appends to `out` these columns of the row whose key is row `key_row` of `keys`, and says whether there is one.
-    /// `keys` has the key's columns, in key order.
-    pub fn get(&self, cache: CacheId, keys: &Batch, key_row: usize, columns: &[u16], out: &mut Batch) -> Result<bool> {
-        let mut found = false;
-        self.get_each(cache, keys, &[key_row.try_into().unwrap_or(u32::MAX)], columns, out, |is| found = is)?;
-        Ok(found)
-    }
-
-    /// [`Snapshot::get`] for each of `key_rows` in turn. It stops once it has appended four times [`BATCH_BYTES`],
-    /// and the result then covers only the first of them.
-    pub fn get_many(
-        &self,
-        cache: CacheId,
-        keys: &Batch,
-        key_rows: &[u32],
-        columns: &[u16],
-        out: &mut Batch,
-    ) -> Result<Vec<bool>> {
-        let mut found = Vec::with_capacity(key_rows.len());
-        self.get_each(cache, keys, key_rows, columns, out, |is| found.push(is))?;
-        Ok(found)
     }
 
     /// Starts reading these columns of some rows.
@@ -141,44 +117,6 @@ impl Snapshot {
     }
 
     #[inline]
-    fn get_each(
-        &self,
-        cache: CacheId,
-        keys: &Batch,
-        key_rows: &[u32],
-        columns: &[u16],
-        out: &mut Batch,
-        mut found: impl FnMut(bool),
-    ) -> Result<()> {
-        const KEYS_PER_LOCK: usize = 1024;
-        let (cache, layers) = self.open(cache)?;
-        let schema = &cache.schema;
-        if !has_types(schema, &schema.key, keys) || key_rows.iter().any(|&row| row as usize >= keys.len()) {
-            return Err(Error::refused(format!("that is not a key of `{}`", cache.name)));
-        }
-        if !has_types(schema, columns, out) {
-            return Err(Error::refused(format!("those are not columns of `{}`", cache.name)));
-        }
-        let keys = Keys::within(schema, &schema.key, keys);
-        let bytes_max = (key_rows.len() > 1).then(|| out.bytes() + 4 * BATCH_BYTES);
-        for key_rows in key_rows.chunks(KEYS_PER_LOCK) {
-            let reader = layers.read();
-            for &row in key_rows {
-                let place = reader.find(schema, &keys.key(row as usize));
-                if let Some(place) = place {
-                    let picks = Picks::one(place.offset);
-                    columns.iter().zip(&mut out.columns).for_each(|(&at, out)| place.part.read(at, &picks, out));
-                }
-                found(place.is_some());
-                if bytes_max.is_some_and(|most| out.bytes() > most) {
-                    return Ok(());
-                }
-            }
-        }
-        Ok(())
-    }
-
-    #[inline]
     pub(crate) fn open(&self, cache: CacheId) -> Result<(&Arc<CacheDef>, &Layers)> {
         let at = self.0.position(cache).ok_or_else(|| {
             Error::not_found("the cache was dropped, or was created after this read began; open it again")
@@ -206,10 +144,4 @@ impl Budget {
     pub fn segment_bytes(&self) -> usize {
         (self.memory.max() / 64).clamp(64 << 10, SEGMENT_BYTES as u64) as usize
     }
-}
-
-#[inline]
-fn has_types(schema: &Schema, positions: &[u16], batch: &Batch) -> bool {
-    let wanted = positions.iter().map(|&at| schema.columns.get(usize::from(at)).map(|column| column.ty));
-    wanted.eq(batch.columns.iter().map(|column| Some(column.ty())))
 }

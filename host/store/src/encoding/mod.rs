@@ -9,7 +9,7 @@ mod text;
 use std::borrow::Cow;
 use std::cmp::Ordering;
 
-use wasmgrid_record::{Column, Type, Values};
+use wasmgrid_record::{Column, Type, ValueRef, Values};
 
 pub(crate) use self::dictionary::Dictionary;
 use self::ints::Ints;
@@ -131,6 +131,7 @@ impl Packed {
     }
 
     /// Calls `look` with a cell that is neither null nor large.
+    #[inline]
     pub fn with_cell<T>(&self, row: usize, look: impl FnOnce(Cell<'_>) -> T) -> T {
         match &self.form {
             Form::Ints(ints) if self.ty == Type::Float => look(Cell::float(f64::from_bits(ints.get(row) as u64))),
@@ -139,6 +140,17 @@ impl Packed {
             Form::Scaled { ints, digits } => look(Cell::float(unscale(ints.get(row), *digits))),
             Form::Dictionary(Dictionary { values, codes }) => look(Cell::of(values, codes.get(row) as usize)),
             Form::Text(text) => text.with_cell(row, |bytes| look(Cell::Bytes(bytes))),
+        }
+    }
+
+    /// Calls `look` with the value of a cell that is neither null nor large.
+    #[inline]
+    pub fn with_value(&self, row: usize, look: impl FnOnce(ValueRef<'_>)) {
+        match (&self.form, self.ty) {
+            (Form::Ints(ints), Type::Float) => look(ValueRef::Float(f64::from_bits(ints.get(row) as u64))),
+            (Form::Scaled { ints, digits }, _) => look(ValueRef::Float(unscale(ints.get(row), *digits))),
+            (Form::Dictionary(Dictionary { values, codes }), _) => look(values.get(codes.get(row) as usize)),
+            _ => self.with_cell(row, |cell| look(cell.value(self.ty))),
         }
     }
 

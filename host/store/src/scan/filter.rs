@@ -4,7 +4,7 @@ use std::ops::{Bound, Range};
 
 use memchr::memmem::Finder;
 use wasmgrid_model::{CacheDef, Error, Result, Schema};
-use wasmgrid_record::{Column, Type, Value};
+use wasmgrid_record::{Type, Value};
 
 use super::test::{Check, Kind, Span};
 use super::{Condition, Rows, Test};
@@ -161,13 +161,6 @@ fn successor(cell: Owned) -> Owned {
 /// A value as a cell of a column, if it fits.
 fn cell(cache: &CacheDef, position: u16, value: &Value) -> Result<Owned> {
     let column = cache.schema.column(position);
-    let cell = match (value, column.ty) {
-        (Value::Int(int), Type::Int) => Ok(Owned::Number((*int).into())),
-        (Value::Null, _) => Err(Error::refused("rows cannot be looked up by null")),
-        _ => {
-            let mut cells = Column::with_capacity(column.ty, 1);
-            cells.push(value.as_ref()).map(|()| Cell::of(&cells, 0).owned()).map_err(Error::from)
-        }
-    };
+    let cell = Cell::from_value(column.ty, value.as_ref()).map(Cell::owned);
     cell.map_err(|error| error.context(format_args!("column `{}` of `{}`", column.name, cache.name)))
 }

@@ -8,7 +8,7 @@ use wasmgrid_model::{CacheDef, ChangeKind, Memory};
 use wasmgrid_record::{Batch, Decimal, Type, Value};
 use wasmgrid_store::{Condition, Rows, Segment, Test};
 
-use crate::{TYPES, cache, change, for_seeds, noise, partition, rows_of, through_bytes, value};
+use crate::{TYPES, cache, change, for_seeds, noise, packed, partition, rows_of, through_bytes, value};
 
 const WORDS: [&str; 8] = ["furiously ", "final ", "déposits ", "sleep ", "a", "", "quickly ", "☃"];
 
@@ -133,6 +133,11 @@ fn cells_of_every_shape_read_back_and_filter_as_plain_values_do() {
         store.apply(&[change(&cache, ChangeKind::Delete, &[0], gone)]);
 
         let snapshot = store.snapshot();
+        for row in model.iter().step_by(7) {
+            let mut found = Vec::new();
+            assert!(snapshot.get_cells(cache.id, &packed(&row[..1]), &[0, 1], &mut found).unwrap());
+            assert_eq!(found, packed(row));
+        }
         for count in [0, 1, 1, 1, 1, 2, 2] {
             let tests: Vec<Test> = (0..count).map(|_| random_test(random, ty, &cells)).collect();
             let conditions: Vec<_> = tests.iter().map(|test| Condition { column: 1, test: test.clone() }).collect();

@@ -114,3 +114,9 @@ fn noise(seed: u64, len: usize) -> Vec<u8> {
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes
 }
+
+fn packed(values: &[Value]) -> Vec<u8> {
+    let mut packed = Vec::new();
+    values.iter().for_each(|value| wasmgrid_record::cells::push(&mut packed, value.as_ref()));
+    packed
+}

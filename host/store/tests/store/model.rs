@@ -9,7 +9,7 @@ use wasmgrid_model::{CacheDef, Change, ChangeKind, ColumnDef, Memory};
 use wasmgrid_record::{Column, Value};
 use wasmgrid_store::{Draft, Partition, Rows, Segment, Snapshot};
 
-use crate::{TYPES, cache, change, for_seeds, partition, rows_of, scan, shared, through_bytes, value};
+use crate::{TYPES, cache, change, for_seeds, packed, partition, rows_of, scan, shared, through_bytes, value};
 
 /// A row as the numbers from which [`value`] makes its cells. It may be shorter than a schema that has widened.
 type Row = Vec<Option<i64>>;
@@ -148,6 +148,11 @@ impl Model {
             let mut out = schema.batch(&all).unwrap();
             assert_eq!(snapshot.get(cache.id, &keys, 0, &all, &mut out).unwrap(), rows.contains_key(&key));
             assert_eq!(rows_of([out]).first(), rows.get(&key).map(whole).as_ref());
+            let (asked, mut out) = (packed(&keys.row(0)), Vec::new());
+            assert_eq!(snapshot.get_cells(cache.id, &asked, &all, &mut out).unwrap(), rows.contains_key(&key));
+            assert_eq!(out, packed(&rows.get(&key).map(whole).unwrap_or_default()));
+            assert!(snapshot.get_cells(cache.id, &asked[..asked.len() - 1], &all, &mut out).is_err());
+            assert!(snapshot.get_cells(cache.id, &asked.repeat(2), &all, &mut out).is_err());
 
             let (ty, family) = (schema.affinity_column().ty, key[key.len() - 1]);
             let in_family = |row: &Row| cell(row, schema.affinity) == family;

@@ -1,0 +1,114 @@
+//! Reading rows by their keys.
+
+use wasmgrid_model::{CacheDef, CacheId, Error, Result, Schema};
+use wasmgrid_record::{Batch, ValueRef, cells};
+
+use crate::cell::{Cell, Key, Keys};
+use crate::picks::Picks;
+use crate::{BATCH_BYTES, Snapshot};
+
+impl Snapshot {
+    /// Appends to `out` these columns of the row whose key is row `key_row` of `keys`, and says whether there is one.
+    /// `keys` has the key's columns, in key order.
+    pub fn get(&self, cache: CacheId, keys: &Batch, key_row: usize, columns: &[u16], out: &mut Batch) -> Result<bool> {
+        let mut found = false;
+        self.get_each(cache, keys, &[key_row.try_into().unwrap_or(u32::MAX)], columns, out, |is| found = is)?;
+        Ok(found)
+    }
+
+    /// [`Snapshot::get`] with the key and the row packed as [`cells`] packs them. The key need not be trusted.
+    pub fn get_cells(&self, cache: CacheId, key: &[u8], columns: &[u16], out: &mut Vec<u8>) -> Result<bool> {
+        let (cache, layers) = self.open(cache)?;
+        let (schema, mut values, mut key) = (&cache.schema, cells::Reader::new(key), Key::new());
+        for &at in &schema.key {
+            let (column, value) = (schema.column(at), values.next().ok_or_else(|| not_a_key(cache))??);
+            let cell = Cell::from_value(column.ty, value)
+                .map_err(|error| error.context(format_args!("column `{}` of `{}`", column.name, cache.name)))?;
+            key.insert(if at == schema.affinity { 0 } else { key.len() }, cell);
+        }
+        if values.next().is_some() {
+            return Err(not_a_key(cache));
+        }
+        if columns.iter().any(|&at| usize::from(at) >= schema.columns.len()) {
+            return Err(not_its_columns(cache));
+        }
+        let reader = layers.read();
+        let Some(place) = reader.find(schema, &key) else { return Ok(false) };
+        for &at in columns {
+            match place.part.column(at) {
+                Some(stored) => stored.with_value(place.offset, |value| cells::push(out, value)),
+                None => cells::push(out, ValueRef::Null),
+            }
+        }
+        Ok(true)
+    }
+
+    /// [`Snapshot::get`] for each of `key_rows` in turn. It stops once it has appended four times [`BATCH_BYTES`],
+    /// and the result then covers only the first of them.
+    pub fn get_many(
+        &self,
+        cache: CacheId,
+        keys: &Batch,
+        key_rows: &[u32],
+        columns: &[u16],
+        out: &mut Batch,
+    ) -> Result<Vec<bool>> {
+        let mut found = Vec::with_capacity(key_rows.len());
+        self.get_each(cache, keys, key_rows, columns, out, |is| found.push(is))?;
+        Ok(found)
+    }
+
+    #[inline]
+    fn get_each(
+        &self,
+        cache: CacheId,
+        keys: &Batch,
+        key_rows: &[u32],
+        columns: &[u16],
+        out: &mut Batch,
+        mut found: impl FnMut(bool),
+    ) -> Result<()> {
+        const KEYS_PER_LOCK: usize = 1024;
+        let (cache, layers) = self.open(cache)?;
+        let schema = &cache.schema;
+        if !has_types(schema, &schema.key, keys) || key_rows.iter().any(|&row| row as usize >= keys.len()) {
+            return Err(not_a_key(cache));
+        }
+        if !has_types(schema, columns, out) {
+            return Err(not_its_columns(cache));
+        }
+        let keys = Keys::within(schema, &schema.key, keys);
+        let bytes_max = (key_rows.len() > 1).then(|| out.bytes() + 4 * BATCH_BYTES);
+        for key_rows in key_rows.chunks(KEYS_PER_LOCK) {
+            let reader = layers.read();
+            for &row in key_rows {
+                let place = reader.find(schema, &keys.key(row as usize));
+                if let Some(place) = place {
+                    let picks = Picks::one(place.offset);
+                    columns.iter().zip(&mut out.columns).for_each(|(&at, out)| place.part.read(at, &picks, out));
+                }
+                found(place.is_some());
+                if bytes_max.is_some_and(|most| out.bytes() > most) {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+#[inline]
+fn has_types(schema: &Schema, positions: &[u16], batch: &Batch) -> bool {
+    let wanted = positions.iter().map(|&at| schema.columns.get(usize::from(at)).map(|column| column.ty));
+    wanted.eq(batch.columns.iter().map(|column| Some(column.ty())))
+}
+
+#[cold]
+fn not_a_key(cache: &CacheDef) -> Error {
+    Error::refused(format!("that is not a key of `{}`", cache.name))
+}
+
+#[cold]
+fn not_its_columns(cache: &CacheDef) -> Error {
+    Error::refused(format!("those are not columns of `{}`", cache.name))
+}
