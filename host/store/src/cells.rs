@@ -6,12 +6,12 @@ use std::sync::{Arc, OnceLock};
 use wasmgrid_model::{Memory, Reservation};
 use wasmgrid_record::{Column, Type, ValueRef};
 
-use crate::cell::{bit, spans};
+use crate::cell::spans;
 use crate::encoding::Packed;
 use crate::picks::Picks;
 
 /// A cell of this size is kept apart, unless it is in the key.
-const LARGE_BYTES_MIN: usize = 2 << 10;
+pub(crate) const LARGE_BYTES_MIN: usize = 2 << 10;
 
 /// A column that is not encoded.
 pub(crate) struct Cells {
@@ -121,17 +121,6 @@ impl<'a> Stored<'a> {
         match self {
             Self::Plain(_, large) => large,
             Self::Packed(packed) => &packed.large,
-        }
-    }
-
-    /// Calls `look` with one cell.
-    #[inline]
-    pub fn with_value(self, row: usize, look: impl FnOnce(ValueRef<'_>)) {
-        match (self, self.large().binary_search_by_key(&(row as u32), |(row, _)| *row)) {
-            (_, Ok(at)) => look(self.large()[at].1.cell().get(0)),
-            (Self::Plain(column, _), _) => look(column.get(row)),
-            (Self::Packed(packed), _) if bit(&packed.nulls, row) => look(ValueRef::Null),
-            (Self::Packed(packed), _) => packed.with_value(row, look),
         }
     }
 

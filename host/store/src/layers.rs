@@ -122,28 +122,34 @@ impl<'a> Reader<'a> {
     /// The live row with this key.
     #[inline]
     pub fn find(&self, schema: &Schema, key: &[Cell<'_>]) -> Option<Place<'_>> {
-        self.find_unless(schema, key, |_| false)
+        self.find_where(schema, key, |_| true)
     }
 
-    /// The same, under one more table, which `hides` some rows.
+    /// The same, under one more table, which says whether it `sees` a row.
     #[inline]
-    pub fn find_unless(
+    pub fn find_where(
         &self,
         schema: &Schema,
         key: &[Cell<'_>],
-        hides: impl Fn(Place<'_>) -> bool,
+        mut sees: impl FnMut(Place<'_>) -> bool,
     ) -> Option<Place<'_>> {
-        let is_seen = |place: &Place<'_>| !self.hides(*place) && !hides(*place);
-        let mut in_tables = self
-            .tables
-            .iter()
-            .filter_map(|(table, extent)| table.find(schema, key, *extent).map(|row| table.pages.place(row)));
-        let mut in_runs = self.runs.list.iter().filter_map(|run| {
-            let held = run.segments.get(run.segments_before(key))?;
-            let offset = held.find(schema, key).filter(|&row| !held.segment.is_dead(row))?;
-            Some(Place { part: Part::Sealed(held), offset })
-        });
-        in_tables.find(is_seen).or_else(|| in_runs.find(is_seen))
+        for (table, extent) in &self.tables {
+            if let Some(place) = table.find(schema, key, *extent).map(|row| table.pages.place(row))
+                && !self.hides(place)
+                && sees(place)
+            {
+                return Some(place);
+            }
+        }
+        for run in &self.runs.list {
+            if let Some(held) = run.segments.get(run.segments_before(key))
+                && let Some(offset) = held.find(schema, key).filter(|&row| self.is_alive(held, row))
+                && sees(Place { part: Part::Sealed(held), offset })
+            {
+                return Some(Place { part: Part::Sealed(held), offset });
+            }
+        }
+        None
     }
 
     #[inline]

@@ -24,6 +24,7 @@ mod scan;
 mod sealed;
 mod snapshot;
 mod upkeep;
+mod vector;
 mod write;
 
 pub use draft::Draft;

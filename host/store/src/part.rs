@@ -2,8 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use wasmgrid_record::Column;
+use wasmgrid_record::{Column, ValueRef};
 
+use crate::cell::bit;
 use crate::cells::Stored;
 use crate::mutable::Page;
 use crate::picks::Picks;
@@ -69,15 +70,27 @@ impl<'a> Part<'a> {
 }
 
 impl Place<'_> {
+    /// Calls `look` with one of the row's cells.
+    #[inline]
+    pub fn with_value<T>(self, position: u16, look: impl FnOnce(ValueRef<'_>) -> T) -> T {
+        let Some(column) = self.part.column(position) else { return look(ValueRef::Null) };
+        match (column, column.large().binary_search_by_key(&(self.offset as u32), |(row, _)| *row)) {
+            (_, Ok(at)) => look(column.large()[at].1.cell().get(0)),
+            (Stored::Plain(cells, _), _) => look(cells.get(self.offset)),
+            (Stored::Packed(packed), _) if bit(&packed.nulls, self.offset) => look(ValueRef::Null),
+            (Stored::Packed(packed), _) => packed.with_value(self.offset, look),
+        }
+    }
+
     /// About the row's decoded size.
     #[inline]
     pub fn bytes(self) -> usize {
         match self.part {
             Part::Page(page) => page.row_bytes(self.offset),
-            Part::Sealed(held) if held.fixed.large_bytes == 0 => held.fixed.small_bytes / held.segment.rows,
+            Part::Sealed(held) if held.fixed.large_bytes == 0 => held.fixed.row_bytes,
             Part::Sealed(held) => {
                 let large = |(_, packed)| Stored::Packed(packed).large_bytes(&Picks::one(self.offset));
-                held.fixed.small_bytes / held.segment.rows + held.segment.packed().map(large).sum::<usize>()
+                held.fixed.row_bytes + held.segment.packed().map(large).sum::<usize>()
             }
         }
     }

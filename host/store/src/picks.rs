@@ -5,7 +5,7 @@ use std::ops::Range;
 #[derive(Clone)]
 pub(crate) enum Picks<'a> {
     Run(Range<usize>),
-    /// In any order, and each too high by `base`.
+    /// Each is too high by `base`. Those of a segment ascend.
     List {
         rows: &'a [u32],
         base: u32,
@@ -59,4 +59,14 @@ impl<'a> Picks<'a> {
             }
         }
     }
+}
+
+/// The first of the rows of which `is_before` does not hold.
+#[inline]
+pub(crate) fn partition_point(mut rows: Range<usize>, is_before: impl Fn(usize) -> bool) -> usize {
+    while rows.start < rows.end {
+        let middle = rows.start + (rows.end - rows.start) / 2;
+        rows = std::hint::select_unpredictable(is_before(middle), middle + 1..rows.end, rows.start..middle);
+    }
+    rows.start
 }

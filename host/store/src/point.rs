@@ -1,10 +1,9 @@
 //! Reading rows by their keys.
 
 use wasmgrid_model::{CacheDef, CacheId, Error, Result, Schema};
-use wasmgrid_record::{Batch, ValueRef, cells};
+use wasmgrid_record::{Batch, cells};
 
 use crate::cell::{Cell, Key, Keys};
-use crate::picks::Picks;
 use crate::{BATCH_BYTES, Snapshot};
 
 impl Snapshot {
@@ -35,10 +34,7 @@ impl Snapshot {
         let reader = layers.read();
         let Some(place) = reader.find(schema, &key) else { return Ok(false) };
         for &at in columns {
-            match place.part.column(at) {
-                Some(stored) => stored.with_value(place.offset, |value| cells::push(out, value)),
-                None => cells::push(out, ValueRef::Null),
-            }
+            place.with_value(at, |value| cells::push(out, value));
         }
         Ok(true)
     }
@@ -84,8 +80,9 @@ impl Snapshot {
             for &row in key_rows {
                 let place = reader.find(schema, &keys.key(row as usize));
                 if let Some(place) = place {
-                    let picks = Picks::one(place.offset);
-                    columns.iter().zip(&mut out.columns).for_each(|(&at, out)| place.part.read(at, &picks, out));
+                    for (&at, out) in columns.iter().zip(&mut out.columns) {
+                        place.with_value(at, |value| out.push(value))?;
+                    }
                 }
                 found(place.is_some());
                 if bytes_max.is_some_and(|most| out.bytes() > most) {

@@ -6,7 +6,8 @@ use bitpacking::{BitPacker, BitPacker8x};
 use wasmgrid_model::Result;
 
 use super::bytes::{Input, require};
-use crate::picks::Picks;
+use crate::picks::{Picks, partition_point};
+use crate::vector::widely;
 
 const BLOCK: usize = BitPacker8x::BLOCK_LEN;
 /// A block's values are dealt out to this many lanes, each of which is packed into 32-bit words.
@@ -16,8 +17,12 @@ const STRIPE_BYTES: usize = LANES * size_of::<u32>();
 /// Lets a read take two words without asking whether it needs them.
 const PADDING_BYTES: usize = 2 * STRIPE_BYTES;
 const SLOPE_FRACTION_BITS: u32 = 8;
+/// Sorted values are searched this many at a time.
+pub(crate) const GROUP: usize = 32;
 /// Fewer rows of a block than this are read one by one.
 const UNPACK_ROWS_MIN: usize = 12;
+/// Rows that follow one another for this long on average are read as stretches.
+const STRETCH_ROWS_MIN: usize = 48;
 
 pub(crate) struct Ints {
     len: usize,
@@ -68,7 +73,7 @@ impl Ints {
         size_of_val(&self.blocks[..]) + self.data.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, row: usize) -> i64 {
         let (block, at) = (self.blocks[row / BLOCK], row % BLOCK);
         let mut rest = self.bits(block.start.into(), block.width.min(32), at);
@@ -78,18 +83,54 @@ impl Ints {
         block.line(at).wrapping_add(rest.wrapping_mul(self.step.into()) as i64)
     }
 
-    /// Appends what `map` makes of the picked values.
+    /// Where a value lies, or would, in one group of values that are sorted. All are compared at once, since each step
+    /// of a binary search would wait for the one before.
+    pub fn search_group(&self, group: usize, value: i64) -> Range<usize> {
+        let (start, end) = (group * GROUP, self.len.min((group + 1) * GROUP));
+        let (block, first) = (self.blocks[start / BLOCK], start % BLOCK);
+        let fits = block.width < 30 && u64::from(self.step) << block.width <= 1 << 30 && block.slope < 1 << 23;
+        let above = value.checked_sub(block.base).and_then(|above| i32::try_from(above).ok());
+        let Some(above) = above.filter(|_| fits && end - start == GROUP && block.base < i64::MAX / 2) else {
+            let below = partition_point(start..end, |row| self.get(row) < value);
+            return below..partition_point(below..end, |row| self.get(row) == value);
+        };
+        let (width, step) = (usize::from(block.width), self.step);
+        let (below, up_to) = widely(
+            #[inline(always)]
+            || {
+                let (mut below, mut up_to) = ([0u32; LANES], [0u32; LANES]);
+                for at in (first..first + GROUP).step_by(LANES) {
+                    let bit = at / LANES * width;
+                    let stripes =
+                        &self.data[(usize::from(block.start) + bit / 32) * STRIPE_BYTES..][..2 * STRIPE_BYTES];
+                    let (words, shift) = (stripes.as_chunks().0, bit as u32 % 32);
+                    for lane in 0..LANES {
+                        let (low, high) = (u32::from_le_bytes(words[lane]), u32::from_le_bytes(words[LANES + lane]));
+                        let rest = (low >> shift | high << 1 << (31 - shift)) & ((1 << width) - 1);
+                        let own = (rest * step + ((block.slope * (at + lane) as u32) >> SLOPE_FRACTION_BITS)) as i32;
+                        below[lane] += u32::from(own < above);
+                        up_to[lane] += u32::from(own <= above);
+                    }
+                }
+                (below.iter().sum::<u32>(), up_to.iter().sum::<u32>())
+            },
+        );
+        start + below as usize..start + up_to as usize
+    }
+
+    /// Appends what `map` makes of the picked values. A list of them must ascend.
     #[inline]
     pub fn read<T>(&self, picks: &Picks<'_>, out: &mut Vec<T>, map: impl Fn(i64) -> T + Copy) {
         if picks.len() < UNPACK_ROWS_MIN {
-            return out.extend(picks.iter().map(|row| map(self.get(row))));
+            return picks.iter().for_each(|row| out.push(map(self.get(row))));
         }
         out.reserve(picks.len());
         let mut low = [0; BLOCK];
         match picks {
             Picks::Run(rows) => {
                 for (number, within) in blocks_of(rows.clone()) {
-                    self.read_block(number, within.clone(), &mut low, out, map);
+                    self.unpack_low(number, &mut low);
+                    self.read_block(number, within, &low, out, map);
                 }
             }
             Picks::List { rows, base } => self.read_list(rows, *base, &mut low, out, map),
@@ -111,10 +152,16 @@ impl Ints {
             } else if !wraps && block.slope == 0 && block.width < 32 {
                 let steps = |end: i128| ((end.clamp(least, most + 1) - least) as u64).div_ceil(step as u64) as u32;
                 let (first, count) = (steps(low), steps(high) - steps(low));
-                self.unpack(block.start.into(), block.width, &mut packed);
-                out.extend(packed[within].iter().map(|rest| rest.wrapping_sub(first) < count));
+                self.unpack_low(number, &mut packed);
+                append(
+                    out,
+                    &packed[within],
+                    #[inline(always)]
+                    |rest| rest.wrapping_sub(first) < count,
+                );
             } else {
-                self.read_block(number, within, &mut packed, out, |value| (low..high).contains(&value.into()));
+                self.unpack_low(number, &mut packed);
+                self.read_block(number, within, &packed, out, |value| (low..high).contains(&value.into()));
             }
         }
     }
@@ -155,50 +202,69 @@ impl Ints {
         while let Some(first) = rows.first() {
             let number = (first - base) as usize / BLOCK;
             let (block, start) = (self.blocks[number], base + (number * BLOCK) as u32);
-            let count = rows.iter().position(|row| row.wrapping_sub(start) >= BLOCK as u32).unwrap_or(rows.len());
-            let within = rows[..count].iter().map(|row| (row - start) as usize % BLOCK);
+            let count = rows[..rows.len().min(BLOCK)].partition_point(|row| row - start < BLOCK as u32);
+            let (mut own, later) = rows.split_at(count);
+            let within = own.iter().map(|row| (row - start) as usize % BLOCK);
+            rows = later;
             if count < UNPACK_ROWS_MIN || block.width > 32 {
-                out.extend(within.map(|at| map(self.get(number * BLOCK + at))));
-            } else {
-                self.unpack(block.start.into(), block.width, low);
+                within.for_each(|at| out.push(map(self.get(number * BLOCK + at))));
+                continue;
+            }
+            self.unpack_low(number, low);
+            if (own[count - 1] - own[0]) as usize >= count + count / STRETCH_ROWS_MIN {
                 let step = u64::from(self.step);
                 out.extend(within.map(|at| map(block.line(at).wrapping_add((u64::from(low[at]) * step) as i64))));
+                continue;
             }
-            rows = &rows[count..];
+            // Only a few rows are left out, as dead ones are.
+            while let Some(&first) = own.first() {
+                let count = partition_point(0..own.len(), |at| (own[at] - first) as usize == at);
+                self.read_block(number, (first - start) as usize..(first - start) as usize + count, low, out, map);
+                own = &own[count..];
+            }
         }
     }
 
-    /// A loop for each case, so that each compiles to vector instructions.
+    /// Takes the block's `low` halves. It has a loop for each case, so that each compiles to vector instructions.
     #[inline]
     fn read_block<T>(
         &self,
         number: usize,
         within: Range<usize>,
-        low: &mut [u32; BLOCK],
+        low: &[u32; BLOCK],
         out: &mut Vec<T>,
         map: impl Fn(i64) -> T,
     ) {
-        let (block, step) = (self.blocks[number], u64::from(self.step));
-        self.unpack(block.start.into(), block.width.min(32), low);
-        let low = low[within.clone()].iter().map(|&rest| u64::from(rest));
+        let (block, step, low) = (self.blocks[number], u64::from(self.step), &low[within.clone()]);
+        let value = move |above: u64| map(block.base.wrapping_add(above as i64));
         if block.width > 32 {
             let mut high = [0; BLOCK];
             self.unpack(self.high_start(number), block.width - 32, &mut high);
-            let rests = low.zip(&high[within.clone()]).map(|(low, &high)| low | u64::from(high) << 32);
-            let value = |(rest, at): (u64, usize)| block.line(at).wrapping_add(rest.wrapping_mul(step) as i64);
-            out.extend(rests.zip(within).map(value).map(map));
+            let rests =
+                low.iter().zip(&high[within.clone()]).map(|(&low, &high)| u64::from(low) | u64::from(high) << 32);
+            let above = |(rest, at): (u64, usize)| rest.wrapping_mul(step).wrapping_add(rise(block.slope, at) as u64);
+            out.extend(rests.zip(within).map(above).map(value));
         } else if block.slope > 0 {
-            let mut risen = u64::from(block.slope) * within.start as u64;
-            out.extend(low.map(|rest| {
-                let above = (risen >> SLOPE_FRACTION_BITS).wrapping_add(rest * step);
-                risen += u64::from(block.slope);
-                map(block.base.wrapping_add(above as i64))
-            }));
+            let (slope, mut next) = (u64::from(block.slope), u64::from(block.slope) * within.start as u64);
+            let mut risen = move || {
+                next += slope;
+                (next - slope) >> SLOPE_FRACTION_BITS
+            };
+            if step > 1 {
+                append(out, low, move |rest| value(risen().wrapping_add(u64::from(rest) * step)));
+            } else {
+                append(out, low, move |rest| value(risen() + u64::from(rest)));
+            }
         } else if step > 1 {
-            out.extend(low.map(|rest| map(block.base.wrapping_add((rest * step) as i64))));
+            append(out, low, move |rest| value(u64::from(rest) * (step & u64::from(u32::MAX))));
         } else {
-            out.extend(low.map(|rest| map(block.base.wrapping_add(rest as i64))));
+            append(out, low, move |rest| value(rest.into()));
         }
+    }
+
+    #[inline]
+    fn unpack_low(&self, number: usize, out: &mut [u32; BLOCK]) {
+        self.unpack(self.blocks[number].start.into(), self.blocks[number].width.min(32), out);
     }
 
     fn unpack(&self, start: usize, width: u8, out: &mut [u32; BLOCK]) {
@@ -213,7 +279,7 @@ impl Ints {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn bits(&self, start: usize, width: u8, at: usize) -> u64 {
         let bit = at / LANES * usize::from(width);
         let bytes = &self.data[(start + bit / 32) * STRIPE_BYTES + at % LANES * 4..][..STRIPE_BYTES + 4];
@@ -252,6 +318,23 @@ impl Block {
     fn line(self, at: usize) -> i64 {
         self.base.wrapping_add(rise(self.slope, at))
     }
+}
+
+/// Appends what `map` makes of each number. `Vec::extend` would not be inlined, and so not get the wider instructions.
+#[inline(always)]
+fn append<T>(out: &mut Vec<T>, numbers: &[u32], mut map: impl FnMut(u32) -> T) {
+    out.reserve(numbers.len());
+    let room = &mut out.spare_capacity_mut()[..numbers.len()];
+    widely(
+        #[inline(always)]
+        move || {
+            for at in 0..room.len().min(numbers.len()) {
+                room[at].write(map(numbers[at]));
+            }
+        },
+    );
+    // SAFETY: that many were written just past the end.
+    unsafe { out.set_len(out.len() + numbers.len()) };
 }
 
 #[inline]

@@ -13,7 +13,7 @@ use wasmgrid_record::{Column, Type, ValueRef, Values};
 
 pub(crate) use self::dictionary::Dictionary;
 use self::ints::Ints;
-pub(crate) use self::ints::extremes;
+pub(crate) use self::ints::{GROUP, extremes};
 use self::text::Text;
 use crate::cell::{Cell, bit, spans};
 use crate::cells::{Cells, Large};
@@ -145,11 +145,16 @@ impl Packed {
 
     /// Calls `look` with the value of a cell that is neither null nor large.
     #[inline]
-    pub fn with_value(&self, row: usize, look: impl FnOnce(ValueRef<'_>)) {
+    pub fn with_value<T>(&self, row: usize, look: impl FnOnce(ValueRef<'_>) -> T) -> T {
         match (&self.form, self.ty) {
             (Form::Ints(ints), Type::Float) => look(ValueRef::Float(f64::from_bits(ints.get(row) as u64))),
             (Form::Scaled { ints, digits }, _) => look(ValueRef::Float(unscale(ints.get(row), *digits))),
             (Form::Dictionary(Dictionary { values, codes }), _) => look(values.get(codes.get(row) as usize)),
+            (Form::Ints(ints), Type::Int) => look(ValueRef::Int(ints.get(row))),
+            // SAFETY: as in `read_values`.
+            (Form::Text(text), Type::Text) => {
+                text.with_cell(row, |cell| look(ValueRef::Text(unsafe { str::from_utf8_unchecked(cell) })))
+            }
             _ => self.with_cell(row, |cell| look(cell.value(self.ty))),
         }
     }

@@ -166,7 +166,6 @@ impl Symbols {
     }
 }
 
-#[inline]
 fn span(offsets: &Ints, rows: Range<usize>) -> Range<usize> {
     offsets.get(rows.start) as usize..offsets.get(rows.end) as usize
 }

@@ -7,7 +7,7 @@ use wasmgrid_model::{Memory, Schema};
 use wasmgrid_record::{Batch, Column};
 
 use crate::cell::{Cell, Keys, is_all_null, key_order, width};
-use crate::cells::{Cells, Large, Stored, has_large};
+use crate::cells::{Cells, LARGE_BYTES_MIN, Large, Stored, has_large};
 use crate::part::{NONE, PART_ROWS_MAX, Part, PartId, Place, RowId, next_part_id, offset_of, page_of, row_id};
 use crate::picks::Picks;
 
@@ -35,6 +35,8 @@ pub(crate) struct Page {
     pub id: PartId,
     /// The columns that the cache had when the page was opened. Later ones are null here, and so is an empty one.
     columns: Box<[Cells]>,
+    /// The positions of those that are not empty.
+    held: SmallVec<[u16; 12]>,
     rows: usize,
     /// The bytes of a row in the columns that it holds, beside any text or bytes.
     width: usize,
@@ -145,6 +147,11 @@ impl Pages {
     /// Appends as many of the rows from `start` on as one page takes, and returns their ids. New large cells count
     /// against `memory`.
     pub fn append(&mut self, schema: &Schema, rows: Written<'_>, start: usize, memory: &Memory) -> Range<RowId> {
+        if let Written::Batch(positions, batch) = rows
+            && let Some(row) = self.append_single(schema, positions, batch)
+        {
+            return row..row + 1;
+        }
         let carried = self.make_open(schema, rows);
         let number = self.list.len() - 1;
         let page = &mut self.list[number];
@@ -174,14 +181,41 @@ impl Pages {
         }
         carried.into_iter().for_each(|at| pad(&mut page.columns[at].column, end));
         let mut row_width = 0;
-        for (cells, used) in page.columns.iter_mut().zip(&mut self.used).filter(|(cells, _)| !cells.column.is_empty()) {
+        page.held.clear();
+        for (at, cells) in (0..).zip(&mut page.columns).filter(|(_, cells)| !cells.column.is_empty()) {
             pad(&mut cells.column, end);
-            (*used, row_width) = (true, row_width + width(cells.column.ty()));
+            page.held.push(at);
+            (self.used[usize::from(at)], row_width) = (true, row_width + width(cells.column.ty()));
         }
         self.written_bytes += end * row_width - offset * page.width + data_bytes;
         (page.rows, page.width) = (end, row_width);
         self.recount(number);
         row_id(number, offset)..row_id(number, end)
+    }
+
+    /// The same in a fraction of the time, if the batch is one small row with just the columns that the open page has.
+    #[inline]
+    fn append_single(&mut self, schema: &Schema, positions: &[u16], batch: &Batch) -> Option<RowId> {
+        let (number, page) = self.list.iter_mut().enumerate().next_back().filter(|(_, page)| page.is_open(schema))?;
+        if batch.len() != 1 || positions != &page.held[..] {
+            return None;
+        }
+        let data_bytes: usize = batch.columns.iter().map(|column| column.data_bytes(0..1)).sum();
+        if data_bytes >= LARGE_BYTES_MIN {
+            return None;
+        }
+        let mut heap_bytes = page.heap_bytes;
+        for (&at, source) in positions.iter().zip(&batch.columns) {
+            let column = &mut page.columns[usize::from(at)].column;
+            heap_bytes -= column.heap_bytes();
+            column.reserve(1, data_bytes);
+            column.push(source.get(0)).expect("a checked cell fits its column");
+            heap_bytes += column.heap_bytes();
+        }
+        self.heap_bytes += heap_bytes - std::mem::replace(&mut page.heap_bytes, heap_bytes);
+        self.written_bytes += page.width + data_bytes;
+        page.rows += 1;
+        Some(row_id(number, page.rows - 1))
     }
 
     /// Makes the last page one that can take these columns. If the last had to make way for lack of some, returns

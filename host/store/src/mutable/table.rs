@@ -156,14 +156,17 @@ impl Table {
         self.hidden.get(&part)
     }
 
-    /// Hides a row beneath it that is not hidden yet.
-    pub fn hide(&mut self, place: Place<'_>) {
+    /// Hides a row beneath it, and says whether it had not yet.
+    pub fn hide(&mut self, place: Place<'_>) -> bool {
         let rows = self.hidden.entry(place.part.id()).or_default();
         self.hidden_slots -= rows.capacity();
-        rows.insert(place.offset as u16, self.extent.hidden);
+        let is_new = *rows.entry(place.offset as u16).or_insert(self.extent.hidden) == self.extent.hidden;
         self.hidden_slots += rows.capacity();
-        self.extent.hidden += 1;
-        self.hidden_bytes += place.bytes();
+        if is_new {
+            self.extent.hidden += 1;
+            self.hidden_bytes += place.bytes();
+        }
+        is_new
     }
 
     /// Removes the row with this key, and says whether there was one.

@@ -6,12 +6,14 @@ use super::stream::{Scope, Stream};
 use crate::BATCH_BYTES;
 use crate::cell::Cell;
 use crate::part::Part;
-use crate::picks::Picks;
+use crate::picks::{Picks, partition_point};
 
 /// How many affinity keys of a stream are decoded at a time.
 const KEY_ROWS: usize = 4096;
 /// Where the stretches are shorter than this on average, cells are copied one by one.
 const STRETCH_ROWS_MIN: usize = 12;
+/// The end of a stretch is looked for among this many rows before it is searched for.
+const NEAR_ROWS: usize = 24;
 
 pub(super) struct Weave {
     strands: Vec<Strand>,
@@ -166,7 +168,11 @@ fn plan<K: Ord + Copy>(
     while let Some(least) = (0..keys.len()).min_by_key(|&list| keys[list]) {
         let bound = (0..keys.len()).filter(|&list| list != least).map(|list| keys[list]).min();
         let start = heads[least];
-        let passed = bound.and_then(|bound| (start + 1..ends[least]).find(|&at| key(least, at) > bound));
+        let passed = bound.and_then(|bound| {
+            let near = start + 1..ends[least].min(start + NEAR_ROWS);
+            let far = || partition_point(near.end..ends[least], |at| key(least, at) <= bound);
+            Some(near.clone().find(|&at| key(least, at) > bound).unwrap_or_else(far)).filter(|&at| at < ends[least])
+        });
         heads[least] = passed.unwrap_or(ends[least]);
         out.push((least as u32, (heads[least] - start) as u32));
         let Some(head) = passed else { return };

@@ -9,11 +9,13 @@ use wasmgrid_model::{Reservation, Schema};
 use super::order::Order;
 use super::{Dead, Segment};
 use crate::cell::{Cell, Owned, key_order};
+use crate::encoding::GROUP;
 use crate::part::{PartId, next_part_id};
+use crate::picks::partition_point;
 use crate::snapshot::Budget;
 
-/// A search finds its place among every so many rows before it decodes any.
-const FENCE_ROWS: usize = 32;
+/// How far from its guess a search first looks among the fences.
+const GUESS_REACH: usize = 8;
 
 /// It never changes. One with more dead rows or other indexes takes its place, and shares its id and cells.
 pub(crate) struct Held {
@@ -31,12 +33,15 @@ pub(crate) struct Fixed {
     /// The least key and the greatest, dead or alive.
     pub first: Box<[Owned]>,
     pub last: Box<[Owned]>,
-    /// The [`Cell::rank_above`] of the affinity key in the first of each [`FENCE_ROWS`] rows.
+    /// The [`Cell::rank_above`] of the affinity key in the first of each [`GROUP`] of rows.
     fences: Box<[u64]>,
+    fences_per_rank: f64,
     shared_bytes: usize,
     /// The decoded size of the cells that are not large, and of those that are.
     pub small_bytes: usize,
     pub large_bytes: usize,
+    /// The average of the former.
+    pub row_bytes: usize,
     reservation: Reservation,
 }
 
@@ -47,13 +52,25 @@ impl Held {
         let (least, affinity) = (first[0].cell(), segment.key_column(schema.affinity));
         let shared_bytes = least.shared_bytes(last[0].cell());
         let fence = |row| affinity.with_cell(row, |cell| cell.rank_above(least, shared_bytes));
-        let fences: Box<[u64]> = (0..segment.rows).step_by(FENCE_ROWS).map(fence).collect();
+        let fences: Box<[u64]> = (0..segment.rows).step_by(GROUP).map(fence).collect();
 
         segment.packed().flat_map(|(_, packed)| &packed.large).for_each(|(_, large)| large.charge(&budget.large));
         let ends_bytes: usize = first.iter().chain(&last).map(Owned::heap_bytes).sum();
         let reservation = budget.take(size_of::<Fixed>() + segment.packed_bytes() + size_of_val(&*fences) + ends_bytes);
         let (small_bytes, large_bytes) = (segment.small_bytes(), segment.large_bytes());
-        let fixed = Fixed { first, last, fences, shared_bytes, small_bytes, large_bytes, reservation };
+        let row_bytes = small_bytes / segment.rows;
+        let fences_per_rank = (fences.len() - 1) as f64 / fences[fences.len() - 1].max(1) as f64;
+        let fixed = Fixed {
+            first,
+            last,
+            fences,
+            fences_per_rank,
+            shared_bytes,
+            small_bytes,
+            large_bytes,
+            row_bytes,
+            reservation,
+        };
         Self::assemble(next_part_id(), segment, Arc::new(fixed), Vec::new(), budget)
     }
 
@@ -104,49 +121,65 @@ impl Held {
     /// The row with this key, dead or alive.
     #[inline]
     pub fn find(&self, schema: &Schema, key: &[Cell<'_>]) -> Option<usize> {
-        let row = self.rows_before(schema, key);
-        (row < self.segment.rows && self.compare(schema, row, key).is_eq()).then_some(row)
+        let mut rows = self.family(schema, key[0]);
+        while !rows.is_empty() {
+            let middle = rows.start + rows.len() / 2;
+            match self.compare_rest(schema, middle, key) {
+                Ordering::Less => rows.start = middle + 1,
+                Ordering::Equal => return Some(middle),
+                Ordering::Greater => rows.end = middle,
+            }
+        }
+        None
     }
 
-    /// The rows with this affinity key.
-    #[inline]
+    /// The rows with this affinity key. If there are none, it is empty where they would be.
     pub fn family(&self, schema: &Schema, affinity: Cell<'_>) -> Range<usize> {
-        let (start, column) = (self.rows_before(schema, &[affinity]), self.segment.key_column(schema.affinity));
+        let (fixed, rows) = (&*self.fixed, self.segment.rows);
+        if affinity < fixed.first[0].cell() {
+            return 0..0;
+        }
+        if affinity > fixed.last[0].cell() {
+            return rows..rows;
+        }
+        // The family starts in the group before the first of these, or with it, and ends in the one before their end.
+        let ties = fixed.fences_at(affinity.rank_above(fixed.first[0].cell(), fixed.shared_bytes));
+        let column = self.segment.key_column(schema.affinity);
+        if let (Some(ints), Cell::Number(value)) = (column.ints(), affinity) {
+            let last = ints.search_group(ties.end - 1, value as i64);
+            return match ties.start {
+                _ if ties.is_empty() => last,
+                0 => 0..last.end,
+                group => ints.search_group(group - 1, value as i64).start..last.end,
+            };
+        }
+        let near = (ties.start * GROUP).saturating_sub(GROUP - 1)..rows.min(ties.end * GROUP);
+        let start = partition_point(near.clone(), |row| column.compare(row, affinity).is_lt());
         let belongs = |row: usize| column.compare(row, affinity).is_eq();
         // Most families are small.
-        let (mut known, mut reach) = (start, 1);
-        while start + reach <= self.segment.rows && belongs(start + reach - 1) {
+        let (mut known, mut reach, end) =
+            (start, 1, if schema.key.len() == 1 { rows.min(start + 1) } else { near.end });
+        while start + reach <= end && belongs(start + reach - 1) {
             (known, reach) = (start + reach, reach * 2);
         }
-        start..partition_point(known..self.segment.rows.min(start + reach - 1), belongs)
+        start..partition_point(known..end.min(start + reach - 1), belongs)
     }
 
     /// How many rows come before a key, or before the first cells of one.
-    #[inline]
     pub fn rows_before(&self, schema: &Schema, key: &[Cell<'_>]) -> usize {
-        let (Fixed { first, last, fences, shared_bytes, .. }, affinity) = (&*self.fixed, key[0]);
-        if affinity < first[0].cell() {
-            return 0;
-        }
-        if affinity > last[0].cell() {
-            return self.segment.rows;
-        }
-        let rank = affinity.rank_above(first[0].cell(), *shared_bytes);
-        let below = fences.partition_point(|&fence| fence < rank);
-        let ties = if fences.get(below) == Some(&rank) { fences[below..].partition_point(|&at| at == rank) } else { 0 };
-        let rows =
-            (below * FENCE_ROWS).saturating_sub(FENCE_ROWS - 1)..self.segment.rows.min((below + ties) * FENCE_ROWS);
-        let column = self.segment.key_column(schema.affinity);
-        partition_point(rows, |row| match column.compare(row, affinity) {
-            Ordering::Equal if key.len() > 1 => self.compare(schema, row, key).is_lt(),
-            order => order.is_lt(),
-        })
+        partition_point(self.family(schema, key[0]), |row| self.compare_rest(schema, row, key).is_lt())
     }
 
+    /// How a row's key compares with one that has the same affinity key.
     #[inline]
-    fn compare(&self, schema: &Schema, row: usize, key: &[Cell<'_>]) -> Ordering {
-        let mut orders = key_order(schema).zip(key).map(|(at, &cell)| self.segment.key_column(at).compare(row, cell));
-        orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+    fn compare_rest(&self, schema: &Schema, row: usize, key: &[Cell<'_>]) -> Ordering {
+        for (&cell, &at) in key[1..].iter().zip(schema.key.iter().filter(|&&at| at != schema.affinity)) {
+            let order = self.segment.key_column(at).compare(row, cell);
+            if order.is_ne() {
+                return order;
+            }
+        }
+        Ordering::Equal
     }
 
     /// The rows are in the order of the affinity column already.
@@ -163,16 +196,27 @@ impl Held {
     }
 }
 
-fn key_at(schema: &Schema, segment: &Segment, row: usize) -> Box<[Owned]> {
-    key_order(schema).map(|at| segment.key_column(at).with_cell(row, |cell| cell.owned())).collect()
+impl Fixed {
+    /// The fences of this rank. Keys are often spread evenly, and then a guess spares the search most of its steps.
+    #[inline]
+    fn fences_at(&self, rank: u64) -> Range<usize> {
+        let fences = &self.fences[..];
+        let guess = ((rank as f64 * self.fences_per_rank) as usize).min(fences.len() - 1);
+        let mut near = guess.saturating_sub(GUESS_REACH)..fences.len().min(guess + GUESS_REACH);
+        if fences[near.start] >= rank {
+            near = 0..near.start;
+        } else if fences[near.end - 1] < rank {
+            near = near.end..fences.len();
+        }
+        let below = near.start + fences[near].partition_point(|&fence| fence < rank);
+        match fences[below..] {
+            [tie, next, ..] if tie == rank && next > rank => below..below + 1,
+            [tie, ..] if tie == rank => below..below + fences[below..].partition_point(|&fence| fence == rank),
+            _ => below..below,
+        }
+    }
 }
 
-/// The first of the rows of which `is_before` does not hold.
-#[inline]
-fn partition_point(mut rows: Range<usize>, is_before: impl Fn(usize) -> bool) -> usize {
-    while rows.start < rows.end {
-        let middle = rows.start + (rows.end - rows.start) / 2;
-        rows = std::hint::select_unpredictable(is_before(middle), middle + 1..rows.end, rows.start..middle);
-    }
-    rows.start
+fn key_at(schema: &Schema, segment: &Segment, row: usize) -> Box<[Owned]> {
+    key_order(schema).map(|at| segment.key_column(at).with_cell(row, |cell| cell.owned())).collect()
 }

@@ -23,6 +23,8 @@ pub(crate) struct Runs {
 #[derive(Clone, Default)]
 pub(crate) struct Run {
     pub segments: Vec<Arc<Held>>,
+    /// The [`Cell::rank`] of each one's last affinity key.
+    ends: Vec<i128>,
     pub rows: usize,
 }
 
@@ -82,6 +84,11 @@ impl Run {
     /// How many segments lie wholly before a key, or before the first cells of one.
     #[inline]
     pub fn segments_before(&self, key: &[Cell<'_>]) -> usize {
+        let rank = key[0].rank();
+        let before = self.ends.partition_point(|&end| end < rank);
+        if self.ends.get(before) != Some(&rank) {
+            return before;
+        }
         let is_before = |last: &[Owned]| last.iter().map(Owned::cell).take(key.len()).lt(key.iter().copied());
         self.segments.partition_point(|held| is_before(&held.fixed.last))
     }
@@ -95,6 +102,7 @@ impl Run {
     fn take(&mut self, held: &Arc<Held>) -> bool {
         let Some(at) = self.place_for(held) else { return false };
         self.segments.insert(at, held.clone());
+        self.ends.insert(at, held.fixed.last[0].cell().rank());
         self.rows += held.segment.len();
         true
     }

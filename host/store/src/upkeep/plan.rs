@@ -18,7 +18,7 @@ const DEAD_SHARE: usize = 3;
 /// The same, on a node that is nearly full, where deletes must free room soon.
 const DEAD_SHARE_WHEN_FULL: usize = 32;
 /// A cache has settled once fewer than one row in this many is dead, unsealed or outside its largest run.
-const SETTLED_SHARE: usize = 64;
+const SETTLED_SHARE: usize = 256;
 /// Fewer rows than this are smaller and faster unsealed.
 const SEALED_ROWS_MIN: usize = 64;
 /// An ordered index covers only sealed rows, so a cache with one is sealed when it has this many others,
