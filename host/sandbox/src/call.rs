@@ -1,5 +1,6 @@
 //! Calling a job's exports, in place or on a worker, and the words for its failure.
 
+use std::mem::take;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -97,13 +98,16 @@ impl Call<'_> {
         let bytes_max = if scope.writes { WRITER_RESULT_BYTES_MAX } else { RESULT_BYTES_MAX };
         let memory = self.on_worker.map_or(&module.engine.node_memory, |call| &call.memory);
         let called = self.enter(work, |jobs, store| {
-            store.data_mut().session = Some(Session::new(scope, surroundings, memory));
+            let state = store.data_mut();
+            state.session.insert(Session::new(scope, surroundings, memory)).reuse(take(&mut state.opened));
             let returned = jobs.call_run(&mut *store, job as u32, args)?;
-            Ok((returned, store.data_mut().session.take().expect("it was set above")))
+            let state = store.data_mut();
+            let mut session = state.session.take().expect("it was set above");
+            state.opened = session.close_all();
+            Ok((returned, session.read(), session.into_changes()))
         });
-        let outcome = called.and_then(|(returned, session)| {
-            Ok(Outcome { result: json(returned, bytes_max)?, read: session.read(), changes: session.into_changes() })
-        });
+        let outcome = called
+            .and_then(|(returned, read, changes)| Ok(Outcome { result: json(returned, bytes_max)?, read, changes }));
         let place = || only.map(|number| format!(", in partition {number}")).unwrap_or_default();
         outcome.map_err(|error| self.blame("job", &place(), error))
     }

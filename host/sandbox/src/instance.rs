@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use wasmgrid_model::{Error, Memory, Reservation, Result};
-use wasmgrid_scope::Session;
+use wasmgrid_scope::{Opened, Session};
 use wasmtime::component::{ComponentExportIndex, TypedFunc};
 use wasmtime::{ResourceLimiter, Store, Trap, UpdateDeadline};
 
@@ -42,6 +42,8 @@ pub(crate) struct State {
     pub engine: Arc<Engine>,
     /// Only `run` has one.
     pub session: Option<Session>,
+    /// What the last `run` opened. A guest cannot tell that it is there.
+    pub opened: Opened,
     terms: Terms,
     host_calls: u32,
     table_bytes: u64,
@@ -71,6 +73,7 @@ impl Instance {
         let state = State {
             engine: Arc::clone(engine),
             session: None,
+            opened: Opened::default(),
             terms,
             host_calls: 0,
             table_bytes: 0,

@@ -5,6 +5,7 @@
 
 mod conditions;
 mod cursors;
+mod open;
 mod read;
 #[cfg(test)]
 mod tests;
@@ -14,15 +15,13 @@ mod write;
 use std::sync::Arc;
 
 use wasmgrid_model::{CacheDef, Change, ClusterMap, Error, Group, Memory, Result};
-use wasmgrid_record::{Batch, FieldDef, Value, ValueRef, cells};
+use wasmgrid_record::{Batch, Value, ValueRef, cells};
 pub use wasmgrid_store::LocalTable as Table;
 use wasmgrid_store::Snapshot;
 
 use crate::cursors::Cursors;
+pub use crate::open::Opened;
 use crate::view::View;
-
-/// The different caches and sets of fields that one call may open.
-const HANDLES_MAX: usize = 256;
 
 /// The rows that one run of a job is given.
 #[derive(Clone)]
@@ -58,6 +57,8 @@ pub trait Surroundings: Send + Sync {
 pub struct Session {
     view: View,
     handles: Vec<Handle>,
+    /// Those of earlier sessions, which `open` may take up.
+    spare: Vec<Handle>,
     cursors: Cursors,
     read: Read,
 }
@@ -78,6 +79,8 @@ struct Handle {
     replicated: Option<Snapshot>,
     /// The position of each field's column.
     columns: Vec<u16>,
+    /// The type and marks that each field was checked for.
+    checked: Vec<((u8, u8, u8), u32)>,
     key: Batch,
     row: Batch,
     change: Option<Change>,
@@ -89,6 +92,7 @@ impl Session {
         Self {
             view: View::new(scope, surroundings),
             handles: Vec::new(),
+            spare: Vec::new(),
             cursors: Cursors::new(memory),
             read: Read::default(),
         }
@@ -114,24 +118,6 @@ impl Session {
     /// The net effect of its writes, for each partition that they change, in rising order.
     pub fn into_changes(self) -> Vec<(u32, Vec<Change>)> {
         self.view.into_changes()
-    }
-
-    /// Opens a cache with these fields, or with all its columns if there are none.
-    pub fn open(&mut self, name: &str, fields: &[FieldDef<'_>]) -> Result<u32> {
-        let (cache, replicated) = self.view.find(name)?;
-        let columns = if fields.is_empty() { cache.schema.all() } else { cache.bind(fields)? };
-        let same = |handle: &Handle| handle.cache.id == cache.id && handle.columns == columns;
-        if let Some(at) = self.handles.iter().position(same) {
-            return Ok(at as u32);
-        }
-        if self.handles.len() == HANDLES_MAX {
-            return Err(Error::refused(format!(
-                "a call opens at most {HANDLES_MAX} different caches and sets of fields"
-            )));
-        }
-        let (key, row) = (cache.key_batch(), cache.schema.batch(&columns)?);
-        self.handles.push(Handle { cache, replicated, columns, key, row, change: None });
-        Ok(self.handles.len() as u32 - 1)
     }
 
     /// The definition of an open cache.

@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 
 use wasmgrid_model::{Assignment, CacheId, ChangeKind, ColumnDef, GroupId, Schema};
+use wasmgrid_record::FieldDef;
 use wasmgrid_store::Partition;
 
 use super::*;
@@ -130,6 +131,33 @@ fn a_writer_of_several_keys_gives_its_changes_by_partition() {
         let owners = changes[0].column(1).unwrap();
         let right: Vec<_> = written().filter(|&owner| place(owner) == number).map(ValueRef::Int).collect();
         assert!(owners.len() == right.len() && (0..owners.len()).all(|row| right.contains(&owners.get(row))));
+    }
+}
+
+#[test]
+fn a_session_that_takes_up_what_another_opened_answers_as_a_new_one_does() {
+    let field = |name, code, marks| FieldDef::from_codes(name, (code, 0, 0), marks).unwrap();
+    let choices = [
+        vec![],
+        vec![field("amount", 2, 0)],
+        vec![field("AMOUNT", 0, 0)],
+        vec![field("amount", 5, 0)],
+        vec![field("amount", 2, 2)],
+        vec![field("id", 2, 0)],
+        vec![field("id", 2, 0), field("amount", 2, 0)],
+        vec![field("id", 0, 0), field("owner", 0, 0), field("amount", 0, 0)],
+    ];
+    let (scope, mut random) = (session(&[place(7)], &[7], false).scope().clone(), fastrand::Rng::with_seed(1));
+    let mut opened = Opened::default();
+    for _ in 0..300 {
+        let [mut new, mut used] = [(); 2].map(|()| Session::new(scope.clone(), Arc::new(Alone), &Memory::unlimited()));
+        used.reuse(opened);
+        for _ in 0..3 {
+            let (fields, handle, id) = (random.choice(&choices).unwrap(), random.u32(..3), random.i64(7..9));
+            let answers = [&mut new, &mut used].map(|it| (it.get(handle, &ints(&[id, 7])), it.open("rows", fields)));
+            assert_eq!(answers[0], answers[1]);
+        }
+        opened = used.close_all();
     }
 }
 
