@@ -179,8 +179,8 @@ impl Sandbox {
         self.0.workers.run(move || call.on_worker(work, |call| call.run(scope, surroundings))).await
     }
 
-    /// Has one worker run a job over the next of `scopes`, and over more of them while its results can wait. Returns
-    /// the partitions of each with its outcome, and nothing once no scope is left.
+    /// Has one worker run a job over the next of `scopes`, and over more of them while its results can wait and no
+    /// other work does. Returns the partitions of each with its outcome, and nothing once no scope is left.
     pub async fn run_next(
         &self,
         call: &Arc<LocalCall>,
@@ -192,8 +192,6 @@ impl Sandbox {
         if scopes.lock().len() == 0 {
             return Ok(Vec::new());
         }
-        // With no threads there is no hand-off to save, and no clock to go by.
-        let patience = if self.0.config.cores == 0 { Duration::ZERO } else { patience };
         let (call, scopes) = (Arc::clone(call), Arc::clone(scopes));
         let work = move || {
             let (started, mut outcomes, mut bytes) = (Instant::now(), Vec::new(), 0);
@@ -203,7 +201,7 @@ impl Sandbox {
                 let outcome = call.on_worker(Work::Partitions, |call| call.run(scope, surroundings.clone()))?;
                 bytes += outcome.result.len();
                 outcomes.push((numbers, outcome));
-                if bytes > HELD_BYTES_MAX || started.elapsed() >= patience {
+                if bytes > HELD_BYTES_MAX || started.elapsed() >= patience || !workers::carry_on() {
                     break;
                 }
             }

@@ -40,6 +40,15 @@ pub(crate) fn on_worker() -> bool {
     RUNNING.with_borrow(Option::is_some)
 }
 
+/// Whether this thread's task may go on to another call, which then counts as a new one: only if none is queued.
+pub(crate) fn carry_on() -> bool {
+    RUNNING.with_borrow_mut(|running| {
+        let Some(Running { pool, since, standing: Standing::Seated }) = running else { return false };
+        *since = Instant::now();
+        pool.state.lock().queue.is_empty()
+    })
+}
+
 /// Gives this thread's seat to another, before it waits or runs long.
 pub(crate) fn step_aside() -> Result<()> {
     RUNNING.with_borrow_mut(|running| {
