@@ -106,6 +106,19 @@ async fn each_call_sees_its_scope_and_nothing_else() {
 }
 
 #[tokio::test]
+async fn a_job_that_is_called_often_sees_the_latest_rows_and_nothing_of_its_earlier_calls() {
+    let bank = Bank::open().await;
+    let (compute, total, calls) = (&bank.compute, bank.job("total"), bank.job("calls"));
+    for round in 0..100_i64 {
+        bank.accounts.put(&Account { id: 1, balance: round.into() }).await.unwrap();
+        assert_eq!(compute.affinity_call(1, &total, &()).await, Ok(Decimal::from(round)));
+        assert_eq!(compute.affinity_call(1, &calls, &()).await, Ok(1));
+        assert_eq!(compute.affinity_call(1, &bank.job("exists"), &1).await, Ok(true));
+        assert_fails(compute.affinity_run(1, &bank.job("exists"), &2).await, ErrorKind::JobFailed, "outside");
+    }
+}
+
+#[tokio::test]
 async fn a_job_reads_replicated_caches_as_last_written_and_no_other_group() {
     let bank = Bank::open().await;
     let rates = bank.grid.create::<Account>(CacheConfig::new("rates").replicated()).await.unwrap();
