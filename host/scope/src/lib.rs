@@ -7,8 +7,6 @@ mod conditions;
 mod cursors;
 mod open;
 mod read;
-#[cfg(test)]
-mod tests;
 mod view;
 mod write;
 

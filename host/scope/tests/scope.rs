@@ -1,10 +1,15 @@
+//! A session, called as a guest would call it.
+
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use wasmgrid_model::{Assignment, CacheId, ChangeKind, ColumnDef, GroupId, Schema};
-use wasmgrid_record::FieldDef;
-use wasmgrid_store::Partition;
-
-use super::*;
+use wasmgrid_model::{
+    Assignment, CacheDef, CacheId, Change, ChangeKind, ClusterMap, ColumnDef, Error, Group, GroupId, Memory, Result,
+    Schema, partition_of,
+};
+use wasmgrid_record::{Batch, FieldDef, Value, ValueRef, cells};
+use wasmgrid_scope::{Opened, Scope, Session, Surroundings, Table};
+use wasmgrid_store::{Partition, Snapshot};
 
 const PARTITIONS: u32 = 4;
 const ROWS: i64 = 20_000;
