@@ -26,6 +26,8 @@ pub trait Scope {
     fn function(&mut self, call: &ast::Function) -> Result<Option<Expr>>;
     /// What a subquery gives, when it is used in this way.
     fn subquery(&mut self, query: &ast::Query, usage: Usage) -> Result<Expr>;
+    /// The query's count of `COLLATE`s so far. The scope adds to it when it gives a value that may be under one.
+    fn collations(&mut self) -> &mut usize;
 }
 
 /// How an expression uses a subquery.
@@ -45,13 +47,11 @@ pub enum Usage {
 
 /// Resolves an expression's names, functions and types.
 pub fn bind(expr: &ast::Expr, scope: &mut dyn Scope) -> Result<Expr> {
-    Binder { scope, collations: 0 }.expr(expr)
+    Binder { scope }.expr(expr)
 }
 
 struct Binder<'a> {
     scope: &'a mut dyn Scope,
-    /// The `COLLATE`s so far.
-    collations: usize,
 }
 
 impl Binder<'_> {
@@ -107,17 +107,19 @@ impl Binder<'_> {
     }
 
     fn call<'a>(&mut self, name: &str, arguments: impl IntoIterator<Item = &'a ast::Expr>) -> Result<Expr> {
-        let before = self.collations;
+        let before = *self.scope.collations();
         let arguments = self.all(arguments)?;
         self.check_collation(name, before)?;
         call(name, arguments)
     }
 
     /// Under `COLLATE "C"`, PostgreSQL knows the case and the kind of ASCII letters only.
-    fn check_collation(&self, name: &str, before: usize) -> Result<()> {
+    fn check_collation(&mut self, name: &str, before: usize) -> Result<()> {
         let minds = matches!(name, "lower" | "upper" | "initcap" | "ilike" | "~" | "~*") || name.starts_with("regexp_");
-        if minds && self.collations > before {
-            return Err(Error::refused(format!("COLLATE within {name} is not supported; leave it out")));
+        if minds && *self.scope.collations() > before {
+            return Err(Error::refused(format!(
+                "{name} of text that may be under a COLLATE is not supported; leave the COLLATE out"
+            )));
         }
         Ok(())
     }
@@ -128,7 +130,7 @@ impl Binder<'_> {
             let name = brief(collation);
             return Err(Error::refused(format!("COLLATE {name} is not supported; text is ordered by its bytes")));
         }
-        self.collations += 1;
+        *self.scope.collations() += 1;
         let value = self.expr(value)?;
         if matches!(value.ty(), SqlType::Unknown | SqlType::Array(crate::Element::Text)) {
             Ok(value)

@@ -138,7 +138,7 @@ impl Binder<'_> {
             (None, None, _) => {}
             _ => return Err(Error::refused("ESCAPE cannot follow ANY or ALL")),
         }
-        let before = self.collations;
+        let before = *self.scope.collations();
         let mut arguments = self.all([text, pattern])?;
         arguments.extend(escape.as_ref().map(|escape| self.literal(&escape.value)).transpose()?);
         self.check_collation(name, before)?;
@@ -185,7 +185,7 @@ impl Binder<'_> {
         if let ast::Expr::Subquery(_) = bare(patterns) {
             return Err(refuse());
         }
-        let before = self.collations;
+        let before = *self.scope.collations();
         let (text, patterns) = (self.expr(text)?, self.expr(patterns)?.coerce(SqlType::Text.array()?)?);
         self.check_collation(name, before)?;
         let patterns = elements(patterns).map_err(|_| refuse())?;

@@ -57,7 +57,10 @@ pub(super) static ALL: &[Overload] = &[
         call.map(|a: i64| i16::try_from(a).map(i64::from).map_err(|_| fail(format!("overflow: {a} is not a smallint"))))
     }),
     function("width_bucket", &[Float, Float, Float, Int], Int, |call| call.map(float_bucket)),
-    derived("width_bucket", &[NUMERIC, NUMERIC, NUMERIC, Int], bucket_type, |call| call.map(decimal_bucket)),
+    derived("width_bucket", &[NUMERIC, NUMERIC, NUMERIC, Int], bucket_type, |call| {
+        let scale = call.types[0].numeric().scale;
+        call.map(|value, from, to, count| decimal_bucket([value, from, to], scale, count))
+    }),
 ];
 
 /// An int with places is a decimal, though a float would be preferred.
@@ -144,10 +147,36 @@ fn float_bucket(value: f64, from: f64, to: f64, count: i64) -> Result<i64> {
     if value.is_nan() || !((to - from) * count as f64).is_finite() {
         return Err(fail("width_bucket needs finite bounds, and a value that is not NaN"));
     }
-    bucket(value, from, to, count, || (count as f64 * (value - from) / (to - from)) as i64)
+    // PostgreSQL adds the 1 before it cuts off the fraction, which can round up.
+    bucket(value, from, to, count, || (count as f64 * (value - from) / (to - from) + 1.0) as i64 - 1)
 }
 
-fn decimal_bucket(value: i128, from: i128, to: i128, count: i64) -> Result<i64> {
-    let past = |digits| i256::from_i128(digits) - i256::from_i128(from);
-    bucket(value, from, to, count, || (past(value) * i256::from(count) / past(to)).as_i128() as i64)
+fn decimal_bucket([value, from, to]: [i128; 3], scale: u8, count: i64) -> Result<i64> {
+    let past = |digits| (i256::from_i128(digits) - i256::from_i128(from)).wrapping_abs();
+    bucket(value, from, to, count, || {
+        let (dividend, divisor) = (past(value) * i256::from(count), past(to));
+        (dividend / divisor).as_i128() as i64 + i64::from(rounds_up_to_whole(dividend, divisor, scale))
+    })
+}
+
+/// PostgreSQL rounds a quotient to 16 digits or so, counted in groups of four, before it cuts off the fraction.
+fn rounds_up_to_whole(dividend: i256, divisor: i256, scale: u8) -> bool {
+    const PLACES_MIN: i32 = 8;
+    let twice_lacking = (divisor - dividend % divisor) * i256::from(2);
+    let does_at = |places: i32| {
+        i256::from(10)
+            .checked_pow(places as u32)
+            .and_then(|unit| unit.checked_mul(twice_lacking))
+            .is_some_and(|it| it <= divisor)
+    };
+    // The place and the value of a number's first group.
+    let first_group = |number: i256| {
+        let digits = number.to_string();
+        let power = digits.len() as i32 - 1 - i32::from(scale);
+        (power.div_euclid(4), format!("{digits}000")[..=power.rem_euclid(4) as usize].parse::<u32>().unwrap_or(0))
+    };
+    does_at(PLACES_MIN) && {
+        let ((above, first), (below, second)) = (first_group(dividend), first_group(divisor));
+        does_at((16 - 4 * (above - below - i32::from(first <= second))).max(scale.into()).max(PLACES_MIN))
+    }
 }

@@ -22,9 +22,14 @@ const METER: Meter<'static> = Meter { bytes_max: 16 << 20, check: &|| Ok(()) };
 struct Table {
     columns: Vec<(String, SqlType, ArrayRef)>,
     parameters: Vec<Expr>,
+    collations: usize,
 }
 
 impl Scope for Table {
+    fn collations(&mut self) -> &mut usize {
+        &mut self.collations
+    }
+
     fn column(&mut self, name: &[ast::Ident]) -> Result<Expr> {
         let at = self.columns.iter().position(|(own, ..)| *own == name[name.len() - 1].value);
         at.map(|at| Expr::Column(ColumnId(at as u32), self.columns[at].1))

@@ -181,13 +181,22 @@ impl Clause<'_, '_> {
 
 impl Scope for Clause<'_, '_> {
     fn column(&mut self, name: &[ast::Ident]) -> Result<Expr> {
+        let mut may_be_collated = self.binder.collates_columns;
         let field = self.binder.field(name).or_else(|error| match name {
             [name] if error.kind() == wasmgrid_model::ErrorKind::NotFound => {
+                may_be_collated = self.binder.collations > 0;
                 find(self.aliases, &name.value)?.filter(|alias| !alias.value.is_volatile()).cloned().ok_or(error)
             }
             _ => Err(error),
         });
-        Ok(field?.value)
+        let value = field?.value;
+        let is_text = matches!(value.ty(), SqlType::Unknown | SqlType::Text | SqlType::Array(_));
+        self.binder.collations += usize::from(may_be_collated && is_text);
+        Ok(value)
+    }
+
+    fn collations(&mut self) -> &mut usize {
+        &mut self.binder.collations
     }
 
     fn parameter(&mut self, number: u16) -> Result<Expr> {
@@ -203,6 +212,7 @@ impl Scope for Clause<'_, '_> {
         if let Some((.., value)) =
             self.found.subqueries.iter().find(|(other, used, _)| (other, used) == (query, &usage))
         {
+            self.binder.collations += usize::from(self.binder.collations > 0);
             return Ok(value.clone());
         }
         let relation = self.binder.query(query)?;

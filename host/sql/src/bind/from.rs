@@ -51,6 +51,13 @@ impl Binder<'_> {
     }
 
     fn factor(&mut self, factor: &TableFactor, earlier: &Names) -> Result<Source> {
+        let before = self.collations;
+        let source = self.factor_rows(factor, earlier);
+        self.collates_columns |= self.collations > before;
+        source
+    }
+
+    fn factor_rows(&mut self, factor: &TableFactor, earlier: &Names) -> Result<Source> {
         let lateral = || Rc::new(earlier.clone());
         let (name, alias, relation, key) = match factor {
             TableFactor::Table {

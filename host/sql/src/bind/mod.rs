@@ -64,6 +64,8 @@ pub fn bind(
         whole,
         queries,
         steps,
+        collations: 0,
+        collates_columns: false,
     };
     let mut relation = binder.query(query)?;
     if !(1..=COLUMNS_MAX).contains(&relation.fields.len()) {
@@ -100,6 +102,10 @@ struct Binder<'a> {
     queries: usize,
     /// How many windows and random values have become steps.
     steps: usize,
+    /// See [`Scope::collations`](wasmgrid_expr::Scope::collations).
+    collations: usize,
+    /// Whether an item of a `FROM` or `WITH` has had a `COLLATE`, which any column of text may then be under.
+    collates_columns: bool,
 }
 
 /// A plan and the names of its values.

@@ -51,7 +51,9 @@ impl Binder<'_> {
             if *recursive && cte_tables[at + 1..].iter().any(|later| names(&*syntax.query, &later.alias.name.value)) {
                 return Err(unsupported("a WITH query that reads a later one", "put each after those that it reads"));
             }
+            let before = self.collations;
             let relation = self.definition(syntax, *recursive)?;
+            self.collates_columns |= self.collations > before;
             let source = if relation.plan.nodes().all(|node| node.op.is_repeatable())
                 || !relation.plan.free().is_empty()
             {
