@@ -13,15 +13,22 @@ use wasmgrid_store::arrow::{from_array, to_array};
 use crate::eval::Native;
 use crate::{Constant, SqlType, fail, numeric, text_form};
 
+/// The longest text that is whole within its view.
+pub const INLINE_BYTES_MAX: usize = 12;
+
 /// A column as an array of `SqlType::of_column(ty).arrow()`. Text is not copied.
 pub fn from_column(column: Column) -> ArrayRef {
     let ty = SqlType::of_column(column.ty());
-    let array = to_array(column);
+    from_stored(&to_array(column), ty)
+}
+
+/// The same, from the array that the store makes of a column.
+pub fn from_stored(array: &ArrayRef, ty: SqlType) -> ArrayRef {
     match ty {
         SqlType::Text => Arc::new(to_views::<_, StringViewType>(array.as_string::<i32>())),
         SqlType::Bytes => Arc::new(to_views::<_, BinaryViewType>(array.as_binary::<i32>())),
         SqlType::Numeric(_) => Arc::new(array.as_primitive::<Decimal128Type>().clone().with_data_type(ty.arrow())),
-        _ => array,
+        _ => array.clone(),
     }
 }
 
@@ -31,7 +38,6 @@ where
     A: ByteArrayType<Offset = i32>,
     V: ByteViewType<Native = A::Native>,
 {
-    const INLINE_BYTES_MAX: usize = 12;
     let (data, mut has_long) = (cells.value_data(), false);
     let view = |ends: &[i32]| {
         let (start, length) = (ends[0] as usize, (ends[1] - ends[0]) as usize);

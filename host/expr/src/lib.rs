@@ -30,7 +30,7 @@ use wasmgrid_model::Error;
 pub use crate::bind::{Scope, Usage, bind, column_name};
 pub use crate::cast::Conversion;
 pub use crate::coerce::{cast, compare_rows, unify};
-pub use crate::columns::{from_column, to_column};
+pub use crate::columns::{INLINE_BYTES_MAX, from_column, from_stored, to_column};
 pub use crate::constant::Constant;
 pub use crate::dialect::Dialect;
 pub use crate::eval::{Meter, Program, Stop};

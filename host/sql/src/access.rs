@@ -1,21 +1,23 @@
-//! Which rows a scan's filters let it pass over. It only ever narrows the reading: the filters are still applied.
+//! Which rows a scan's filters let it pass over, and which of those filters the store can apply by itself.
 
 use std::collections::HashSet;
 use std::ops::Bound::{self, Excluded, Included, Unbounded};
 
-use wasmgrid_expr::{Comparison, Expr, Function};
+use wasmgrid_expr::{Comparison, Constant, Expr, Function};
 use wasmgrid_model::{CacheDef, Result};
 use wasmgrid_record::{Type, Value};
-use wasmgrid_store::{Rows, Snapshot};
+use wasmgrid_store::{Condition, Rows, Snapshot, Test};
 
 use crate::plan::{ExprExt, Scan};
 
 /// A longer list of values is left to the filter.
 const LOOKUPS_MAX: usize = 1024;
+/// The store gets shorter lists as conditions. It prepares each for every key that is looked up.
+const LISTED_MAX: usize = 16;
 /// An index is used where it leaves at most one row in this many to look at.
 const INDEX_SHARE: u64 = 4;
 
-/// The ways to find the rows that can pass some filters.
+/// The ways to find the rows that can pass some filters. They only narrow the reading: the filters are still applied.
 #[derive(Debug, Default)]
 pub struct Access {
     /// The only affinity keys that those rows can have.
@@ -80,6 +82,62 @@ impl Access {
     }
 }
 
+/// Takes out the filters that the store can apply, which then skips segments and tests rows before it decodes them.
+/// None of them can fail, so they may be tested before the rest.
+pub fn conditions(scan: &Scan, filters: &mut Vec<Expr>) -> Vec<Condition> {
+    let mut conditions: Vec<Condition> = Vec::new();
+    filters.retain(|filter| {
+        let Some((column, test)) = test(scan, filter) else { return true };
+        let earlier = conditions.iter_mut().find(|other| other.column == column).map(|other| &mut other.test);
+        match (earlier, test) {
+            (Some(Test::Range { high: end @ Unbounded, .. }), Test::Range { low: Unbounded, high }) => *end = high,
+            (Some(Test::Range { low: end @ Unbounded, .. }), Test::Range { low, high: Unbounded }) => *end = low,
+            (_, test) => conditions.push(Condition { column, test }),
+        }
+        false
+    });
+    conditions.sort_by_key(|it| matches!(it.test, Test::Prefix(_) | Test::Suffix(_) | Test::Contains(_)));
+    conditions
+}
+
+fn test(scan: &Scan, filter: &Expr) -> Option<(u16, Test)> {
+    let short = |filter| listed(scan, filter).filter(|(_, values)| values.len() <= LISTED_MAX);
+    let Expr::Call(function, arguments, _) = filter else { return None };
+    let (column, test) = match (function, &arguments[..]) {
+        (Function::IsNull, [value]) => return Some((position(scan, value)?, Test::Null)),
+        (Function::Not, [Expr::Call(Function::IsNull, value, _)]) => {
+            return Some((position(scan, &value[0])?, Test::NotNull));
+        }
+        (Function::Not, [list]) => short(list).map(|(column, values)| (column, Test::NotIn(values)))?,
+        (Function::Compare(Comparison::Ne), _) => {
+            let (column, _, constant) = comparison(scan, filter)?;
+            (column, Test::NotIn(vec![constant.to_value(scan.cache.schema.column(column).ty)?]))
+        }
+        (Function::Compare(_), _) => {
+            bounds(scan, filter).map(|(column, low, high)| (column, Test::Range { low, high }))?
+        }
+        (Function::Builtin(builtin), [text, Expr::Constant(Constant::Text(pattern), _)])
+            if builtin.name() == "like" =>
+        {
+            (position(scan, text)?, like(pattern)?)
+        }
+        _ => short(filter).map(|(column, values)| (column, Test::In(values)))?,
+    };
+    // The store tells NaNs apart.
+    (scan.cache.schema.column(column).ty != Type::Float).then_some((column, test))
+}
+
+/// A pattern that is plain text with a `%` at one end or both.
+fn like(pattern: &str) -> Option<Test> {
+    let text = Some(pattern.trim_matches('%')).filter(|text| !text.is_empty() && !text.contains(['%', '_', '\\']))?;
+    match (pattern.starts_with('%'), pattern.ends_with('%')) {
+        (true, true) => Some(Test::Contains(text.into())),
+        (true, false) => Some(Test::Suffix(text.into())),
+        (false, true) => Some(Test::Prefix(text.into())),
+        (false, false) => None,
+    }
+}
+
 fn range(column: u16, low: Bound<Value>, high: Bound<Value>) -> Rows {
     Rows::Range { column, low, high, affinity: None }
 }
@@ -106,8 +164,10 @@ fn listed(scan: &Scan, filter: &Expr) -> Option<(u16, Vec<Value>)> {
         return None;
     }
     let mut values: Vec<Value> = constants.iter().map(|(_, constant)| constant.to_value(ty)).collect::<Option<_>>()?;
-    let mut seen = HashSet::new();
-    values.retain(|value| seen.insert(value.to_string()));
+    if values.len() > 1 {
+        let mut seen = HashSet::new();
+        values.retain(|value| seen.insert(value.to_string()));
+    }
     Some((column, values))
 }
 

@@ -17,7 +17,7 @@ use crate::bind::Catalog;
 use crate::budget::Budget;
 use crate::error::{fault, panicked};
 use crate::exec::{Env, Run, Site, now_micros};
-use crate::optimize::{Facts, Size};
+use crate::optimize::{FAMILY_ROWS, Facts, Size};
 use crate::parse::Mode;
 use crate::plans::{Plans, Source};
 use crate::prepare::Prepared;
@@ -25,8 +25,6 @@ use crate::threads::THREADS;
 
 /// How often a query that is waiting for a slow expression asks whether to stop.
 const ASK_EVERY: Duration = Duration::from_millis(10);
-/// The guess at the rows of a cache that a call for one affinity key sees.
-const FAMILY_ROWS: u64 = 4;
 
 /// A plan can be as deep as its text is long, so a long one gets a stack of its own. Only the pages that it touches take memory.
 const STACK_BYTES_PER_BYTE: usize = 16 << 10;
@@ -48,7 +46,7 @@ pub fn run_local(memory: &Memory, mut query: LocalQuery<'_>) -> Result<(Vec<Stri
         let parameters = query.params.iter().map(|value| Expr::value(value.as_ref())).collect::<Result<Vec<_>>>()?;
         // Outside the runtime, since a job may itself block to pin a table.
         let (plan, tables) = prepare(&mut query, &parameters)?;
-        let run = Run::new(Budget::new(memory, query.memory_bytes), parameters, now_micros());
+        let run = Run::new(Budget::new(memory, query.memory_bytes), parameters, now_micros(), None);
         let env = Env::new(run, Arc::new(Snapshots(tables)));
         let rows = gather(&plan.query, &env, memory, query.result_bytes_max);
         Ok((plan.query.output.names.clone(), THREADS.handle().block_on(until_stopped(rows, query.stop))?))
@@ -77,7 +75,7 @@ fn prepare(query: &mut LocalQuery<'_>, parameters: &[Expr]) -> Result<(Arc<Plann
             let rows = snapshots.iter().map(|snapshot| snapshot.len(cache.id)).sum();
             Size { rows, everywhere: true, sample: snapshots.first().cloned() }
         }
-        _ => Size { rows: FAMILY_ROWS, everywhere: true, sample: None },
+        _ => Size { rows: FAMILY_ROWS as u64, everywhere: true, sample: None },
     };
     let caches = scope.tables.iter().map(|table| table.cache.clone()).collect();
     let plan = Arc::new(Planned { query: prepared.optimized(&Facts { size: &size, nodes: 1, parameters }), caches });
@@ -106,7 +104,7 @@ impl Catalog for Opened<'_, '_> {
 struct Snapshots(Vec<LocalTable>);
 
 impl Site for Snapshots {
-    fn table(&self, cache: &Arc<CacheDef>) -> Result<LocalTable> {
+    fn table(&self, cache: &Arc<CacheDef>, _: Option<usize>) -> Result<LocalTable> {
         let table =
             self.0.iter().find(|table| table.cache.id == cache.id).ok_or_else(|| fault("a cache is not open"))?;
         Ok(LocalTable { cache: cache.clone(), snapshots: table.snapshots.clone(), affinity: table.affinity.clone() })

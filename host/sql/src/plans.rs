@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::hash::Hash;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::RwLock;
 use wasmgrid_expr::{Expr, SqlType};
 
 const PLANS_MAX: usize = 256;
@@ -14,7 +14,7 @@ const SOURCE_BYTES_MAX: usize = 16 << 10;
 const AGE_MAX: Duration = Duration::from_secs(10);
 
 /// Plans, by what they were made from.
-pub struct Plans<T>(Mutex<HashMap<Source, (Instant, T)>>);
+pub struct Plans<T>(RwLock<HashMap<Source, (Instant, T)>>);
 
 /// A query's text, and the types of its parameters.
 #[derive(PartialEq, Eq, Hash)]
@@ -28,20 +28,20 @@ impl Source {
 
 impl<T> Default for Plans<T> {
     fn default() -> Self {
-        Self(Mutex::default())
+        Self(RwLock::default())
     }
 }
 
 impl<T: Clone> Plans<T> {
     pub fn get(&self, source: &Source) -> Option<T> {
-        self.0.lock().get(source).filter(|(made, _)| made.elapsed() < AGE_MAX).map(|(_, plan)| plan.clone())
+        self.0.read().get(source).filter(|(made, _)| made.elapsed() < AGE_MAX).map(|(_, plan)| plan.clone())
     }
 
     pub fn keep(&self, source: Source, plan: T) {
         if source.0.len() > SOURCE_BYTES_MAX {
             return;
         }
-        let mut plans = self.0.lock();
+        let mut plans = self.0.write();
         if plans.len() >= PLANS_MAX {
             let mut ages: Vec<Instant> = plans.values().map(|(made, _)| *made).collect();
             let median = *ages.select_nth_unstable(PLANS_MAX / 2).1;

@@ -7,7 +7,7 @@ use arrow_array::UInt32Array;
 use async_trait::async_trait;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
-use wasmgrid_model::{CacheDef, NodeId, PartitionId, Result};
+use wasmgrid_model::{CacheDef, GroupId, NodeId, PartitionId, Result};
 use wasmgrid_record::Batch;
 use wasmgrid_store::LocalTable;
 
@@ -59,6 +59,12 @@ impl Lane {
         });
     }
 
+    /// This lane's partitions of a group.
+    fn own(&self, group: GroupId) -> impl Iterator<Item = PartitionId> {
+        let of_group = self.share.partitions().iter().filter(move |at| at.group == group);
+        of_group.skip(self.number.unwrap_or(usize::MAX)).step_by(self.share.terms.lanes as usize).copied()
+    }
+
     fn read(&self, node: NodeId, stage: u32, queue: usize) -> Result<Rows<'static>> {
         if node == self.share.here() {
             return Ok(Box::new(self.share.read(stage, queue)?));
@@ -79,17 +85,21 @@ fn deal(chunk: &Chunk, hashes: &[u64], queues: usize, outlet: &Outlet, env: &Env
 
 #[async_trait]
 impl Site for Lane {
-    fn table(&self, cache: &Arc<CacheDef>) -> Result<LocalTable> {
+    fn table(&self, cache: &Arc<CacheDef>, only: Option<usize>) -> Result<LocalTable> {
         let terms = &self.share.terms;
         let partitions: Vec<PartitionId> = match self.number {
             _ if terms.replicated.contains(&cache.group) => vec![PartitionId::new(cache.group, 0)],
-            Some(number) => {
-                let of_group = self.share.partitions().iter().filter(|at| at.group == cache.group);
-                of_group.skip(number).step_by(terms.lanes as usize).copied().collect()
-            }
             None => return Err(fault("a partition is read outside its lane")),
+            Some(_) => match only {
+                Some(at) => Vec::from_iter(self.own(cache.group).nth(at)),
+                None => self.own(cache.group).collect(),
+            },
         };
         Ok(LocalTable { cache: cache.clone(), snapshots: self.share.snapshots(&partitions)?, affinity: Vec::new() })
+    }
+
+    fn partitions(&self, group: GroupId) -> usize {
+        self.own(group).count()
     }
 
     async fn view(&self, name: &str) -> Result<Batch> {

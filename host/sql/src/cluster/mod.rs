@@ -5,6 +5,7 @@ mod explain;
 mod lane;
 mod layout;
 mod outlet;
+mod piecewise;
 mod place;
 mod place_joins;
 mod planned;

@@ -31,7 +31,9 @@ pub type Placed = (Plan, Place);
 pub fn place(plan: Plan, map: &ClusterMap, labels: &mut Labels) -> (Plan, Vec<String>) {
     let mut placer = Placer { map, labels, joins: Vec::new(), kept: HashMap::new(), stages: 0 };
     let placed = placer.place(plan);
-    (placer.gather(placed), placer.joins)
+    let mut plan = placer.gather(placed);
+    super::piecewise::split(&mut plan, map);
+    (plan, placer.joins)
 }
 
 impl Placer<'_> {

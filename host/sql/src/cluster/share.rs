@@ -57,7 +57,7 @@ impl Joined {
         has_joins: bool,
     ) -> Result<Self> {
         let budget = Budget::new(engine.cluster.memory(), terms.memory_bytes);
-        let run = Run::new(budget.clone(), unpack(&terms.parameters)?, terms.now_micros);
+        let run = Run::new(budget.clone(), unpack(&terms.parameters)?, terms.now_micros, None);
         let share = Arc::new_cyclic(|share: &Weak<Share>| {
             let share = share.clone();
             let stop = move |error| share.upgrade().into_iter().for_each(|share| share.fail(Error::clone(&error)));

@@ -11,7 +11,7 @@ use wasmgrid_expr::{SqlType, from_column};
 use wasmgrid_model::Result;
 use wasmgrid_record::Batch;
 
-use super::Rows;
+use super::{Rows, coded};
 use crate::budget::{Budget, Held};
 use crate::error::fault;
 
@@ -49,6 +49,14 @@ impl Chunk {
 
     pub fn select(&self, positions: &[usize]) -> Self {
         Self { columns: positions.iter().map(|&at| self.columns[at].clone()).collect(), rows: self.rows }
+    }
+
+    /// The same rows, with no codes.
+    pub fn plain(mut self) -> Result<Self> {
+        for column in &mut self.columns {
+            *column = coded::plain(column)?;
+        }
+        Ok(self)
     }
 
     pub fn slice(&self, start: usize, rows: usize) -> Self {
@@ -144,6 +152,11 @@ fn size(array: &ArrayRef, shared_once: bool) -> usize {
         DataType::Utf8View => of_views(array.as_string_view(), shared_once),
         DataType::BinaryView => of_views(array.as_binary_view(), shared_once),
         DataType::List(_) => array.len() * 4 + size(&elements(array.as_list()), shared_once),
+        // It may yet be decoded.
+        DataType::Dictionary(..) if shared_once => {
+            array.len() * VIEW_BYTES + size(array.as_any_dictionary().values(), true)
+        }
+        DataType::Dictionary(..) => array.len() * (VIEW_BYTES + coded::VALUE_BYTES_MAX),
         DataType::FixedSizeBinary(width) => array.len() * *width as usize,
         other => array.len() * other.primitive_width().unwrap_or(1),
     }
@@ -191,8 +204,14 @@ impl Gathering {
         Ok(all)
     }
 
-    pub fn push(&mut self, chunk: Chunk) -> Result<()> {
+    pub fn push(&mut self, mut chunk: Chunk) -> Result<()> {
         const ARRAY_BYTES: usize = 200;
+        for column in &mut chunk.columns {
+            // A few rows must not hold on to many values.
+            if coded::codes(column).is_some_and(|codes| codes.values().len() > codes.len()) {
+                *column = coded::plain(column)?;
+            }
+        }
         // Even a row with no columns gets a place in a table or an order.
         self.held.grow(chunk.bytes() + chunk.rows + ARRAY_BYTES * chunk.columns.len())?;
         self.rows += chunk.rows;
@@ -214,7 +233,8 @@ impl Gathering {
                 // One column at a time is there twice.
                 let _copy = budget.hold(self.rows * VIEW_BYTES)?;
                 let width = chunks[0].columns.len();
-                let last = |_| concat(&chunks.iter_mut().filter_map(|chunk| chunk.columns.pop()).collect::<Vec<_>>());
+                let last =
+                    |_| coded::concat(&chunks.iter_mut().filter_map(|it| it.columns.pop()).collect::<Vec<_>>(), budget);
                 let mut columns = (0..width).map(last).collect::<Result<Vec<_>>>()?;
                 columns.reverse();
                 columns

@@ -4,19 +4,19 @@ use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use wasmgrid_expr::{ColumnId, Expr};
-use wasmgrid_model::{CacheDef, Result};
+use wasmgrid_model::{CacheDef, Error, GroupId, Result};
 use wasmgrid_record::Batch;
 use wasmgrid_store::LocalTable;
 
 use super::chunk::{Gathering, Kept};
 use super::join::Table;
-use super::{Rows, open_as, positions};
+use super::{Rows, open_as, open_coded, positions};
 use crate::budget::Budget;
 use crate::error::fault;
 use crate::plan::{Exchange, Plan};
@@ -32,7 +32,9 @@ pub struct Run {
     pub now_micros: i64,
     /// The rows taken from snapshots, before filtering.
     pub rows_read: AtomicU64,
-    started: Instant,
+    /// For a run on a thread that has other work: the time after which it fails with [`too_slow`], or pauses for good.
+    pub hurry: Option<Duration>,
+    pub(super) started: Instant,
     kept: Once<ColumnId, Kept>,
     /// The hash tables of kept rows, by the address of their join.
     pub(super) tables: Once<usize, Table>,
@@ -41,7 +43,13 @@ pub struct Run {
 /// Where a lane finds its rows. A lane is one of the streams in which a node runs a stage.
 #[async_trait]
 pub trait Site: Send + Sync {
-    fn table(&self, cache: &Arc<CacheDef>) -> Result<LocalTable>;
+    /// Of a partitioned cache it gives all this lane's partitions, or only the one at this place among them.
+    fn table(&self, cache: &Arc<CacheDef>, only: Option<usize>) -> Result<LocalTable>;
+
+    /// In how many parts [`table`](Self::table) can give a group's rows.
+    fn partitions(&self, _group: GroupId) -> usize {
+        1
+    }
 
     async fn view(&self, _name: &str) -> Result<Batch> {
         Err(fault("there are no views here"))
@@ -66,6 +74,8 @@ pub struct Env {
     pub(super) outer: Vec<(ColumnId, Expr)>,
     /// The last round of each recursion that is under way.
     pub(super) rounds: Vec<(ColumnId, Arc<Kept>)>,
+    /// Which of the lane's partitions is read, if they are taken one at a time.
+    pub(super) partition: Option<usize>,
     /// When the lane last paused, in microseconds from the start.
     paused: Arc<AtomicU64>,
 }
@@ -79,14 +89,20 @@ pub fn now_micros() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64)
 }
 
+/// The end of a run in a hurry that needs more time. No user sees it.
+pub fn too_slow() -> Error {
+    Error::job_failed("the query is not short")
+}
+
 impl Run {
-    pub fn new(budget: Budget, parameters: Vec<Expr>, now_micros: i64) -> Arc<Self> {
+    pub fn new(budget: Budget, parameters: Vec<Expr>, now_micros: i64, hurry: Option<Duration>) -> Arc<Self> {
         let (kept, tables) = (Once(Mutex::default()), Once(Mutex::default()));
         Arc::new(Self {
             budget,
             parameters,
             now_micros,
             rows_read: AtomicU64::new(0),
+            hurry,
             started: Instant::now(),
             kept,
             tables,
@@ -104,7 +120,7 @@ impl<K: Hash + Eq, V> Once<K, V> {
 impl Env {
     pub fn new(run: Arc<Run>, site: Arc<dyn Site>) -> Self {
         let paused = Arc::new(AtomicU64::new(run.started.elapsed().as_micros() as u64));
-        Self { run, site, outer: Vec::new(), rounds: Vec::new(), paused }
+        Self { run, site, outer: Vec::new(), rounds: Vec::new(), partition: None, paused }
     }
 
     pub fn budget(&self) -> &Budget {
@@ -120,7 +136,8 @@ impl Env {
     /// Gives way, if the lane has had its turn.
     pub async fn pause(&self) {
         let now = || self.run.started.elapsed().as_micros() as u64;
-        if now().saturating_sub(self.paused.load(Relaxed)) > TURN_MICROS {
+        let turn = self.run.hurry.map_or(TURN_MICROS, |limit| limit.as_micros() as u64);
+        if now().saturating_sub(self.paused.load(Relaxed)) > turn {
             tokio::task::yield_now().await;
             self.paused.store(now(), Relaxed);
         }
@@ -132,9 +149,15 @@ impl Env {
     }
 
     /// These columns of all of a plan's rows.
-    pub(super) async fn gather(&self, plan: &Plan, columns: &[ColumnId]) -> Result<Kept> {
+    async fn gather(&self, plan: &Plan, columns: &[ColumnId]) -> Result<Kept> {
         let types = positions(&plan.columns, columns.iter().copied())?.into_iter().map(|at| plan.columns[at].ty);
         Gathering::all(open_as(plan, columns, self).await?, self.budget()).await?.finish(types, self.budget())
+    }
+
+    /// All of a plan's rows, some of whose columns may be coded.
+    pub(super) async fn gather_coded(&self, plan: &Plan) -> Result<Kept> {
+        let types = plan.columns.iter().map(|column| column.ty);
+        Gathering::all(open_coded(plan, self).await?, self.budget()).await?.finish(types, self.budget())
     }
 
     pub(super) fn work(&self, id: ColumnId) -> Result<Arc<Kept>> {

@@ -11,21 +11,26 @@ use wasmgrid_expr::{Expr, Function, Meter, Program, SqlType, Stop};
 use wasmgrid_model::{Error, Result};
 
 use super::chunk::concat;
-use super::{Chunk, Env, Rows, open};
+use super::coded::plain;
+use super::env::too_slow;
+use super::{Chunk, Env, Rows, open, open_coded};
 use crate::budget::Held;
 use crate::error::panicked;
 use crate::limits::BUILT_BYTES_MAX;
-use crate::plan::{Column, ExprExt, Plan, ids};
+use crate::plan::{Column, ColumnSet, ExprExt, Plan};
 
 /// What is built from several rows at once. With more, they are taken fewer at a time.
 const CHUNK_BUILT_BYTES_MAX: usize = 2 << 20;
 /// Expressions that take longer than this over one chunk move to a thread of their own, where they hold up no other query.
 const QUICK: Duration = Duration::from_millis(20);
 
+/// It takes coded columns, and passes one on as it is where an expression is nothing more.
 pub struct Evaluator {
+    /// For each expression, the column that it passes on. The program gives the others.
+    passed_on: Vec<Option<usize>>,
     program: Arc<Program>,
-    /// Which of the values are computed, and not only passed on.
-    computed: Vec<usize>,
+    /// The columns that the program reads.
+    read: Vec<usize>,
     slow: bool,
     /// The last values.
     held: Held,
@@ -51,10 +56,18 @@ impl Drop for Wanted {
 
 impl Evaluator {
     pub fn new<'e>(exprs: impl IntoIterator<Item = &'e Expr>, input: &[Column], env: &Env) -> Result<Self> {
-        let exprs = exprs.into_iter().map(|expr| env.resolve(expr)).collect::<Result<Vec<_>>>()?;
-        let computed = (0..exprs.len()).filter(|&at| exprs[at].as_column().is_none()).collect();
-        let program = Arc::new(Program::new(&exprs, &ids(input))?);
-        Ok(Self { program, computed, slow: false, held: env.budget().nothing(), env: env.clone() })
+        let (mut passed_on, mut computed) = (Vec::new(), Vec::new());
+        for expr in exprs {
+            let expr = env.resolve(expr)?;
+            let column = input.iter().position(|column| expr.as_column() == Some(column.id));
+            passed_on.push(column);
+            computed.extend(column.is_none().then_some(expr));
+        }
+        let used: ColumnSet = computed.iter().flat_map(ExprExt::columns).collect();
+        let (read, ids): (_, Vec<_>) =
+            input.iter().map(|it| it.id).enumerate().filter(|(_, id)| used.contains(id)).unzip();
+        let program = Arc::new(Program::new(&computed, &ids)?);
+        Ok(Self { passed_on, program, read, slow: false, held: env.budget().nothing(), env: env.clone() })
     }
 
     /// The values for the last of the waiting chunks, or for as much of its start as fits.
@@ -64,9 +77,13 @@ impl Evaluator {
             self.env.pause().await;
             match self.attempt(&chunk, bytes_max).await {
                 Ok(values) => {
-                    let values = Chunk { columns: values, rows: chunk.rows };
-                    self.held.set(values.select(&self.computed).bytes())?;
-                    return Ok(Some((chunk, values.columns)));
+                    let computed = Chunk { columns: values, rows: chunk.rows };
+                    self.held.set(computed.bytes())?;
+                    let mut computed = computed.columns.into_iter();
+                    let value =
+                        |at: &Option<usize>| at.map_or_else(|| computed.next(), |at| Some(chunk.columns[at].clone()));
+                    let values = self.passed_on.iter().filter_map(value).collect();
+                    return Ok(Some((chunk, values)));
                 }
                 Err(Stop::TooLarge(_)) if chunk.rows > 1 => waiting.extend(chunk.halves()),
                 Err(Stop::TooLarge(_)) if bytes_max < BUILT_BYTES_MAX => {
@@ -82,8 +99,17 @@ impl Evaluator {
     }
 
     async fn attempt(&mut self, chunk: &Chunk, bytes_max: usize) -> Result<Vec<ArrayRef>, Stop> {
+        if self.passed_on.iter().all(Option::is_some) {
+            return Ok(Vec::new());
+        }
+        let columns = self.read.iter().map(|&at| plain(&chunk.columns[at])).collect::<Result<_>>();
+        let chunk = Chunk { columns: columns.map_err(Stop::Failed)?, rows: chunk.rows };
         let interrupt =
             |stop: bool| if stop { Err(Error::job_failed("an expression was interrupted")) } else { Ok(()) };
+        if let Some(limit) = self.env.run.hurry {
+            let check = &|| if self.env.run.started.elapsed() > limit { Err(too_slow()) } else { Ok(()) };
+            return self.program.run(&chunk.columns, chunk.rows, &Meter { bytes_max, check });
+        }
         if !self.slow {
             let (started, overran) = (Instant::now(), std::cell::Cell::new(false));
             let check = || {
@@ -96,7 +122,7 @@ impl Evaluator {
             }
         }
         let (wanted, started) = (Wanted(Arc::new(AtomicBool::new(true))), Instant::now());
-        let (program, chunk, flag) = (self.program.clone(), chunk.clone(), wanted.0.clone());
+        let (program, flag) = (self.program.clone(), wanted.0.clone());
         // The query and its reservation last as long as the thread works for it, even if nobody waits.
         let (env, held) = (self.env.clone(), std::mem::replace(&mut self.held, self.env.budget().nothing()));
         let run = move || {
@@ -108,14 +134,15 @@ impl Evaluator {
         outcome.unwrap_or_else(|error| Err(Stop::Failed(panicked(error.try_into_panic().unwrap_or(Box::new(()))))))
     }
 
-    /// The values for all the rows of a chunk, of which there are some.
+    /// The values for all the rows of a chunk, of which there are some. None is coded.
     pub async fn values(&mut self, chunk: &Chunk) -> Result<Vec<ArrayRef>> {
         let (mut waiting, mut parts, mut held) = (vec![chunk.clone()], Vec::new(), self.env.budget().nothing());
         while let Some((part, values)) = self.step(&mut waiting).await? {
+            let values = Chunk { columns: values, rows: part.rows }.plain()?;
             if part.rows == chunk.rows {
-                return Ok(values);
+                return Ok(values.columns);
             }
-            held.grow(parts.push_mut(Chunk { columns: values, rows: part.rows }).bytes())?;
+            held.grow(parts.push_mut(values).bytes())?;
         }
         self.held = held;
         let column = |at| concat(&parts.iter().map(|part| ArrayRef::clone(&part.columns[at])).collect::<Vec<_>>());
@@ -160,6 +187,10 @@ impl<'a> Evaluated<'a> {
 
     pub async fn open(input: &'a Plan, exprs: Vec<&Expr>, env: &Env) -> Result<Self> {
         Self::new(open(input, env).await?, &input.columns, exprs, env)
+    }
+
+    pub(super) async fn open_coded(input: &'a Plan, exprs: Vec<&Expr>, env: &Env) -> Result<Self> {
+        Self::new(open_coded(input, env).await?, &input.columns, exprs, env)
     }
 
     pub async fn next(&mut self) -> Result<Option<(Chunk, Vec<ArrayRef>)>> {

@@ -4,13 +4,11 @@ use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef};
 use arrow_row::{RowConverter, SortField};
 use arrow_schema::DataType;
+use wasmgrid_expr::INLINE_BYTES_MAX;
 use wasmgrid_model::Result;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::fault;
-
-/// The longest text that is whole within its view.
-pub const INLINE_BYTES_MAX: u32 = 12;
 
 pub fn mix(bits: u128) -> u64 {
     const ODD: [u64; 2] = [0x9e37_79b9_7f4a_7c15, 0xd6e8_feb8_6659_fd93];
@@ -35,7 +33,8 @@ pub fn hashes(keys: &[ArrayRef], rows: usize) -> Result<Vec<u64>> {
 
 /// The bits that a key's cells take, if those tell all of its values apart.
 pub fn width(key: &ArrayRef) -> Option<u32> {
-    let is_inline = |views: &[u128]| views.iter().all(|view| *view as u32 <= INLINE_BYTES_MAX).then_some(u128::BITS);
+    let is_inline =
+        |views: &[u128]| views.iter().all(|view| *view as u32 as usize <= INLINE_BYTES_MAX).then_some(u128::BITS);
     match key.data_type() {
         DataType::Boolean => Some(1),
         DataType::Utf8View => is_inline(key.as_string_view().views()),
@@ -50,7 +49,7 @@ pub fn add_bits(key: &ArrayRef, shift: u32, into: &mut [u128]) -> Result<()> {
         into.iter_mut().zip(cells).for_each(|(bits, cell)| *bits |= cell << shift);
     }
     fn view<'a>(view: u128, bytes: impl FnOnce() -> &'a [u8]) -> u128 {
-        if view as u32 <= INLINE_BYTES_MAX {
+        if view as u32 as usize <= INLINE_BYTES_MAX {
             view
         } else {
             u128::from(xxh3_64(bytes())) << 64 | u128::from(view as u64)

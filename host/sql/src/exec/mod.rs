@@ -6,6 +6,7 @@
 
 mod aggregate;
 mod chunk;
+mod coded;
 mod env;
 mod evaluate;
 mod expand;
@@ -24,11 +25,16 @@ use wasmgrid_expr::ColumnId;
 use wasmgrid_model::Result;
 
 pub use self::chunk::Chunk;
+#[cfg(feature = "cluster")]
+pub use self::chunk::Gathering;
+#[cfg(feature = "cluster")]
+pub use self::env::too_slow;
 pub use self::env::{Env, Run, Site, now_micros};
 #[cfg(feature = "cluster")]
 pub use self::evaluate::Evaluated;
 pub use self::hash::hashes;
-use self::rows::{Ready, Selected};
+pub use self::rows::Ready;
+use self::rows::Selected;
 #[cfg(feature = "cluster")]
 pub use self::sort::merge;
 use crate::error::fault;
@@ -36,6 +42,8 @@ use crate::plan::{Column, Op, Plan};
 
 /// The rows of a chunk, at most.
 const CHUNK_ROWS: usize = 8192;
+/// The cells that are grouped or totalled at once, as they may be copied.
+const SLICE_BYTES_MAX: usize = 4 << 20;
 
 /// An operator that is running.
 pub type Rows<'a> = Box<dyn Operator + 'a>;
@@ -47,7 +55,15 @@ pub trait Operator: Send {
 }
 
 /// Starts a plan. An operator that needs all of an input reads it now.
-pub fn open<'a, 'e>(plan: &'a Plan, env: &'e Env) -> BoxFuture<'e, Result<Rows<'a>>>
+pub async fn open<'a>(plan: &'a Plan, env: &Env) -> Result<Rows<'a>> {
+    let rows = open_coded(plan, env).await?;
+    let passes_codes =
+        matches!(plan.op, Op::Scan(_) | Op::Filter(_) | Op::Compute(_) | Op::Join(_) | Op::EachPartition(_));
+    Ok(if passes_codes { Box::new(coded::Decoded(rows)) } else { rows })
+}
+
+/// The same, for an operator that can take text as codes.
+fn open_coded<'a, 'e>(plan: &'a Plan, env: &'e Env) -> BoxFuture<'e, Result<Rows<'a>>>
 where
     'a: 'e,
 {
@@ -74,6 +90,7 @@ where
             Op::Work(id, _) => Ready::shared(env.work(*id)?),
             Op::Once if env.site.is_first() => open(&plan.inputs[0], env).await?,
             Op::Once => return Ok(Ready::of(Chunk::default(), env.budget().nothing())),
+            Op::EachPartition(group) => rows::each_partition(&plan.inputs[0], env.site.partitions(*group), env),
             Op::Exchange(exchange) => env.site.receive(exchange, &plan.inputs[0], env).await?,
         };
         let wanted: Vec<ColumnId> = plan.columns.iter().map(|column| column.id).collect();

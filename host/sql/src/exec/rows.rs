@@ -11,7 +11,7 @@ use wasmgrid_model::Result;
 use super::chunk::{Gathering, Kept, concat};
 use super::evaluate::{Evaluated, all_of, constants, count};
 use super::sort::Order;
-use super::{CHUNK_ROWS, Chunk, Env, Operator, Rows, open_as, positions};
+use super::{CHUNK_ROWS, Chunk, Env, Operator, Rows, open_as, open_coded, positions};
 use crate::budget::Held;
 use crate::plan::{Column, Limit, Plan, Renaming, SortKey, ids};
 
@@ -76,7 +76,7 @@ pub async fn values<'a>(columns: &[Column], rows: &[Vec<Expr>], env: &Env) -> Re
 struct Filter<'a>(Evaluated<'a>, Vec<usize>);
 
 pub async fn filter<'a>(plan: &'a Plan, conditions: &[Expr], env: &Env) -> Result<Rows<'a>> {
-    filtered(super::open(&plan.inputs[0], env).await?, &plan.inputs[0].columns, conditions, &plan.columns, env)
+    filtered(open_coded(&plan.inputs[0], env).await?, &plan.inputs[0].columns, conditions, &plan.columns, env)
 }
 
 /// The `wanted` columns of the rows that pass.
@@ -107,7 +107,7 @@ impl Operator for Filter<'_> {
 }
 
 pub async fn compute<'a>(input: &'a Plan, columns: &[(Column, Expr)], env: &Env) -> Result<Rows<'a>> {
-    Ok(Box::new(Evaluated::open(input, columns.iter().map(|(_, value)| value).collect(), env).await?))
+    Ok(Box::new(Evaluated::open_coded(input, columns.iter().map(|(_, value)| value).collect(), env).await?))
 }
 
 /// As an operator, it gives the values as further columns.
@@ -196,6 +196,34 @@ impl Operator for Union<'_> {
             self.current = None;
             let Some((input, sources)) = self.waiting.next() else { return Ok(None) };
             self.current = Some(open_as(input, sources, &self.env).await?);
+        }
+    }
+}
+
+struct EachPartition<'a> {
+    input: &'a Plan,
+    waiting: std::ops::Range<usize>,
+    current: Option<Rows<'a>>,
+    env: Env,
+}
+
+pub fn each_partition<'a>(input: &'a Plan, count: usize, env: &Env) -> Rows<'a> {
+    Box::new(EachPartition { input, waiting: 0..count, current: None, env: env.clone() })
+}
+
+#[async_trait]
+impl Operator for EachPartition<'_> {
+    async fn next(&mut self) -> Result<Option<Chunk>> {
+        loop {
+            if let Some(rows) = &mut self.current
+                && let Some(chunk) = rows.next().await?
+            {
+                return Ok(Some(chunk));
+            }
+            self.current = None;
+            let Some(next) = self.waiting.next() else { return Ok(None) };
+            self.env.partition = Some(next);
+            self.current = Some(open_coded(self.input, &self.env).await?);
         }
     }
 }

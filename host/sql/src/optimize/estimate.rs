@@ -12,7 +12,7 @@ use crate::exec::{hashes, now_micros};
 use crate::plan::{ExprExt, Join, JoinKey, JoinKind, Method, Op, Plan, Scan};
 
 /// The guess at the rows of one affinity key, where the key has more columns.
-const FAMILY_ROWS: f64 = 4.0;
+pub const FAMILY_ROWS: f64 = 4.0;
 const SAMPLE_ROWS: usize = 2048;
 /// A sample can miss what a filter finds elsewhere, so it is not believed below this share.
 const SAMPLED_SHARE_MIN: f64 = 0.002;
@@ -88,7 +88,7 @@ impl<'a> Estimator<'a> {
             },
             Op::Union(_) => plan.inputs.iter().map(|input| input.rows).sum(),
             Op::Recursive(..) => input + 10.0 * plan.inputs[1].rows,
-            Op::Window(_) | Op::Sort(..) | Op::Keep(..) | Op::Once | Op::Exchange(_) => input,
+            Op::Window(_) | Op::Sort(..) | Op::Keep(..) | Op::Once | Op::EachPartition(_) | Op::Exchange(_) => input,
         }
     }
 

@@ -13,6 +13,7 @@ use wasmgrid_model::CacheDef;
 use wasmgrid_store::Snapshot;
 
 use self::estimate::Estimator;
+pub use self::estimate::FAMILY_ROWS;
 use crate::plan::{ColumnSet, Labels, Plan};
 
 /// What is known of a cache's rows.

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use wasmgrid_expr::{ColumnId, Expr, SqlType};
-use wasmgrid_model::CacheDef;
+use wasmgrid_model::{CacheDef, GroupId};
 
 pub use self::calls::{Aggregate, AggregateCall, Aggregator, Phase, Statistic};
 pub use self::calls::{Bound, Exclusion, Frame, Window, WindowCall, WindowFunction};
@@ -64,6 +64,8 @@ pub enum Op {
     Work(ColumnId, Vec<Column>),
     /// Gives its input in one lane of the cluster, and nothing in the others.
     Once,
+    /// Runs its input for each of the lane's partitions of this group in turn.
+    EachPartition(GroupId),
     /// Moves rows between lanes. Its input is a stage, which runs by itself.
     Exchange(Exchange),
 }
@@ -271,9 +273,13 @@ impl Op {
             Self::Union(renaming) | Self::Keep(_, renaming) | Self::Recursive(_, renaming, _) => {
                 renaming.columns.clone()
             }
-            Self::Filter(_) | Self::Join(_) | Self::Sort(..) | Self::Limit(..) | Self::Once | Self::Exchange(_) => {
-                Vec::new()
-            }
+            Self::Filter(_)
+            | Self::Join(_)
+            | Self::Sort(..)
+            | Self::Limit(..)
+            | Self::Once
+            | Self::EachPartition(_)
+            | Self::Exchange(_) => Vec::new(),
         }
     }
 

@@ -8,7 +8,7 @@ use wasmgrid_client::{Query, UntypedCache, Value};
 use wasmgrid_model::{CacheDef, CacheId, Change, ChangeKind, Error, GroupId, Memory, Result};
 use wasmgrid_node::testing::TestCluster;
 use wasmgrid_sql::{LocalQuery, LocalTable, run_local};
-use wasmgrid_store::{Partition, Snapshot};
+use wasmgrid_store::{Partition, Segment, Snapshot};
 
 use crate::answer::{Answer, Cell, Verdict};
 use crate::postgres::Postgres;
@@ -121,7 +121,7 @@ impl Engines {
         Ok(run_local(&self.memory, query)?.1.iter().flat_map(Cell::rows).collect())
     }
 
-    /// A table as a job sees it: in one partition, or in two by the text of its affinity key.
+    /// A table as a job sees it, sealed: in one partition, or in two by the text of its affinity key.
     fn snapshot(&self, at: usize) -> (Arc<CacheDef>, Vec<Snapshot>) {
         let (table, id) = (&self.tables[at], CacheId(at as u32 + 1));
         let (name, schema) = (table.spec.name.clone(), table.spec.schema().unwrap());
@@ -133,7 +133,11 @@ impl Engines {
                 |row: &&Vec<Value>| row[affinity].to_string().bytes().map(u32::from).sum::<u32>() % count == number;
             let (partition, rows) = (Partition::new(&self.memory), table.batch(table.rows.iter().filter(here)));
             partition.set_caches(std::slice::from_ref(&cache));
-            partition.apply(&[Change { cache: id, kind: ChangeKind::Put, columns: cache.schema.all(), rows }]);
+            let columns = cache.schema.all();
+            Segment::seal(&cache.schema, &columns, &rows).into_iter().for_each(|segment| partition.adopt(id, segment));
+            // Some tables stay all sealed, and some have part of their rows written again.
+            let rows = table.batch(table.rows.iter().filter(here).step_by(3).filter(|_| table.rows.len() % 2 == 1));
+            partition.apply(&[Change { cache: id, kind: ChangeKind::Put, columns, rows }]);
             partition.snapshot()
         };
         (cache.clone(), (0..count).map(snapshot).collect())

@@ -8,6 +8,7 @@ mod oracle;
 mod placement;
 mod random;
 mod scripts;
+mod sealed;
 mod sizes;
 mod snapshots;
 mod tpch;

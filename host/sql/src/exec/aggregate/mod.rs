@@ -17,15 +17,14 @@ use self::collected::Collected;
 pub use self::collected::holistic;
 pub use self::groups::Groups;
 pub use self::totals::{accumulator, length};
+use super::coded::all_plain;
 use super::evaluate::Evaluated;
 use super::rows::Ready;
 use super::sort::Order;
-use super::{Chunk, Env, Operator, Rows, positions};
+use super::{Chunk, Env, Operator, Rows, SLICE_BYTES_MAX, positions};
 use crate::budget::Held;
 use crate::plan::{Aggregate, AggregateCall, Column, ExprExt, Phase, Plan};
 
-/// The cells that are grouped at once, as they may be copied.
-const SLICE_BYTES_MAX: usize = 4 << 20;
 /// A partial aggregate gives what it has once it has this many groups, since more would not repay their memory.
 const PARTIAL_GROUPS_MAX: usize = 256 << 10;
 
@@ -84,7 +83,7 @@ pub async fn open<'a>(input: &'a Plan, aggregate: &'a Aggregate, env: &Env) -> R
             }
         }
     }
-    let input = Some(Evaluated::open(input, exprs, env).await?);
+    let input = Some(Evaluated::open_coded(input, exprs, env).await?);
     Ok(Box::new(Aggregating { aggregate, input, states, ready: None, env: env.clone() }))
 }
 
@@ -150,7 +149,7 @@ impl State {
         let (groups, count) = (self.groups.assigned(), self.groups.len());
         self.held.set(self.calls.iter().map(|call| call.accumulator.bytes(count)).sum())?;
         for call in &mut self.calls {
-            let arguments = &values.columns[call.values.clone()];
+            let arguments = &all_plain(&values.columns[call.values.clone()])?[..];
             match &mut call.seen {
                 _ if aggregate.phase == Phase::Final => call.accumulator.merge(&arguments[0], groups, count)?,
                 None => call.accumulator.update(arguments, groups, count)?,

@@ -113,7 +113,7 @@ impl<'a> Applying<'a> {
         let [streamed, held] = [0, 1].map(|side| [&self.plan.inputs[side].columns[..], &[NUMBERS[side]]].concat());
         let shape = Shape::new(&self.join, &held);
         let results = Arc::new(results.finish(held.iter().map(|column| column.ty), env.budget())?);
-        let table = Arc::new(Table::new(results, &held, &shape.keys, &env).await?);
+        let table = Arc::new(Table::new(results, &held, &shape.keys, false, &env).await?);
         let rows = Ready::of(
             chunk.slice(0, done).with([Arc::new(Int64Array::from(numbers)) as ArrayRef]),
             env.budget().nothing(),

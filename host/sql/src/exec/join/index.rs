@@ -7,6 +7,7 @@ use arrow_buffer::NullBuffer;
 use wasmgrid_model::Result;
 
 use crate::budget::Held;
+use crate::exec::coded::{all_plain, codes};
 use crate::exec::hash::{add_bits, hashes, mix, width};
 
 /// Ends a chain.
@@ -27,6 +28,8 @@ pub struct Index {
 }
 
 enum Lookup {
+    /// The rows' own keys, which never fall, and then the greatest int. There are no heads.
+    Ascending(Vec<i64>),
     /// A chain is at its key, less this.
     Dense(i64),
     /// A chain is at or after the hash of its tag. A tag is the keys' bits at these shifts or, with none, their hash.
@@ -60,6 +63,7 @@ impl Index {
             let slot = match &lookup {
                 Lookup::Dense(least) => ints[row].wrapping_sub(*least) as usize,
                 Lookup::Tagged { tags, .. } => slot(&heads, tags, tags[row]),
+                Lookup::Ascending(_) => unreachable!("it is not chosen above"),
             };
             next[row] = std::mem::replace(&mut heads[slot], row as u32);
             unique &= next[row] == NONE;
@@ -67,14 +71,44 @@ impl Index {
         Ok(Self { heads, next, lookup, nulls_match, unique })
     }
 
+    /// An index that needs no table, if the rows are in the order of one int key. It is slow for keys that are not.
+    pub fn ascending(keys: &[ArrayRef], held: &mut Held) -> Result<Option<Self>> {
+        let ints = if let [key] = keys { key.as_primitive_opt::<Int64Type>() } else { None };
+        let Some(ints) = ints.filter(|it| it.null_count() == 0 && it.values().is_sorted()).map(|it| it.values()) else {
+            return Ok(None);
+        };
+        held.grow(ints.len() * (size_of::<i64>() + size_of::<u32>()))?;
+        let repeats = || ints.windows(2).map(|pair| pair[0] == pair[1]);
+        let (unique, mut next) = (repeats().filter(|repeats| *repeats).count() == 0, Vec::new());
+        if !unique {
+            next.extend((1..).zip(repeats()).map(|(row, repeats)| if repeats { row } else { NONE }).chain([NONE]));
+        }
+        let lookup = Lookup::Ascending([&ints[..], &[i64::MAX]].concat());
+        Ok(Some(Self { heads: Vec::new(), next, lookup, nulls_match: vec![false], unique }))
+    }
+
     /// Whether the rows that it finds have the keys for certain, and not only their hash.
     pub fn is_exact(&self) -> bool {
         !matches!(self.lookup, Lookup::Tagged { shifts: None, .. })
     }
 
-    /// The first row for each of these keys.
+    /// The first row for each of these keys, which may be coded.
     pub fn find(&self, keys: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
+        let coded = if let [key] = keys { codes(key) } else { None };
+        let Some(key) = coded.filter(|key| key.values().len() <= rows && !self.nulls_match[0]) else {
+            return self.find_plain(&all_plain(keys)?, rows);
+        };
+        let by_code = self.find_plain(std::slice::from_ref(key.values()), key.values().len())?;
+        let first = |code: u32| by_code[code as usize];
+        Ok(match key.null_count() {
+            0 => key.keys().values().iter().copied().map(first).collect(),
+            _ => key.keys().iter().map(|code| code.map_or(NONE, first)).collect(),
+        })
+    }
+
+    fn find_plain(&self, keys: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
         let mut found: Vec<u32> = match &self.lookup {
+            Lookup::Ascending(own) => merge(own, keys[0].as_primitive::<Int64Type>().values()),
             Lookup::Dense(least) => {
                 let head = |key: &i64| self.heads.get(key.wrapping_sub(*least) as usize).copied().unwrap_or(NONE);
                 keys[0].as_primitive::<Int64Type>().values().iter().map(head).collect()
@@ -94,6 +128,30 @@ impl Index {
     pub fn after(&self, row: u32) -> u32 {
         if self.unique { NONE } else { self.next[row as usize] }
     }
+}
+
+/// The first place of each key in `own`, looking onward from that of the key before it.
+fn merge(own: &[i64], keys: &[i64]) -> Vec<u32> {
+    let (mut at, mut before, rows) = (0, i64::MIN, own.len() - 1);
+    let place = |&key: &i64| {
+        // Most steps are of one or none, and which is seldom predictable.
+        at += usize::from(own[at] < key);
+        if own[at] < key || key < before {
+            at = seek(own, if key < before { 0 } else { at }, key);
+        }
+        before = key;
+        std::hint::select_unpredictable((own[at] == key) & (at < rows), at as u32, NONE)
+    };
+    keys.iter().map(place).collect()
+}
+
+/// The first place from `start` on whose key is at least this one. It takes longer the further that is.
+fn seek(own: &[i64], mut start: usize, key: i64) -> usize {
+    let mut step = 4;
+    while own.get(start + step).is_some_and(|&other| other < key) {
+        (start, step) = (start + step, step * 4);
+    }
+    start + own[start..own.len().min(start + step)].partition_point(|&other| other < key)
 }
 
 /// The slot that has a tag's chain, or the free one where it would be.
@@ -138,4 +196,54 @@ fn tags(keys: &[ArrayRef], shifts: Option<&[u32]>, rows: usize) -> Result<Vec<u1
     let mut tags = vec![0; rows];
     keys.iter().zip(shifts).try_for_each(|(key, shift)| add_bits(key, *shift, &mut tags))?;
     Ok(tags)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow_array::Int64Array;
+    use fastrand::Rng;
+    use wasmgrid_model::Memory;
+
+    use super::*;
+    use crate::budget::Budget;
+    use crate::exec::coded::tests::column;
+
+    fn held() -> Held {
+        Budget::new(&Memory::unlimited(), u64::MAX).nothing()
+    }
+
+    fn chains(index: &Index, keys: &[ArrayRef]) -> Vec<Vec<u32>> {
+        let row = |row: u32| Some(row).filter(|row| *row != NONE);
+        let chain = |first| std::iter::successors(row(first), |&last| row(index.after(last))).collect();
+        index.find(keys, keys[0].len()).unwrap().into_iter().map(chain).collect()
+    }
+
+    #[test]
+    fn rows_in_order_are_found_as_by_a_table() {
+        let mut random = Rng::with_seed(1);
+        for round in 0..400 {
+            let mut ints = |sorted: bool| {
+                let (count, spread) = (random.usize(..150), random.i64(1..400));
+                let int = |_| [i64::MIN, i64::MAX].get(random.usize(..60)).copied().unwrap_or(random.i64(0..spread));
+                let mut ints: Vec<i64> = (0..count).map(int).collect();
+                ints[..if sorted { count } else { count / 2 }].sort_unstable();
+                [Arc::new(Int64Array::from(ints)) as ArrayRef]
+            };
+            let (own, keys) = (ints(true), ints(round % 2 == 0));
+            let table = Index::new(&own, vec![false], own[0].len(), None, &mut held()).unwrap();
+            assert_eq!(chains(&Index::ascending(&own, &mut held()).unwrap().unwrap(), &keys), chains(&table, &keys));
+        }
+    }
+
+    #[test]
+    fn codes_find_the_rows_of_their_values() {
+        let mut random = Rng::with_seed(1);
+        for _ in 0..200 {
+            let (own, keys) = (all_plain(&[column(&mut random, 9)]).unwrap(), [column(&mut random, 30)]);
+            let index = Index::new(&own, vec![random.bool()], 9, None, &mut held()).unwrap();
+            assert_eq!(chains(&index, &keys), chains(&index, &all_plain(&keys).unwrap()));
+        }
+    }
 }

@@ -15,6 +15,7 @@ use self::index::NONE;
 pub use self::table::Table;
 use self::table::{Keys, Pairs, Test};
 use super::chunk::take;
+use super::coded::{all_plain, coded};
 use super::evaluate::Evaluated;
 use super::rows::Ready;
 use super::{CHUNK_ROWS, Chunk, Env, Operator, Rows};
@@ -35,19 +36,19 @@ pub async fn open<'a>(plan: &'a Plan, join: &'a Join, env: &Env) -> Result<Rows<
         Op::Keep(id, renaming) => {
             let build = async {
                 let rows = env.keep(*id, &held.inputs[0], &renaming.sources[0]).await?;
-                Table::new(rows, &renaming.columns, &shape.keys, env).await
+                Table::new(rows, &renaming.columns, &shape.keys, false, env).await
             };
             env.run.tables.get(std::ptr::from_ref(join).addr(), build).await?
         }
         _ => {
-            let rows = Arc::new(env.gather(held, &ids(&held.columns)).await?);
-            Arc::new(Table::new(rows, &held.columns, &shape.keys, env).await?)
+            let rows = Arc::new(env.gather_coded(held).await?);
+            Arc::new(Table::new(rows, &held.columns, &shape.keys, env.partition.is_some(), env).await?)
         }
     };
     let held_columns = if let Op::Keep(_, renaming) = &held.op { &renaming.columns } else { &held.columns };
     let rows = match table.rows.chunk.rows == 0 && !shape.gives_unmatched_streamed() {
         true => Ready::of(Chunk::default(), env.budget().nothing()),
-        false => super::open(streamed, env).await?,
+        false => super::open_coded(streamed, env).await?,
     };
     shape.start(rows, &streamed.columns, table, held_columns, &plan.columns, env)
 }
@@ -198,7 +199,7 @@ impl Joining<'_> {
         }
         let found = self.test.any(candidates, &table.index, &chunk, table, env).await?;
         let marks = match &mut self.null_test {
-            Some(test) => test.undecided(found, (&chunk, keys), &self.shape.keys, table, env).await?,
+            Some(test) => test.undecided(found, (&chunk, &all_plain(keys)?), &self.shape.keys, table, env).await?,
             None => found.into(),
         };
         self.alone(Some(&chunk), None, marks)
@@ -224,6 +225,9 @@ impl Joining<'_> {
             let column = |(source, _): &(Source, Column)| match *source {
                 Source::Streamed(at) if is_whole => Ok(probe.chunk.columns[at].clone()),
                 Source::Streamed(at) => take(&probe.chunk.columns[at], &streamed, budget),
+                Source::Held(at) if self.table.few_values[at] => {
+                    coded(held.clone(), self.table.rows.chunk.columns[at].clone())
+                }
                 Source::Held(at) => take(&self.table.rows.chunk.columns[at], &held, budget),
                 Source::Mark => Err(fault("a join lacks a column")),
             };

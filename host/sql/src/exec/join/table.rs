@@ -10,6 +10,7 @@ use wasmgrid_model::Result;
 use super::index::{Index, NONE, findable};
 use crate::budget::Held;
 use crate::exec::chunk::Kept;
+use crate::exec::coded::suits;
 use crate::exec::evaluate::{Evaluator, all_of};
 use crate::exec::{CHUNK_ROWS, Chunk, Env};
 use crate::plan::{Column, ExprExt, JoinKey};
@@ -20,6 +21,8 @@ pub struct Table {
     pub index: Index,
     /// For an `ANY` whose test has keys, by the other keys alone: all rows, and those that have a null among the test's.
     pub loose: Option<[Index; 2]>,
+    /// For each column, whether its cells can be the values of a coded one.
+    pub few_values: Vec<bool>,
     pub widest_row: usize,
     _held: Held,
 }
@@ -47,14 +50,18 @@ impl Keys {
 }
 
 impl Table {
-    pub async fn new(rows: Arc<Kept>, columns: &[Column], keys: &Keys, env: &Env) -> Result<Self> {
+    /// With `in_order`, the rows that stream past it are expected to come mostly in the order of their key.
+    pub async fn new(rows: Arc<Kept>, columns: &[Column], keys: &Keys, in_order: bool, env: &Env) -> Result<Self> {
         let (count, mut held) = (rows.chunk.rows, env.budget().nothing());
         let mut evaluator = Evaluator::new(&keys.held, columns, env)?;
         let values = match count {
             0 => keys.held.iter().map(|key| arrow_array::new_empty_array(&key.ty().arrow())).collect(),
             _ => evaluator.values(&rows.chunk).await?,
         };
-        let index = Index::new(&values, keys.nulls_match.clone(), count, None, &mut held)?;
+        let index = match in_order.then(|| Index::ascending(&values, &mut held)).transpose()?.flatten() {
+            Some(index) => index,
+            None => Index::new(&values, keys.nulls_match.clone(), count, None, &mut held)?,
+        };
         let (plain, mut loose) = (keys.of_condition(), None);
         if keys.of_test > 0 {
             let complete = findable(&values[plain..], &keys.nulls_match[plain..]);
@@ -63,7 +70,8 @@ impl Table {
                 |included| Index::new(&values[..plain], keys.nulls_match[..plain].to_vec(), count, included, &mut held);
             loose = Some([index(None)?, index(Some(with_null))?]);
         }
-        Ok(Self { widest_row: rows.chunk.widest_row(), rows, index, loose, _held: held })
+        let few_values = rows.chunk.columns.iter().map(suits).collect();
+        Ok(Self { widest_row: rows.chunk.widest_row(), few_values, rows, index, loose, _held: held })
     }
 }
 

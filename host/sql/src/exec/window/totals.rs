@@ -5,6 +5,7 @@ use wasmgrid_expr::SqlType;
 use wasmgrid_model::Result;
 
 use super::frames::Span;
+use crate::exec::SLICE_BYTES_MAX;
 use crate::exec::aggregate::{Accumulator, accumulator, holistic};
 use crate::exec::chunk::take;
 use crate::exec::sort::Order;
@@ -13,7 +14,6 @@ use crate::plan::Aggregator;
 
 /// Frames are added up row by row if that takes each row at most this often.
 const DIRECT_READS_MAX: usize = 8;
-const SLICE_BYTES_MAX: usize = 4 << 20;
 
 /// The arguments come with the type of the first.
 pub async fn totals(
