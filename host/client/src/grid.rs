@@ -9,6 +9,8 @@ use wasmgrid_net::message::AdminRequest;
 use wasmgrid_net::{Credentials, Endpoint, Pool, Target};
 use wasmgrid_routing::Router;
 
+use crate::homes::Homes;
+
 /// A connection to a cluster. Clones are cheap and share it, so make one for the whole process.
 ///
 /// It keeps a copy of the cluster's map and sends each request straight to the node that owns the rows. When that
@@ -17,6 +19,7 @@ use wasmgrid_routing::Router;
 #[derive(Clone)]
 pub struct Grid {
     pub(crate) router: Router,
+    pub(crate) homes: Arc<Homes>,
     /// Only an endpoint that this client made is its to close.
     endpoint: Option<Arc<Endpoint>>,
 }
@@ -56,7 +59,7 @@ impl Grid {
 
     /// A client that sends its requests through `router`, as a node does for the calls that it coordinates.
     pub fn from_router(router: Router) -> Self {
-        Self { router, endpoint: None }
+        Self { router, homes: Arc::default(), endpoint: None }
     }
 
     /// The same connection, with another limit on how long each request is tried. Caches opened from it inherit that.
@@ -99,11 +102,11 @@ impl Grid {
     }
 
     pub(crate) fn through(&self, router: Router) -> Self {
-        Self { router, endpoint: self.endpoint.clone() }
+        Self { router, homes: self.homes.clone(), endpoint: self.endpoint.clone() }
     }
 
     async fn open(pool: Pool, seeds: Vec<String>, endpoint: Option<Endpoint>) -> Result<Self> {
-        Ok(Self { router: Router::connect(pool, seeds).await?, endpoint: endpoint.map(Arc::new) })
+        Ok(Self { endpoint: endpoint.map(Arc::new), ..Self::from_router(Router::connect(pool, seeds).await?) })
     }
 
     async fn form(pool: Pool, seeds: Vec<String>, endpoint: Option<Endpoint>) -> Result<Self> {

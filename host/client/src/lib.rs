@@ -32,6 +32,7 @@ mod cache;
 mod compute;
 mod config;
 mod grid;
+mod homes;
 mod loader;
 mod restore;
 mod row;

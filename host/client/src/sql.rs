@@ -58,6 +58,7 @@ impl Grid {
             memory_bytes: Query::MEMORY_BYTES_DEFAULT,
             assume_large: false,
             as_of: self.router.as_of(),
+            wants_one_answer: false,
         };
         Query { grid: self.clone(), request }
     }
@@ -112,17 +113,32 @@ impl Query {
 
     /// Runs it and returns once the first rows are there. Until then, a query that loses a node is run again.
     pub async fn stream(self) -> Result<QueryStream> {
-        let running = Duration::from_micros(self.request.timeout_micros);
-        let start = |attempt: Attempt| {
-            let request = SqlRequest::Query(self.request.clone());
-            async move {
-                let mut call = attempt.open(request, StreamChoice::Own).await?;
-                let first = rows_of(call.next().await?.ok_or_else(unexpected)?)?;
-                Ok((attempt, call, first))
+        let (running, mut may_be_short) = (Duration::from_micros(self.request.timeout_micros), true);
+        let (homes, router, text) = (&self.grid.homes, &self.grid.router, &self.request.text);
+        let (attempt, call, names, first) = loop {
+            let home = homes.node(&self.request, &router.map()).filter(|_| may_be_short);
+            let start = |attempt: Attempt| {
+                let request = SqlRequest::Query(SqlQuery { wants_one_answer: home.is_some(), ..self.request.clone() });
+                async move {
+                    let stream = if home.is_some() { StreamChoice::Shared } else { StreamChoice::Own };
+                    let mut call = attempt.open(request, stream).await?;
+                    let first = call.next().await?.ok_or_else(unexpected)?.into_sql()?;
+                    Ok((attempt, call, first))
+                }
+            };
+            match router.retry(home.map_or(Route::Any, Route::Rather), Policy::READ.running(running), start).await? {
+                (attempt, call, SqlResponse::Rows { names, rows, home }) => {
+                    rows.check()?;
+                    home.into_iter().for_each(|home| homes.learn(text, home));
+                    break (attempt, call, names, rows);
+                }
+                (.., SqlResponse::Long) if home.is_some() => {
+                    homes.forget(text);
+                    may_be_short = false;
+                }
+                _ => return Err(unexpected()),
             }
         };
-        let (attempt, call, (names, first)) =
-            self.grid.router.retry(Route::Any, Policy::READ.running(running), start).await?;
         if names.len() != first.columns.len() {
             return Err(unexpected());
         }
@@ -134,7 +150,7 @@ impl Query {
                 let Some(response) = next.map_err(|error| error.context("the result is incomplete"))? else {
                     return Ok(None);
                 };
-                let (_, rows) = rows_of(response)?;
+                let rows = rows_of(response)?;
                 if !rows.columns.iter().map(Column::ty).eq(columns.iter().map(|column| column.ty)) {
                     return Err(unexpected());
                 }
@@ -228,8 +244,8 @@ impl Source for Fields<'_> {
     }
 }
 
-fn rows_of(response: Response) -> Result<(Vec<String>, Batch)> {
-    let SqlResponse::Rows { names, rows } = response.into_sql()? else { return Err(unexpected()) };
+fn rows_of(response: Response) -> Result<Batch> {
+    let SqlResponse::Rows { rows, .. } = response.into_sql()? else { return Err(unexpected()) };
     rows.check()?;
-    Ok((names, rows))
+    Ok(rows)
 }

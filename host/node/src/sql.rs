@@ -12,13 +12,14 @@ mod present {
     use std::sync::Arc;
 
     use wasmgrid_net::Reply;
-    use wasmgrid_net::message::{CallId, CallKind, SqlRequest};
+    use wasmgrid_net::message::{CallId, CallKind, SqlQuery, SqlRequest};
     use wasmgrid_sql::Engine;
     pub use wasmgrid_sql::run_local;
 
     use crate::Services;
     use crate::jobs::Calls;
 
+    #[derive(Clone)]
     pub struct Sql {
         engine: Arc<Engine>,
         calls: Calls,
@@ -29,10 +30,15 @@ mod present {
             Self { engine: Engine::new(services.cluster, services.grid), calls: services.calls }
         }
 
-        /// Returns at once: the engine has threads of its own.
+        /// Returns at once: the engine has threads of its own for all but short queries.
         pub fn serve(&self, request: SqlRequest, reply: Reply) {
             let SqlRequest::Query(query) = request else { return self.engine.serve(request, reply) };
-            // Only the coordinator lists a query. When it stops, the other nodes do.
+            let sql = self.clone();
+            self.engine.try_short(query, reply, move |query, reply| sql.coordinate(query, reply));
+        }
+
+        /// Only the coordinator lists a query. When it stops, the other nodes do.
+        fn coordinate(&self, query: SqlQuery, reply: Reply) {
             let id = CallId::random();
             match self.calls.register(id, CallKind::Query, query.text.trim_start()) {
                 Ok(listed) => self.engine.query(id, query, reply, async move { listed.token().cancelled().await }),

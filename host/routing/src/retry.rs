@@ -24,6 +24,8 @@ pub enum Route {
     Primary(PartitionId),
     /// Any node that is up, and another after a failure.
     Any,
+    /// Like `Any`, but this node first.
+    Rather(NodeId),
     /// This node. The request fails at once if it is down.
     Node(NodeId),
 }
@@ -172,7 +174,8 @@ fn pick(map: &Arc<ClusterMap>, route: Route, failed: NodeId) -> Result<NodeId> {
         Route::Primary(at) => Ok(map.primary(at)?.id),
         Route::Node(node) if map.is_up(node) => Ok(node),
         Route::Node(node) => Err(Error::unavailable(format!("node {} is down; start it", map.name_of(node)))),
-        Route::Any => {
+        Route::Rather(node) if node != failed && map.is_up(node) => Ok(node),
+        Route::Any | Route::Rather(_) => {
             let members = map.members.values();
             let best =
                 members.min_by_key(|member| (!member.up, member.id == failed, member.draining, fastrand::u32(..)));

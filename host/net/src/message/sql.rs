@@ -25,6 +25,9 @@ pub enum SqlRequest {
         /// Given if this is all that the node does for the query, which then saves the round trip of joining.
         terms: Option<SqlTerms>,
     },
+    /// Runs the one stage of a query that reads few rows. Answered by one [`SqlResponse::Arrow`], or by an error if
+    /// that is not quick.
+    Short(SqlTerms),
     /// Asks a node that has joined what it has done so far. Answered by [`SqlResponse::Work`].
     Work(CallId),
 }
@@ -38,7 +41,11 @@ pub enum SqlResponse {
         names: Vec<String>,
         /// The rows. There may be none.
         rows: Batch,
+        /// Given with the whole result of a short query.
+        home: Option<SqlHome>,
     },
+    /// The result does not fit the one answer that was wanted.
+    Long,
     /// The next bytes of an Arrow IPC stream.
     Arrow(Vec<u8>),
     /// What a node has done for a query.
@@ -65,6 +72,17 @@ pub struct SqlQuery {
     pub assume_large: bool,
     /// The moment at which it sees the rows.
     pub as_of: AsOf,
+    /// Set where the call has no back-pressure.
+    pub wants_one_answer: bool,
+}
+
+/// Where the rows of a query's text are likely to be.
+#[derive(Clone, Copy, Debug, PartialEq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct SqlHome {
+    /// A partition that it read this time.
+    pub partition: PartitionId,
+    /// The parameter, from 0, that was the affinity key.
+    pub parameter: Option<u32>,
 }
 
 /// What all the nodes of one query agree on.

@@ -50,6 +50,7 @@ fn requests() -> Vec<(Role, Request)> {
         memory_bytes: 1 << 20,
         assume_large: false,
         as_of,
+        wants_one_answer: false,
     };
 
     let reader: [Request; 13] = [

@@ -6,19 +6,19 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use tokio::time::{Instant, timeout};
 use wasmgrid_model::{Error, NodeId, Result};
-use wasmgrid_net::message::{CallId, Response, SqlQuery, SqlRequest, SqlResponse, unexpected};
+use wasmgrid_net::message::{CallId, Response, SqlHome, SqlQuery, SqlRequest, SqlResponse, unexpected};
 use wasmgrid_net::{Reply, Responses, StreamChoice};
 use wasmgrid_routing::until_lost;
 use wasmgrid_store::BATCH_BYTES;
 
-use super::Engine;
 use super::explain::{self, Measures};
 use super::planned::Planned;
 use super::share::{Joined, Share, as_read, unpack};
+use super::{Engine, short};
 use crate::exec::Rows;
 use crate::parse::Mode;
 
-const TIMEOUT_MAX: Duration = Duration::from_secs(24 * 3600);
+pub const TIMEOUT_MAX: Duration = Duration::from_secs(24 * 3600);
 /// A query holds its snapshots, so it does not wait for ever on a reader that has stopped.
 const READER_WAIT_MAX: Duration = Duration::from_secs(600);
 /// A query's parameters, which travel to all its nodes.
@@ -34,6 +34,10 @@ pub async fn coordinate(engine: &Arc<Engine>, id: CallId, query: &SqlQuery, repl
     }
     let (parameters, map) = (unpack(&query.parameters)?, engine.cluster.map());
     let plan = clock.within(async { Planned::of(engine, &map, query, &parameters) }).await?;
+    let home = short::home(&plan, &map, query, &parameters);
+    if let Some(rows) = short::from_partition(engine, &map, &plan, query, &parameters) {
+        return Ok(plan.answer(rows, home));
+    }
     let mut terms = plan.terms(id, engine.cluster.id(), &map, query, &parameters)?;
     // It keeps the snapshot until the query ends.
     let mut router = engine.grid.router().reading(query.as_of);
@@ -46,7 +50,7 @@ pub async fn coordinate(engine: &Arc<Engine>, id: CallId, query: &SqlQuery, repl
         let measures = match plan.mode {
             Mode::Run => {
                 let (rows, _joins) = clock.within(start(&plan, &share)).await?;
-                return send(rows, &plan, &mut clock, reply).await;
+                return send(rows, &plan, (query, home), &mut clock, reply).await;
             }
             Mode::Analyze => Some(clock.within(measure(&plan, &share)).await?),
             Mode::Explain => None,
@@ -96,21 +100,31 @@ fn others(share: &Share) -> Vec<NodeId> {
     share.terms.nodes.iter().map(|(node, _)| *node).filter(|node| *node != share.here()).collect()
 }
 
-async fn send(mut rows: Rows<'_>, plan: &Planned, clock: &mut Clock, reply: &Reply) -> Result<Response> {
+async fn send(
+    mut rows: Rows<'_>,
+    plan: &Planned,
+    (query, mut home): (&SqlQuery, Option<SqlHome>),
+    clock: &mut Clock,
+    reply: &Reply,
+) -> Result<Response> {
     let (mut names, mut waiting) = (plan.output.names.clone(), plan.output.empty());
     while let Some(chunk) = clock.within(rows.next()).await? {
         for slice in chunk.slices(BATCH_BYTES) {
             plan.output.append(&mut waiting, &slice)?;
             if waiting.len() >= MESSAGE_ROWS || waiting.bytes() >= BATCH_BYTES {
+                if query.wants_one_answer {
+                    return Ok(SqlResponse::Long.into());
+                }
+                home = None;
                 let (names, rows) = (std::mem::take(&mut names), std::mem::replace(&mut waiting, plan.output.empty()));
-                let sent = timeout(READER_WAIT_MAX, reply.send(SqlResponse::Rows { names, rows })).await;
+                let sent = timeout(READER_WAIT_MAX, reply.send(SqlResponse::Rows { names, rows, home })).await;
                 sent.map_err(|_| {
                     Error::job_failed(format!("the query's reader took no rows for {READER_WAIT_MAX:?}"))
                 })??;
             }
         }
     }
-    Ok(SqlResponse::Rows { names, rows: waiting }.into())
+    Ok(SqlResponse::Rows { names, rows: waiting, home }.into())
 }
 
 /// The time that a query has left to work. It stands still while the query waits for its reader.

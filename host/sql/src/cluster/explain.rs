@@ -43,7 +43,7 @@ pub fn explain(
     plan.labels.tree(&plan.plan, 0, &mut lines);
     let mut rows = Batch::new([Type::Text]);
     lines.iter().try_for_each(|line| rows.columns[0].push(ValueRef::Text(line)))?;
-    Ok(SqlResponse::Rows { names: vec!["plan".to_owned()], rows }.into())
+    Ok(SqlResponse::Rows { names: vec!["plan".to_owned()], rows, home: None }.into())
 }
 
 /// How a scan finds its rows, and where.

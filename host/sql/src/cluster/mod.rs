@@ -10,6 +10,7 @@ mod place;
 mod place_joins;
 mod planned;
 mod share;
+mod short;
 mod sys;
 mod wire;
 
@@ -19,6 +20,7 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use wasmgrid_client::Grid;
 use wasmgrid_cluster::Cluster;
@@ -52,6 +54,36 @@ impl Engine {
         Arc::new(Self { cluster, grid, plans, shares, room: Semaphore::new(QUERIES_MAX) })
     }
 
+    /// Answers a query on this thread if it has been planned and turns out to be short. Any other goes to `otherwise`.
+    pub fn try_short(
+        self: &Arc<Self>,
+        query: SqlQuery,
+        reply: Reply,
+        otherwise: impl FnOnce(SqlQuery, Reply) + Send + 'static,
+    ) {
+        let map = self.cluster.map();
+        let parameters = short::may_be_short(&query).then(|| share::unpack(&query.parameters).ok()).flatten();
+        let Some((plan, parameters)) = parameters.and_then(|it| Some((Planned::kept(self, &map, &query, &it)?, it)))
+        else {
+            return otherwise(query, reply);
+        };
+        if let Some(rows) = short::from_partition(self, &map, &plan, &query, &parameters) {
+            // A client that wants one answer has been told already.
+            let home = if query.wants_one_answer { None } else { short::home(&plan, &map, &query, &parameters) };
+            return reply.finish(Ok(plan.answer(rows, home)));
+        }
+        if !plan.shortness.take_turn() {
+            return otherwise(query, reply);
+        }
+        let engine = self.clone();
+        tokio::spawn(async move {
+            match short::from_all_nodes(&engine, &map, &plan, &query, &parameters).await {
+                Some((rows, home)) => reply.finish(Ok(plan.answer(rows, home))),
+                None => otherwise(query, reply),
+            }
+        });
+    }
+
     /// Starts coordinating a client's query, which stops if `cancelled` ends first.
     pub fn query(
         self: &Arc<Self>,
@@ -81,7 +113,8 @@ impl Engine {
     /// Starts serving a request from a node that coordinates a query, or works on one.
     pub fn serve(self: &Arc<Self>, request: SqlRequest, reply: Reply) {
         let engine = self.clone();
-        THREADS.spawn(async move {
+        let runtime = if matches!(request, SqlRequest::Short(_)) { &Handle::current() } else { THREADS.handle() };
+        runtime.spawn(async move {
             let outcome = while_wanted(&reply, engine.answer(request, &reply)).await;
             reply.finish(outcome);
         });
@@ -101,6 +134,7 @@ impl Engine {
                 let share = alone.as_deref().cloned().map_or_else(|| self.share(query), Ok)?;
                 wire::send(&share, share.read(stage, queue as usize)?, reply).await
             }
+            SqlRequest::Short(terms) => short::serve(self, &terms).await,
             SqlRequest::Work(id) => {
                 let (rows_read, bytes_sent) = self.share(id)?.work();
                 Ok(SqlResponse::Work { rows_read, bytes_sent }.into())

@@ -17,8 +17,9 @@ pub fn split(plan: &mut Plan, map: &ClusterMap) {
         Op::Join(_) => !is_kept(&plan.inputs[1]),
         op => matches!(op, Op::Aggregate(_)),
     };
-    let is_large =
-        |group: &&Arc<Group>| plan.nodes().any(|node| node.rows >= PARTITION_ROWS_MIN * f64::from(group.partition_count()));
+    let is_large = |group: &&Arc<Group>| {
+        plan.nodes().any(|node| node.rows >= PARTITION_ROWS_MIN * f64::from(group.partition_count()))
+    };
     match gains.then(|| home(plan, map)).flatten().filter(is_large) {
         Some(group) => {
             split_kept(plan, map);

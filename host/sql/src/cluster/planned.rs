@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use wasmgrid_expr::Expr;
 use wasmgrid_model::{CacheDef, ClusterMap, ColumnDef, GroupId, NodeId, PartitionId, Result};
-use wasmgrid_net::message::{CallId, SqlQuery, SqlTerms};
+use wasmgrid_net::message::{CallId, Response, SqlHome, SqlQuery, SqlResponse, SqlTerms};
+use wasmgrid_record::Batch;
 use wasmgrid_store::Snapshot;
 
 use super::place::place;
+use super::short::Shortness;
 use super::{Engine, sys};
 use crate::access::Access;
 use crate::bind::Catalog;
@@ -26,6 +28,8 @@ use crate::threads::cores;
 const UNKNOWN_ROWS: u64 = 1_000_000;
 /// A query that handles fewer rows than this has one lane on each node.
 const NARROW_ROWS_MAX: f64 = 16_384.0;
+/// One that looks at fewer than this in all is first tried with none.
+const SHORT_ROWS_MAX: u64 = 4096;
 /// More lanes on a node would each cost a call to every other node, at every shuffle.
 const LANES_MAX: usize = 16;
 
@@ -40,6 +44,7 @@ pub struct Planned {
     pub needs_joins: bool,
     /// Whether the coordinator reads a replicated cache outside any stage.
     pub reads_on_coordinator: bool,
+    pub shortness: Shortness,
     /// The plan, as it travels.
     encoded: Vec<u8>,
     lanes: usize,
@@ -65,16 +70,20 @@ impl Catalog for Named<'_> {
 impl Planned {
     /// Plans a query, or finds it planned.
     pub fn of(engine: &Engine, map: &ClusterMap, query: &SqlQuery, parameters: &[Expr]) -> Result<Arc<Self>> {
-        let source = Source::new(&query.text, parameters);
-        let is_current = |plan: &Arc<Self>| plan.caches.iter().all(|cache| map.caches.get(&cache.id) == Some(cache));
-        if let Some(plan) = engine.plans.get(&source).filter(|plan| is_current(plan) && !query.assume_large) {
+        if let Some(plan) = Self::kept(engine, map, query, parameters) {
             return Ok(plan);
         }
         let plan = Arc::new(Self::new(engine, map, query, parameters)?);
         if !query.assume_large {
-            engine.plans.keep(source, plan.clone());
+            engine.plans.keep(Source::new(&query.text, parameters), plan.clone());
         }
         Ok(plan)
+    }
+
+    /// The plan that was made for this text, if its caches are still as they were then.
+    pub fn kept(engine: &Engine, map: &ClusterMap, query: &SqlQuery, parameters: &[Expr]) -> Option<Arc<Self>> {
+        let is_current = |plan: &Arc<Self>| plan.caches.iter().all(|cache| map.caches.get(&cache.id) == Some(cache));
+        engine.plans.get(&Source::new(&query.text, parameters)).filter(|plan| is_current(plan) && !query.assume_large)
     }
 
     fn new(engine: &Engine, map: &ClusterMap, query: &SqlQuery, parameters: &[Expr]) -> Result<Self> {
@@ -94,23 +103,32 @@ impl Planned {
         let (plan, joins) = place(plan, map, &mut labels);
 
         let mut rows = plan.nodes().map(|node| node.rows).fold(0.0, f64::max);
+        let mut rows_examined = 0;
         for scan in plan.scans() {
-            if access(scan, parameters, now_micros())?.keys.is_none() {
-                rows = rows.max(size(&scan.cache).rows as f64);
+            let access = access(scan, parameters, now_micros())?;
+            if access.keys.is_none() {
+                let size = size(&scan.cache);
+                rows = rows.max(size.rows as f64);
+                rows_examined += examined(&scan.cache, &access, &size)?;
             }
         }
         let lanes =
             if rows > NARROW_ROWS_MAX { cores().clamp(1 + usize::from(query.assume_large), LANES_MAX) } else { 1 };
         let stages = plan.nodes().filter_map(|node| if let Op::Exchange(it) = &node.op { Some(it) } else { None });
-        let is_read_once = match stages.collect::<Vec<_>>()[..] {
+        let stages: Vec<_> = stages.collect();
+        let is_one_stage = matches!(stages[..], [Exchange { route: Route::Gather | Route::Merge(_), .. }]);
+        let is_read_once = match stages[..] {
             [] | [Exchange { route: Route::Gather, .. }] => true,
             [Exchange { route: Route::Merge(_), .. }] => lanes == 1,
             _ => false,
         };
         let (needs_joins, reads_on_coordinator) =
             (!is_read_once || mode == Mode::Analyze, scans_before_exchange(&plan));
+        let is_narrow = is_one_stage && !reads_on_coordinator && rows_examined <= SHORT_ROWS_MAX;
+        let shortness = if mode == Mode::Run { Shortness::of(query, &plan, is_narrow) } else { Shortness::default() };
         let (encoded, caches) = (postcard::to_stdvec(&plan).map_err(fault)?, named.caches);
         Ok(Self {
+            shortness,
             plan: Arc::new(plan),
             mode,
             output,
@@ -128,6 +146,11 @@ impl Planned {
     pub fn is_spread(&self, terms: &SqlTerms) -> bool {
         let reads_elsewhere = terms.nodes.iter().any(|(node, _)| *node != terms.coordinator);
         self.mode != Mode::Explain && (terms.nodes.len() > 1 || self.reads_on_coordinator && reads_elsewhere)
+    }
+
+    /// A whole result as one answer.
+    pub fn answer(&self, rows: Batch, home: Option<SqlHome>) -> Response {
+        SqlResponse::Rows { names: self.output.names.clone(), rows, home }.into()
     }
 
     /// Which node reads which partition, for this run. It fails, naming the partition, if one has no primary.
@@ -174,6 +197,12 @@ impl Planned {
 pub fn access(scan: &Scan, parameters: &[Expr], now_micros: i64) -> Result<Access> {
     let filters = scan.filters.iter().map(|filter| filter.resolve(parameters, now_micros, &|_| None));
     Ok(Access::new(scan, &filters.collect::<Result<Vec<_>>>()?))
+}
+
+/// About how many rows of a cache a scan looks at, when it is not by affinity key.
+fn examined(cache: &CacheDef, access: &Access, size: &Size) -> Result<u64> {
+    let Some(sample) = &size.sample else { return Ok(size.rows) };
+    Ok(access.index(cache, sample)?.map_or(size.rows, |index| index.rows * size.rows.div_ceil(sample.len(cache.id))))
 }
 
 fn scans_before_exchange(plan: &Plan) -> bool {

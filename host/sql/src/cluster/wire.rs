@@ -53,6 +53,27 @@ pub async fn send(share: &Share, mut rows: Reader, reply: &Reply) -> Result<Resp
     }
 }
 
+/// A few rows as a whole stream, or as no bytes if there are none.
+pub fn encode(chunk: Chunk) -> Result<Vec<u8>> {
+    if chunk.rows == 0 {
+        return Ok(Vec::new());
+    }
+    let batch = record_batch(chunk)?;
+    let mut writer = StreamWriter::try_new(Vec::new(), &batch.schema()).map_err(fault)?;
+    writer.write(&batch).and_then(|()| writer.into_inner()).map_err(fault)
+}
+
+/// The rows of an answer that [`encode`] made.
+pub fn decode(answer: Response) -> Result<Chunk> {
+    let SqlResponse::Arrow(bytes) = answer.into_sql()? else { return Err(unexpected()) };
+    let batch = StreamDecoder::new().decode(&mut Buffer::from_vec(bytes)).map_err(fault)?;
+    Ok(batch.map_or_else(Chunk::default, chunk))
+}
+
+fn chunk(batch: RecordBatch) -> Chunk {
+    Chunk { rows: batch.num_rows(), columns: batch.into_parts().1 }
+}
+
 fn record_batch(chunk: Chunk) -> Result<RecordBatch> {
     if chunk.copied_bytes() > ROW_BYTES_MAX {
         let message =
@@ -102,7 +123,7 @@ impl Operator for Receiving {
         };
         loop {
             if let Some(batch) = self.decoder.decode(&mut self.unread).map_err(fault)? {
-                return Ok(Some(Chunk { rows: batch.num_rows(), columns: batch.into_parts().1 }));
+                return Ok(Some(chunk(batch)));
             }
             let Some(response) = call.next().await.map_err(as_read)? else {
                 return self.decoder.finish().map(|()| None).map_err(fault);

@@ -9,6 +9,7 @@ mod placement;
 mod random;
 mod scripts;
 mod sealed;
+mod short;
 mod sizes;
 mod snapshots;
 mod tpch;
