@@ -3,6 +3,7 @@
 
 mod connection;
 mod meter;
+mod transfers;
 mod valkey;
 mod wasmgrid;
 

@@ -10,7 +10,7 @@ use wasmgrid_local::LocalCluster;
 use wasmgrid_workload::{self as workload, Approach, Customer, INVOICES_EACH, Shuffled, StarLine, TopTen};
 
 use crate::meter::{Meter, millis};
-use crate::{NODES, Result, customer, renamed, revenue};
+use crate::{NODES, Result, customer, renamed, revenue, transfers};
 
 /// Loads up to this size are repeated. A larger one is timed once.
 const SMALL_CUSTOMERS_MAX: i64 = 100_000;
@@ -55,6 +55,9 @@ pub fn race(meters: &[Meter], repeats: usize) -> Result<()> {
             fill(cluster, meter, repeats).await?;
             reports(cluster.grid(), meter).await?;
             requests(cluster.grid(), meter).await?;
+            if meter.customers == meters[0].customers {
+                transfers::race(cluster.grid(), meter).await?;
+            }
             meter.finish();
         }
         Ok(())
