@@ -125,7 +125,7 @@ impl Planned {
         let (needs_joins, reads_on_coordinator) =
             (!is_read_once || mode == Mode::Analyze, scans_before_exchange(&plan));
         let is_narrow = is_one_stage && !reads_on_coordinator && rows_examined <= SHORT_ROWS_MAX;
-        let shortness = if mode == Mode::Run { Shortness::of(query, &plan, is_narrow) } else { Shortness::default() };
+        let shortness = if mode == Mode::Run { Shortness::of(&plan, is_narrow) } else { Shortness::default() };
         let (encoded, caches) = (postcard::to_stdvec(&plan).map_err(fault)?, named.caches);
         Ok(Self {
             shortness,

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::Duration;
 
 use wasmgrid_expr::{Expr, Function, SqlType};
-use wasmgrid_net::message::SqlQuery;
+use wasmgrid_net::message::{AsOf, SqlQuery};
 
 pub use self::partition::{from_partition, home};
 pub use self::spread::{from_all_nodes, serve};
@@ -36,8 +36,8 @@ pub struct Shortness {
 }
 
 impl Shortness {
-    pub fn of(query: &SqlQuery, plan: &Plan, is_narrow: bool) -> Self {
-        let is_quick = may_be_short(query) && is_quick(plan);
+    pub fn of(plan: &Plan, is_narrow: bool) -> Self {
+        let is_quick = is_quick(plan);
         Self { is_quick, is_narrow: is_quick && is_narrow, runs_to_skip: AtomicU8::new(0) }
     }
 
@@ -51,9 +51,10 @@ impl Shortness {
     }
 }
 
-/// What can be told before the query is planned.
+/// What can be told before the query is planned. One that names its moment is part of something longer.
 pub fn may_be_short(query: &SqlQuery) -> bool {
-    query.text.len().max(query.parameters.len()) <= TEXT_BYTES_MAX
+    query.as_of == AsOf::Now
+        && query.text.len().max(query.parameters.len()) <= TEXT_BYTES_MAX
         && (WAIT_MAX..=TIMEOUT_MAX).contains(&Duration::from_micros(query.timeout_micros))
 }
 

@@ -33,7 +33,7 @@ pub fn from_partition(
 
 /// Where a client should send this query's text next time.
 pub fn home(plan: &Planned, map: &ClusterMap, query: &SqlQuery, parameters: &[Expr]) -> Option<SqlHome> {
-    let (partition, key) = only_partition(plan, map, parameters, now_micros())?;
+    let (partition, key) = only_partition(plan, map, parameters, now_micros()).filter(|_| may_be_short(query))?;
     let is_key = |value: Result<_, _>| value.is_ok_and(|value| key.as_ref().is_some_and(|key| key.as_ref() == value));
     let parameter = cells::Reader::new(&query.parameters).position(is_key);
     Some(SqlHome { partition, parameter: parameter.map(|number| number as u32) })

@@ -39,8 +39,9 @@ pub async fn from_all_nodes(
                 try_join_all(terms.nodes.iter().map(|(node, _)| ask(engine, map, *node, &terms, &plan.plan))).await
             }
         };
-        let router = engine.grid.router().reading(query.as_of);
-        let parts = if plan.is_spread(&terms) { router.at_one_moment(read).await } else { read(router).await }.ok()?;
+        let router = engine.grid.router();
+        let parts =
+            if plan.is_spread(&terms) { router.at_one_moment(read).await } else { read(router.clone()).await }.ok()?;
         let budget = Budget::new(engine.cluster.memory(), query.memory_bytes);
         let rows = result(plan, &OnlyLane::Received(parts).env(budget, parameters.to_vec(), terms.now_micros))?;
         let own = terms.nodes.iter().find(|(node, _)| *node == here).and_then(|(_, partitions)| partitions.first());
