@@ -8,7 +8,6 @@ mod oracle;
 mod placement;
 mod random;
 mod scripts;
-mod sealed;
 mod short;
 mod sizes;
 mod snapshots;
