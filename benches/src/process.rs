@@ -46,6 +46,14 @@ impl Process {
         Duration::from_nanos(self.entries("task").filter_map(nanos).sum())
     }
 
+    /// How often its present threads have slept and been woken.
+    pub fn wake_ups(self) -> u64 {
+        let count = |task: fs::DirEntry| {
+            field(&fs::read_to_string(task.path().join("status")).ok()?, "voluntary_ctxt_switches")
+        };
+        self.entries("task").filter_map(count).sum()
+    }
+
     fn entries(self, folder: &str) -> impl Iterator<Item = fs::DirEntry> {
         fs::read_dir(format!("/proc/{}/{folder}", self.0)).expect("the process runs, on Linux").flatten()
     }
@@ -54,12 +62,12 @@ impl Process {
         self.field("status", field)
     }
 
-    fn field(self, file: &str, field: &str) -> u64 {
+    fn field(self, file: &str, name: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/{file}", self.0)).expect("the process runs, on Linux");
-        let value =
-            status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next());
-        value
-            .and_then(|value| value.parse().ok())
-            .unwrap_or_else(|| panic!("the process has no {field}; has it ended?"))
+        field(&status, name).unwrap_or_else(|| panic!("the process has no {name}; has it ended?"))
     }
+}
+
+fn field(status: &str, name: &str) -> Option<u64> {
+    status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next())?.parse().ok()
 }

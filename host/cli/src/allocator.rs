@@ -4,6 +4,7 @@ use std::ptr::null_mut;
 use std::time::Duration;
 
 use libmimalloc_sys::{mi_arenas_purge, mi_collect, mi_option_purge_delay, mi_option_set, mi_process_info};
+use tokio::runtime::Handle;
 
 #[global_allocator]
 static GLOBAL: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -23,11 +24,13 @@ pub fn tune(max_memory: u64) {
 
 /// The allocator hands freed memory back only in the course of later work, so a node that fell quiet after a load would
 /// keep nearly twice what its rows take.
-pub async fn keep_releasing() {
+pub async fn keep_releasing(io_threads: Vec<Handle>) {
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
-        // SAFETY: it takes no pointer, and touches only memory that is free.
-        unsafe { mi_collect(false) };
+        for thread in &io_threads {
+            // SAFETY: it takes no pointer, and touches only memory of its own thread that is free.
+            let _ = thread.spawn(async { unsafe { mi_collect(false) } }).await;
+        }
         wasmgrid_cluster::background(release).await;
     }
 }

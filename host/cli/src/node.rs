@@ -40,6 +40,9 @@ pub struct Args {
     /// The memory that it may use, such as 8GiB [default: most of what the machine or container has]
     #[arg(long, value_name = "SIZE")]
     max_memory: Option<ByteSize>,
+    /// The threads that serve requests [default: one for every two cores]
+    #[arg(long, value_name = "COUNT")]
+    io_threads: Option<usize>,
     /// Serve Prometheus metrics at http://HOST:PORT/metrics
     #[arg(long, value_name = "HOST:PORT")]
     metrics: Option<String>,
@@ -79,6 +82,7 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
         labels: args.label,
         max_memory: args.max_memory.map(|size| size.as_u64()),
         metrics: args.metrics,
+        io_threads: args.io_threads,
     };
     let mut stop = std::pin::pin!(stop_requested()?);
     let node = tokio::select! {
@@ -86,7 +90,7 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
         () = &mut stop => return Ok(()),
     };
     node.watch_memory(ALLOCATOR)?;
-    tokio::spawn(allocator::keep_releasing());
+    tokio::spawn(allocator::keep_releasing(node.io_threads().cloned().collect()));
     tokio::select! {
         error = node.failed() => {
             tracing::error!(%error, "the node has failed");

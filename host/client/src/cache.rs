@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use wasmgrid_model::{ChangeKind, Error, Result};
-use wasmgrid_record::{Batch, Key};
+use wasmgrid_record::{Batch, Key, ValueError, cells};
 
 use crate::{CacheRow, LoadFailure, Owners, UntypedCache, UntypedLoader};
 
@@ -66,8 +66,8 @@ impl<T: CacheRow> Cache<T> {
 
     /// The row with this key, if there is one.
     pub async fn get(&self, key: impl Key) -> Result<Option<T>> {
-        let rows = self.untyped.get_with(&self.columns, || self.untyped.keys([&key])).await?;
-        rows.map(|rows| self.read(&rows, 0)).transpose()
+        let row = self.untyped.get_one(&self.columns, &key).await?;
+        row.map(|row| T::from_cells(&mut cells::Reader::new(&row)).map_err(|error| self.misread(error))).transpose()
     }
 
     /// The row of each key, in the keys' order, with one message to each node that owns some.
@@ -82,12 +82,12 @@ impl<T: CacheRow> Cache<T> {
 
     /// Writes a row, whether or not its key exists.
     pub async fn put(&self, row: &T) -> Result<()> {
-        self.untyped.write_with(ChangeKind::Put, &self.columns, || self.batch([row])).await.map(drop)
+        self.untyped.write_one(ChangeKind::Put, &self.columns, |at| row.cell(at)).await.map(drop)
     }
 
     /// Writes a new row. It fails with [`ErrorKind::AlreadyExists`](crate::ErrorKind::AlreadyExists) if its key exists.
     pub async fn insert(&self, row: &T) -> Result<()> {
-        self.untyped.write_with(ChangeKind::Insert, &self.columns, || self.batch([row])).await.map(drop)
+        self.untyped.write_one(ChangeKind::Insert, &self.columns, |at| row.cell(at)).await.map(drop)
     }
 
     /// Writes all these rows or none, as one transaction. For more than a transaction takes, use a [`Loader`].
@@ -100,8 +100,7 @@ impl<T: CacheRow> Cache<T> {
     ///
     /// It is refused for the last parent row of an affinity key that still has rows in a colocated cache.
     pub async fn delete(&self, key: impl Key) -> Result<bool> {
-        let columns = &self.untyped.schema().key;
-        Ok(self.untyped.write_with(ChangeKind::Delete, columns, || self.untyped.keys([&key])).await? > 0)
+        self.untyped.delete_one(&key).await
     }
 
     /// Deletes rows as [`put_all`](Self::put_all) writes them, and returns how many there were.
@@ -160,8 +159,12 @@ impl<T: CacheRow> Cache<T> {
 
     #[inline]
     pub(crate) fn read(&self, rows: &Batch, row: usize) -> Result<T> {
-        T::from_columns(&rows.columns, row)
-            .map_err(|error| Error::from(error).context(format_args!("cache `{}`", self.untyped.definition().name)))
+        T::from_columns(&rows.columns, row).map_err(|error| self.misread(error))
+    }
+
+    #[cold]
+    fn misread(&self, error: ValueError) -> Error {
+        Error::from(error).context(format_args!("cache `{}`", self.untyped.definition().name))
     }
 }
 

@@ -34,6 +34,7 @@ mod config;
 mod grid;
 mod homes;
 mod loader;
+mod one;
 mod restore;
 mod row;
 mod scan;

@@ -1,7 +1,7 @@
 //! The Rust types that can stand for a cache's rows.
 
 use wasmgrid_model::{Error, Result};
-use wasmgrid_record::{AffinityKey, Column, Field, FieldDef, Record, ValueError, ValueRef};
+use wasmgrid_record::{AffinityKey, Column, Field, FieldDef, Record, Source, ValueError, ValueRef, cells};
 
 const KEY_COLUMN: &str = "key";
 const AFFINITY_COLUMN: &str = "affinity";
@@ -16,6 +16,10 @@ pub trait CacheRow: Sized {
     /// Reads one from a column per field.
     #[doc(hidden)]
     fn from_columns(columns: &[Column], row: usize) -> Result<Self, ValueError>;
+
+    /// Reads one from a cell per field.
+    #[doc(hidden)]
+    fn from_cells(cells: &mut cells::Reader<'_>) -> Result<Self, ValueError>;
 
     /// The value of the field at this position.
     #[doc(hidden)]
@@ -51,6 +55,11 @@ impl<T: Record> CacheRow for T {
     }
 
     #[inline]
+    fn from_cells(cells: &mut cells::Reader<'_>) -> Result<Self, ValueError> {
+        T::build(cells)
+    }
+
+    #[inline]
     fn cell(&self, at: usize) -> ValueRef<'_> {
         self.value(at)
     }
@@ -74,6 +83,12 @@ impl<K: Field, A: Field, V: Record> CacheRow for Keyed<K, A, V> {
     fn from_columns(columns: &[Column], row: usize) -> Result<Self, ValueError> {
         let key = AffinityKey::new(read(&columns[0], row, KEY_COLUMN)?, read(&columns[1], row, AFFINITY_COLUMN)?);
         Ok(Self { key, value: V::read(&columns[2..], row)? })
+    }
+
+    #[inline]
+    fn from_cells(cells: &mut cells::Reader<'_>) -> Result<Self, ValueError> {
+        let key = AffinityKey::new(cells.field(0, KEY_COLUMN)?, cells.field(1, AFFINITY_COLUMN)?);
+        Ok(Self { key, value: V::build(cells)? })
     }
 
     #[inline]

@@ -53,6 +53,7 @@ struct Stage {
 struct Write {
     node: NodeId,
     id: WriteId,
+    /// None for a write of one row.
     partitions: Vec<u32>,
     reply: Reply,
 }
@@ -104,15 +105,23 @@ impl Stage {
     }
 
     async fn write(&mut self) -> Write {
-        let Some((node, Request::Data(DataRequest::Write { id, changes }), reply)) = self.requests.recv().await else {
-            panic!("not a write");
-        };
-        Write { node, id, partitions: changes.iter().map(|(number, _)| *number).collect(), reply }
+        match self.requests.recv().await.unwrap() {
+            (node, Request::Data(DataRequest::Write { id, changes }), reply) => {
+                Write { node, id, partitions: changes.iter().map(|(number, _)| *number).collect(), reply }
+            }
+            (node, Request::Data(DataRequest::WriteOne { id, .. }), reply) => {
+                Write { node, id, partitions: vec![], reply }
+            }
+            _ => panic!("not a write"),
+        }
     }
 }
 
 impl Write {
     fn answer(self, outcome: impl Fn(u32) -> Result<u64>) {
+        if self.partitions.is_empty() {
+            return self.reply.finish(outcome(0).map(DataResponse::WroteOne));
+        }
         self.reply.finish(Ok(DataResponse::Written(self.partitions.into_iter().map(outcome).collect())));
     }
 

@@ -11,7 +11,7 @@ use wasmgrid_model::{
     CacheDef, Change, ChangeKind, ClusterMap, Error, ErrorKind, NodeId, PartitionId, Result, Schema, partition_of,
 };
 use wasmgrid_net::message::{DataRequest, DataResponse, Response, unexpected};
-use wasmgrid_record::{Batch, Column, Key, Type, Value, ValueRef};
+use wasmgrid_record::{Batch, Column, Key, Value, cells};
 use wasmgrid_routing::{Attempt, Piece, Policy, Route};
 
 use crate::{Grid, Transaction};
@@ -84,7 +84,13 @@ impl UntypedCache {
 
     /// These columns of the row with `key`, as a batch of one row, if there is such a row.
     pub async fn get(&self, key: &[Value], columns: &[u16]) -> Result<Option<Batch>> {
-        self.get_with(columns, || self.keys([key])).await
+        let mut rows = self.schema().batch(columns)?;
+        let Some(row) = self.get_one(columns, key).await? else { return Ok(None) };
+        let mut cells = cells::Reader::new(&row);
+        for column in &mut rows.columns {
+            column.push(cells.next().ok_or_else(unexpected)??)?;
+        }
+        Ok(Some(rows))
     }
 
     /// Looks up many keys with one message to each node that owns some. `keys` has the key columns, in key order.
@@ -117,7 +123,11 @@ impl UntypedCache {
     /// removed.
     pub async fn write(&self, kind: ChangeKind, columns: &[u16], rows: Batch) -> Result<u64> {
         let all = Change { cache: self.def.id, kind, columns: columns.to_vec(), rows };
-        let placed = self.place(self.affinity_cells(&all)?, 0..all.rows.len());
+        let affinity = self.affinity_cells(&all)?;
+        if all.rows.len() == 1 {
+            return self.write_one(kind, columns, |at| all.rows.columns[at].get(0)).await;
+        }
+        let placed = self.place(affinity, 0..all.rows.len());
         if placed.len() == 1 {
             return self.write_with(kind, columns, || Ok(all.rows.clone())).await;
         }
@@ -135,20 +145,7 @@ impl UntypedCache {
 
     /// Deletes the row with `key`, and returns whether there was one.
     pub async fn delete(&self, key: &[Value]) -> Result<bool> {
-        Ok(self.write_with(ChangeKind::Delete, &self.schema().key, || self.keys([key])).await? > 0)
-    }
-
-    /// Looks up one key. It is made anew for a retry, which spares the first attempt a copy.
-    pub(crate) async fn get_with(&self, columns: &[u16], key: impl Fn() -> Result<Batch>) -> Result<Option<Batch>> {
-        let first = key()?;
-        let route = self.route(&first.columns[self.schema().affinity_in_key()]);
-        let mut first = Some(first);
-        let ask = |attempt: Attempt| {
-            let key = first.take().map_or_else(&key, Ok);
-            async move { self.look_up(&attempt, columns, key?).await }
-        };
-        let rows = self.grid.router.retry(Route::Primary(route), Policy::READ, ask).await?.rows;
-        Ok((!rows.is_empty()).then_some(rows))
+        self.delete_one(key).await
     }
 
     /// Writes at least one row, all of one partition. They are made anew for a retry.
@@ -161,7 +158,7 @@ impl UntypedCache {
         let change = || rows().map(|rows| Change { cache: self.def.id, kind, columns: columns.to_vec(), rows });
         let first = change()?;
         first.check(&self.def)?;
-        let at = self.route(first.column(self.schema().affinity).expect("a checked change has its key"));
+        let at = self.route(first.column(self.schema().affinity).expect("a checked change has its key").get(0));
         let mut first = Some(first);
         let send = |attempt: Attempt| {
             let change = first.take().map_or_else(change, Ok);
@@ -177,21 +174,9 @@ impl UntypedCache {
     }
 
     pub(crate) fn owners<K: Key + ?Sized>(&self, key: &K) -> Result<Owners> {
-        let schema = self.schema();
-        self.def.check_key_shape(key)?;
-        // The commonest keys are seen to fit without the allocations of a batch.
-        let fits = |(part, &at)| {
-            matches!(
-                (key.part(part), schema.column(at).ty),
-                (ValueRef::Int(_), Type::Int) | (ValueRef::Text(_), Type::Text)
-            )
-        };
-        if !schema.key.iter().enumerate().all(fits) {
-            self.keys([key])?;
-        }
-        let (map, affinity) = (self.grid.map(), key.part(schema.affinity_in_key()));
+        let (at, map) = (self.place_key(key)?, self.grid.map());
         map.cache(self.def.id)?;
-        Ok(Owners { at: PartitionId::new(self.def.group, partition_of(affinity, self.partitions)), map })
+        Ok(Owners { at, map })
     }
 
     /// The affinity keys of a change that may span partitions, once its shape has been checked.
@@ -208,10 +193,6 @@ impl UntypedCache {
             rows[partition_of(affinity.get(row), self.partitions) as usize].push(row as u32);
         }
         (0..).zip(rows).filter(|(_, rows)| !rows.is_empty()).collect()
-    }
-
-    pub(crate) fn route(&self, affinity: &Column) -> PartitionId {
-        PartitionId::new(self.def.group, partition_of(affinity.get(0), self.partitions))
     }
 
     async fn look_up(&self, attempt: &Attempt, columns: &[u16], keys: Batch) -> Result<Found> {

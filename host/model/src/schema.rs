@@ -191,7 +191,8 @@ impl Schema {
         Ok(())
     }
 
-    fn check_positions(&self, columns: &[u16]) -> Result<()> {
+    /// Refuses a position that does not exist, or is listed twice.
+    pub fn check_positions(&self, columns: &[u16]) -> Result<()> {
         let mut seen = [0u64; COLUMNS_MAX / 64];
         for at in columns.iter().map(|&at| usize::from(at)) {
             if at >= self.columns.len() {

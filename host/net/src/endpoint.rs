@@ -1,21 +1,28 @@
-//! A UDP socket that speaks QUIC with mutual TLS.
+//! A UDP port that speaks QUIC with mutual TLS.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use quinn::{AsyncUdpSocket, Connection, ConnectionError, Runtime, TokioRuntime, TransportConfig};
+use quinn::{AsyncUdpSocket, Connection, ConnectionError, TokioRuntime, TransportConfig};
+use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use rustls::server::WebPkiClientVerifier;
+use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
-use wasmgrid_model::{Error, LogicalClock, Result};
+use wasmgrid_model::{Error, LogicalClock, PerThread, Result};
 
 use crate::authority::NODE_NAME;
-use crate::{Credentials, Role};
+use crate::port::{self, Aim, Ids};
+use crate::socket::Socket;
+use crate::{Credentials, Role, threads};
 
+/// The most I/O threads that a node can have.
+pub const IO_THREADS_MAX: usize = 64;
 /// Names the layout of the messages, which rkyv cannot evolve.
 const PROTOCOL: &str = "wasmgrid/2";
 /// The system's resolver turns to its second name server after 5 s.
@@ -31,16 +38,30 @@ const FIRST_WINDOW_BYTES: u64 = 10 * PACKET_BYTES_MAX as u64;
 pub(crate) const STREAMS_AT_FIRST: u32 = 16;
 const STREAM_WINDOW_BYTES: u32 = 1 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 4 << 20;
-const SOCKET_BUFFER_BYTES: usize = 4 << 20;
+/// An acknowledgement rides on the next request or answer, unless more than this many packets come first. With more,
+/// a sender whose window has shrunk after losses would often wait 25 ms for one.
+const UNACKNOWLEDGED_PACKETS_MAX: u32 = 3;
 
-/// One UDP socket, for calling nodes and, on a node, for being called. Clones share it.
+/// One UDP port, for calling nodes and, on a node, for being called. Clones share it.
 #[derive(Clone)]
 pub struct Endpoint {
-    pub(crate) quic: quinn::Endpoint,
+    /// The first is for Raft and leases, and each I/O thread has one of the others. If it is alone it is for everything.
+    pub(crate) stations: Arc<[Station]>,
+    calling: quinn::ClientConfig,
+    pub(crate) accepts: bool,
     /// Holds a token for each scan, job and query being answered.
-    pub(crate) long_calls: TaskTracker,
+    pub(crate) long_calls: Arc<PerThread<TaskTracker>>,
     traffic: Arc<Mutex<Traffic>>,
     clock: LogicalClock,
+}
+
+/// A socket, and the runtime on which it and its connections live.
+#[derive(Clone)]
+pub(crate) struct Station {
+    pub quic: quinn::Endpoint,
+    pub runtime: Handle,
+    /// How many have arrived.
+    pub requests: Arc<AtomicU64>,
 }
 
 /// Connections with nodes, for counting bytes.
@@ -53,36 +74,57 @@ struct Traffic {
 impl Endpoint {
     /// An endpoint that only calls, over IPv6 and IPv4 where the machine has both.
     pub fn client(credentials: &Credentials) -> Result<Self> {
-        let socket = udp((Ipv6Addr::UNSPECIFIED, 0).into()).or_else(|_| udp((Ipv4Addr::UNSPECIFIED, 0).into()));
+        let socket = port::take((Ipv6Addr::UNSPECIFIED, 0).into());
+        let socket = socket.or_else(|_| port::take((Ipv4Addr::UNSPECIFIED, 0).into()));
+        let socket = socket.and_then(|socket| Socket::new(socket, false, false));
         let socket = socket.map_err(|error| Error::unavailable(format!("cannot open a UDP socket: {error}")))?;
         Self::with_socket(socket, credentials, false)
     }
 
-    /// A node's endpoint, listening at `host:port`.
+    /// A node's endpoint, listening at `host:port`, on the current runtime alone.
     pub fn bind(address: &str, credentials: &Credentials) -> Result<Self> {
+        Self::bind_with_threads(address, credentials, 1)
+    }
+
+    /// The same, with this many I/O threads. If they are several, they are started here, and the current runtime keeps
+    /// only the connections of a [control pool](crate::Pool::control).
+    pub fn bind_with_threads(address: &str, credentials: &Credentials, threads: usize) -> Result<Self> {
+        if !(1..=IO_THREADS_MAX).contains(&threads) {
+            return Err(Error::refused(format!("--io-threads must be from 1 to {IO_THREADS_MAX}")));
+        }
         let resolved = address.to_socket_addrs().and_then(|mut all| all.next().ok_or(io::ErrorKind::NotFound.into()));
-        let socket = udp(resolved.map_err(|error| bad_address(address, &error))?).map_err(|error| {
+        let first = port::take(resolved.map_err(|error| bad_address(address, &error))?).map_err(|error| {
             Error::refused(format!("cannot listen on {address}: {error}; pick a free UDP port on this machine"))
         })?;
-        Self::with_socket(socket, credentials, true)
+        let sockets = spread(first, threads).map_err(|error| {
+            Error::refused(format!("cannot serve {address} on {threads} I/O threads: {error}; try --io-threads 1"))
+        })?;
+        Self::new(sockets, credentials, true)
     }
 
     /// An endpoint over any socket, such as a simulated one. It answers calls if `accept` is set.
     pub fn with_socket(socket: Arc<dyn AsyncUdpSocket>, credentials: &Credentials, accept: bool) -> Result<Self> {
-        if accept {
+        Self::new(vec![(socket, Handle::current())], credentials, accept)
+    }
+
+    fn new(sockets: Vec<(Arc<dyn AsyncUdpSocket>, Handle)>, credentials: &Credentials, accepts: bool) -> Result<Self> {
+        if accepts {
             credentials.role().require(Role::Node)?;
         }
+        let long_calls = Arc::new(PerThread::new(sockets.len(), |_| TaskTracker::new()));
         let build = || -> Result<_, Box<dyn std::error::Error>> {
-            let (client, server) = configs(credentials)?;
-            let config = endpoint_config(credentials, socket.local_addr()?)?;
-            let runtime = Arc::new(TokioRuntime);
-            let mut quic =
-                quinn::Endpoint::new_with_abstract_socket(config, accept.then_some(server), socket, runtime)?;
-            quic.set_default_client_config(client);
-            Ok(quic)
+            let ((calling, serving), mut stations) = (configs(credentials)?, Vec::new());
+            for (number, (socket, runtime)) in (0..).zip(sockets) {
+                let config = endpoint_config(credentials, socket.local_addr()?, number)?;
+                let (serving, entered) = (accepts.then(|| serving.clone()), runtime.enter());
+                let quic = quinn::Endpoint::new_with_abstract_socket(config, serving, socket, Arc::new(TokioRuntime))?;
+                drop(entered);
+                stations.push(Station { quic, runtime, requests: Arc::default() });
+            }
+            let (traffic, clock) = Default::default();
+            Ok(Self { stations: stations.into(), calling, accepts, long_calls, traffic, clock })
         };
-        let quic = build().map_err(|error| Error::refused(format!("cannot use these credentials: {error}")))?;
-        Ok(Self { quic, long_calls: TaskTracker::new(), traffic: Arc::default(), clock: LogicalClock::default() })
+        build().map_err(|error| Error::refused(format!("cannot use these credentials: {error}")))
     }
 
     /// The logical clock that its messages carry, which suits one cluster only.
@@ -92,19 +134,33 @@ impl Endpoint {
 
     /// The address that it is bound to.
     pub fn local_address(&self) -> SocketAddr {
-        self.quic.local_addr().expect("a bound socket has an address")
+        self.stations[0].quic.local_addr().expect("a bound socket has an address")
+    }
+
+    /// The runtime of each I/O thread.
+    pub fn io_threads(&self) -> impl ExactSizeIterator<Item = &Handle> {
+        self.io_stations().iter().map(|station| &station.runtime)
+    }
+
+    /// How many requests have arrived on each I/O thread.
+    pub fn requests_by_thread(&self) -> Vec<u64> {
+        self.io_stations().iter().map(|station| station.requests.load(Relaxed)).collect()
     }
 
     /// Returns once no scan, job or query is being answered.
     pub async fn idle(&self) {
-        self.long_calls.close();
-        self.long_calls.wait().await;
+        self.long_calls.iter().for_each(|calls| _ = calls.close());
+        while let Some(busy) = self.long_calls.iter().find(|calls| !calls.is_empty()) {
+            busy.wait().await;
+        }
     }
 
     /// Closes every connection, and gives the notices a moment to leave.
     pub async fn close(&self) {
-        self.quic.close(0u32.into(), b"");
-        let _ = tokio::time::timeout(Duration::from_millis(1), self.quic.wait_idle()).await;
+        self.stations.iter().for_each(|station| station.quic.close(0u32.into(), b""));
+        for station in self.stations.iter() {
+            let _ = tokio::time::timeout(Duration::from_millis(1), station.quic.wait_idle()).await;
+        }
     }
 
     /// The bytes that have come from nodes, as QUIC counted them.
@@ -120,22 +176,31 @@ impl Endpoint {
         open.push(connection.clone());
     }
 
-    pub(crate) async fn connect(&self, address: &str) -> Result<Connection> {
-        self.connect_after(address, tokio::net::lookup_host(address)).await
+    pub(crate) fn io_stations(&self) -> &[Station] {
+        &self.stations[usize::from(self.stations.len() > 1)..]
+    }
+
+    /// Call this on the runtime of `from`.
+    pub(crate) async fn connect(&self, from: &Station, address: &str, aim: Aim) -> Result<Connection> {
+        self.connect_after(from, address, aim, tokio::net::lookup_host(address)).await
     }
 
     /// Tries all of a name's addresses at once, since nothing says when a UDP port is closed.
     pub(crate) async fn connect_after(
         &self,
+        from: &Station,
         address: &str,
+        aim: Aim,
         lookup: impl Future<Output = io::Result<impl Iterator<Item = SocketAddr>>>,
     ) -> Result<Connection> {
+        let mut config = self.calling.clone();
+        config.initial_dst_cid_provider(Arc::new(move || aim.first_id()));
         let silent = || io::Error::other(format!("no name server answered within {LOOKUP_TIME_MAX:?}"));
         let resolved = tokio::time::timeout(LOOKUP_TIME_MAX, lookup).await.unwrap_or_else(|_| Err(silent()));
         let resolved = resolved.map_err(|error| bad_address(address, &error))?;
         let attempt = async {
             let mut attempts: tokio::task::JoinSet<_> =
-                resolved.filter_map(|to| self.quic.connect(to, NODE_NAME).ok()).collect();
+                resolved.filter_map(|to| from.quic.connect_with(config.clone(), to, NODE_NAME).ok()).collect();
             let mut failure = Error::transient(format!("cannot reach {address} from {}", self.local_address()));
             while let Some(Ok(outcome)) = attempts.join_next().await {
                 match outcome {
@@ -186,25 +251,29 @@ fn bad_address(address: &str, error: &io::Error) -> Error {
     Error::transient(format!("cannot resolve {address}: {error}; check the name, and this machine's DNS"))
 }
 
-fn udp(address: SocketAddr) -> io::Result<Arc<dyn AsyncUdpSocket>> {
-    let socket = socket2::Socket::new(socket2::Domain::for_address(address), socket2::Type::DGRAM, None)?;
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    // The system may grant less, which costs only speed.
-    let _ = socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES);
-    let _ = socket.set_send_buffer_size(SOCKET_BUFFER_BYTES);
-    socket.bind(&address.into())?;
-    TokioRuntime.wrap_udp_socket(socket.into())
+/// The sockets of a node's port, each on its runtime.
+fn spread(first: socket2::Socket, threads: usize) -> io::Result<Vec<(Arc<dyn AsyncUdpSocket>, Handle)>> {
+    let shared = threads > 1;
+    let others = if shared { port::share(&first, threads)? } else { Vec::new() };
+    let runtimes = if shared { threads::start(threads)? } else { Vec::new() };
+    let place = |(socket, runtime): (_, Handle)| {
+        let _entered = runtime.enter();
+        Ok((Socket::new(socket, shared, true)? as Arc<dyn AsyncUdpSocket>, runtime.clone()))
+    };
+    [(first, Handle::current())].into_iter().chain(others.into_iter().zip(runtimes)).map(place).collect()
 }
 
 /// Both keys survive a restart, so that peers are told at once that their old connections are gone.
-fn endpoint_config(credentials: &Credentials, local: SocketAddr) -> Result<quinn::EndpointConfig, quinn::ConfigError> {
+fn endpoint_config(
+    credentials: &Credentials,
+    local: SocketAddr,
+    socket: u8,
+) -> Result<quinn::EndpointConfig, quinn::ConfigError> {
     let secret = hmac::Key::new(hmac::HMAC_SHA256, credentials.key.secret_der());
     let derive = |purpose: &str| hmac::sign(&secret, format!("{purpose} {local}").as_bytes());
     let id_key = u64::from_le_bytes(*derive("connection ids").as_ref().first_chunk().expect("a 32-byte digest"));
     let mut config = quinn::EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, derive("resets").as_ref())));
-    config.cid_generator(move || Box::new(quinn_proto::HashedConnectionIdGenerator::from_key(id_key)));
+    config.cid_generator(move || Box::new(Ids { socket, signed: HashedConnectionIdGenerator::from_key(id_key) }));
     config.max_udp_payload_size(PACKET_BYTES_MAX)?;
     Ok(config)
 }
@@ -249,8 +318,11 @@ fn transport() -> TransportConfig {
     probing.upper_bound(PACKET_BYTES_MAX);
     let mut congestion = quinn::congestion::CubicConfig::default();
     congestion.initial_window(FIRST_WINDOW_BYTES);
+    let mut acknowledging = quinn::AckFrequencyConfig::default();
+    acknowledging.ack_eliciting_threshold(UNACKNOWLEDGED_PACKETS_MAX.into()).reordering_threshold(1u32.into());
     let mut config = TransportConfig::default();
     config
+        .ack_frequency_config(Some(acknowledging))
         .congestion_controller_factory(Arc::new(congestion))
         .initial_rtt(Duration::from_millis(10))
         .max_idle_timeout(Some(quinn::VarInt::from_u32(IDLE_TIME_MAX_MS).into()))

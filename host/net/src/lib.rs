@@ -4,6 +4,7 @@
 //! packet; a request that moves many rows gets its own, and with it back-pressure.
 
 mod authority;
+mod calls;
 mod credentials;
 mod endpoint;
 mod frame;
@@ -12,15 +13,21 @@ mod link;
 pub mod message;
 mod outbox;
 mod pool;
+mod port;
+mod reply;
 mod server;
+mod socket;
+mod threads;
 
 pub use authority::{Issued, issue_certificates};
+pub use calls::PROMPT_TIME_MAX;
 pub use credentials::{Credentials, Role};
-pub use endpoint::Endpoint;
+pub use endpoint::{Endpoint, IO_THREADS_MAX};
 pub use frame::FRAME_BYTES_MAX;
 pub use link::{Responses, StreamChoice};
 pub use pool::{Pool, Target};
-pub use server::{Handler, Reply, Server};
+pub use reply::Reply;
+pub use server::{Handler, Server};
 
 #[cfg(test)]
 mod tests;

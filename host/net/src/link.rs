@@ -1,18 +1,17 @@
 //! The calling side of one connection.
 
-use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use foldhash::HashMap;
-use parking_lot::Mutex;
 use quinn::{Connection, ReadError, SendStream};
-use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use wasmgrid_model::{Error, LogicalClock, Result};
 
 use crate::Target;
+use crate::calls::{Answer, Calls};
 use crate::endpoint::tls_refusal;
-use crate::frame::{Broken, FrameReader, Header, Kind, decode, encode};
+use crate::frame::{Broken, Context, FrameReader, Header, Kind, decode_answer, encode_request};
 use crate::message::{Request, Response};
 use crate::outbox::Outbox;
 
@@ -34,33 +33,27 @@ pub struct Responses {
     source: Option<Source>,
 }
 
+/// An answer from this node itself, with the back-pressure that QUIC would give.
+pub(crate) type LocalAnswer = (Answer, Option<OwnedSemaphorePermit>);
+
 enum Source {
-    One(oneshot::Receiver<Answer>, Waiting),
-    Many(mpsc::UnboundedReceiver<Answer>, Option<Waiting>),
-    /// The node takes the end of the sending half for the caller's going away.
-    Own {
-        reader: Box<FrameReader>,
-        link: Arc<Link>,
-        _sending: SendStream,
-    },
-}
-
-pub(crate) struct Answer {
-    pub response: Result<Response>,
-    pub last: bool,
-    /// Back-pressure, where there is no QUIC to give it.
-    pub _permit: Option<OwnedSemaphorePermit>,
-}
-
-enum Waiter {
-    One(oneshot::Sender<Answer>),
-    Many(mpsc::UnboundedSender<Answer>),
+    Shared(Waiting),
+    Own(Box<OwnStream>),
+    Local(mpsc::UnboundedReceiver<LocalAnswer>),
 }
 
 /// A call's place on the shared stream.
 struct Waiting {
     link: Arc<Link>,
     call: u32,
+    answered: bool,
+}
+
+struct OwnStream {
+    reader: FrameReader,
+    link: Arc<Link>,
+    /// The node takes the end of this half for the caller's going away.
+    _sending: SendStream,
 }
 
 /// A connection to a node, which closes when this is dropped.
@@ -68,13 +61,11 @@ pub(crate) struct Link {
     connection: Connection,
     outbox: Arc<Outbox>,
     inbox: Arc<Inbox>,
-    next_call: AtomicU32,
 }
 
 struct Inbox {
     address: String,
-    /// None once the stream has broken.
-    waiters: Mutex<Option<HashMap<u32, Waiter>>>,
+    calls: Calls,
     newest_index: Arc<AtomicU64>,
     clock: LogicalClock,
 }
@@ -95,61 +86,65 @@ impl Link {
     ) -> Result<Arc<Self>> {
         let (sending, receiving) = connection.open_bi().await.map_err(|_| not_sent(address))?;
         let _ = sending.set_priority(1);
-        let waiters = Mutex::new(Some(HashMap::default()));
-        let inbox = Arc::new(Inbox { address: address.into(), waiters, newest_index, clock });
-        tokio::spawn(inbox.clone().deliver(FrameReader::new(receiving)));
-        Ok(Arc::new(Self { connection, outbox: Outbox::start(sending), inbox, next_call: AtomicU32::new(0) }))
+        let inbox = Arc::new(Inbox { address: address.into(), calls: Calls::default(), newest_index, clock });
+        tokio::spawn(inbox.clone().run(FrameReader::new(receiving)));
+        Ok(Arc::new(Self { connection, outbox: Outbox::start(sending), inbox }))
     }
 
     pub fn is_broken(&self) -> bool {
-        self.inbox.waiters.lock().is_none()
+        self.inbox.calls.is_broken()
     }
 
-    /// Sends a request. With no stream given, it has one answer and its size picks the stream.
+    /// Sends a small request, if that needs no waiting.
+    pub fn try_send(self: Arc<Self>, target: Target<'_>, request: &Request) -> Option<Responses> {
+        let send = |kind, message: &[u8]| {
+            let fits = StreamChoice::for_bytes(message.len()) == StreamChoice::Shared && self.outbox.has_room();
+            if fits { self.send_shared(target, kind, message) } else { None }
+        };
+        encode_request(request, send).ok()?
+    }
+
+    /// Sends a request. With no stream given, its size picks one.
     pub async fn send(
         self: Arc<Self>,
         target: Target<'_>,
         request: &Request,
         stream: Option<StreamChoice>,
     ) -> Result<Responses> {
-        let (call, stamp) = (self.next_call.fetch_add(1, Relaxed), self.inbox.clock.now());
-        let header = Header { kind: Kind::Request, call, map_index: target.map_index, to: target.node, stamp };
-        if !self.outbox.has_room() {
-            self.outbox.room().await;
-        }
+        self.outbox.room().await;
         let mut frame = Vec::new();
-        let shared = encode(request, |message| {
+        let shared = encode_request(request, |kind, message| {
             if stream.unwrap_or(StreamChoice::for_bytes(message.len())) == StreamChoice::Shared {
-                return Some(self.send_shared(header, message, stream.is_some()));
+                return Some(self.clone().send_shared(target, kind, message));
             }
-            header.write(message, &mut frame);
+            self.header(target, kind, 0).write(message, &mut Context::default(), &mut frame);
             None
         })?;
-        let source = match shared {
-            Some(source) => source?,
-            None => Box::pin(self.send_own(frame)).await?,
+        let sent = match shared {
+            Some(sent) => sent,
+            None => Box::pin(self.send_own(frame)).await,
         };
-        Ok(Responses { source: Some(source) })
+        sent.ok_or_else(|| not_sent(target.address))
     }
 
-    fn send_shared(self: &Arc<Self>, header: Header, message: &[u8], many: bool) -> Result<Source> {
-        let waiting = Waiting { link: self.clone(), call: header.call };
-        let (waiter, source) = if many {
-            let (sender, receiver) = mpsc::unbounded_channel();
-            (Waiter::Many(sender), Source::Many(receiver, Some(waiting)))
-        } else {
-            let (sender, receiver) = oneshot::channel();
-            (Waiter::One(sender), Source::One(receiver, waiting))
-        };
-        let listening = self.inbox.waiters.lock().as_mut().map(|waiters| waiters.insert(header.call, waiter)).is_some();
-        if listening && self.outbox.push(header, message) { Ok(source) } else { Err(not_sent(&self.inbox.address)) }
+    fn header(&self, target: Target<'_>, kind: Kind, call: u32) -> Header {
+        let context = Context { map_index: target.map_index, to: target.node, stamp: self.inbox.clock.now() };
+        Header { kind, call, context }
     }
 
-    async fn send_own(self: Arc<Self>, frame: Vec<u8>) -> Result<Source> {
+    fn send_shared(self: Arc<Self>, target: Target<'_>, kind: Kind, message: &[u8]) -> Option<Responses> {
+        let call = self.inbox.calls.begin()?;
+        let sent = self.outbox.push(self.header(target, kind, call), message);
+        let waiting = Waiting { link: self, call, answered: false };
+        sent.then(|| Responses { source: Some(Source::Shared(waiting)) })
+    }
+
+    async fn send_own(self: Arc<Self>, frame: Vec<u8>) -> Option<Responses> {
         // A node acts on whole frames only, so a failure here has changed nothing.
-        let (mut sending, receiving) = self.connection.open_bi().await.map_err(|_| not_sent(&self.inbox.address))?;
-        sending.write_chunk(frame.into()).await.map_err(|_| not_sent(&self.inbox.address))?;
-        Ok(Source::Own { reader: Box::new(FrameReader::new(receiving)), link: self, _sending: sending })
+        let (mut sending, receiving) = self.connection.open_bi().await.ok()?;
+        sending.write_chunk(frame.into()).await.ok()?;
+        let stream = OwnStream { reader: FrameReader::new(receiving), link: self, _sending: sending };
+        Some(Responses { source: Some(Source::Own(Box::new(stream))) })
     }
 }
 
@@ -161,39 +156,38 @@ impl Drop for Link {
 }
 
 impl Inbox {
-    async fn deliver(self: Arc<Self>, mut reader: FrameReader) {
-        let error = loop {
-            let (call, answer) = match self.read(&mut reader).await {
-                Ok(read) => read,
-                Err(error) => break error,
-            };
-            let mut waiters = self.waiters.lock();
-            let Some(waiters) = waiters.as_mut() else { return };
-            match waiters.get(&call) {
-                Some(Waiter::Many(sender)) if !answer.last => drop(sender.send(answer)),
-                _ => waiters.remove(&call).into_iter().zip([answer]).for_each(|(waiter, answer)| waiter.tell(answer)),
+    async fn run(self: Arc<Self>, mut reader: FrameReader) {
+        // Also when the runtime ends, since the callers may be on another.
+        let mut ending = Ending(&self.calls, shut_down());
+        let deliver = async {
+            loop {
+                match self.read(&mut reader).await {
+                    Ok((call, answer)) => self.calls.tell(call, answer),
+                    Err(error) => return error,
+                }
             }
         };
-        // In the order of the requests, so that a simulation repeats.
-        let waiters: BTreeMap<_, _> = self.waiters.lock().take().into_iter().flatten().collect();
-        for waiter in waiters.into_values() {
-            waiter.tell(Answer::last(Err(error.clone())));
+        tokio::select! {
+            biased;
+            error = deliver => ending.1 = error,
+            never = self.calls.keep_time() => match never {},
         }
+        drop(ending);
     }
 
     async fn read(&self, reader: &mut FrameReader) -> Result<(u32, Answer)> {
         let (header, _) = reader.header().await.map_err(|broken| self.explain(broken))?;
-        let response = reader.message(|bytes| match header.kind {
-            Kind::Failed => decode::<Error>(bytes).map(Err),
-            _ => decode::<Response>(bytes).map(Ok),
-        });
-        let response = response.await.and_then(|decoded| decoded.map_err(Broken::Malformed));
+        let response = reader.message(|bytes| decode_answer(header.kind, bytes)).await;
+        let response = response.and_then(|decoded| decoded.map_err(Broken::Malformed));
         let response = response.map_err(|broken| self.explain(broken))?;
-        self.newest_index.fetch_max(header.map_index, Relaxed);
-        self.clock.observe(header.stamp);
-        Ok((header.call, Answer { response, last: header.kind != Kind::Item, _permit: None }))
+        if header.context.map_index > self.newest_index.load(Relaxed) {
+            self.newest_index.fetch_max(header.context.map_index, Relaxed);
+        }
+        self.clock.observe(header.context.stamp);
+        Ok((header.call, Answer { response, last: header.kind != Kind::Item }))
     }
 
+    #[cold]
     fn explain(&self, broken: Broken) -> Error {
         let cause = match broken {
             Broken::Lost(ReadError::ConnectionLost(error)) => match tls_refusal(&self.address, &error) {
@@ -208,53 +202,70 @@ impl Inbox {
     }
 }
 
-impl Waiter {
-    fn tell(self, answer: Answer) {
-        match self {
-            Self::One(sender) => drop(sender.send(answer)),
-            Self::Many(sender) => drop(sender.send(answer)),
-        }
+/// Fails the calls when it is dropped.
+struct Ending<'a>(&'a Calls, Error);
+
+impl Drop for Ending<'_> {
+    fn drop(&mut self) {
+        self.0.fail(&self.1);
     }
 }
 
 impl Drop for Waiting {
     fn drop(&mut self) {
-        let unanswered = self.link.inbox.waiters.lock().as_mut().and_then(|waiters| waiters.remove(&self.call));
-        if unanswered.is_some() {
+        if !self.answered && self.link.inbox.calls.abandon(self.call) {
             self.link.outbox.push(Header::bare(Kind::Cancel, self.call), &[]);
         }
     }
 }
 
-impl Answer {
-    pub fn last(response: Result<Response>) -> Self {
-        Self { response, last: true, _permit: None }
-    }
-}
-
 impl Responses {
-    pub(crate) fn local(answers: mpsc::UnboundedReceiver<Answer>) -> Self {
-        Self { source: Some(Source::Many(answers, None)) }
+    pub(crate) fn local(answers: mpsc::UnboundedReceiver<LocalAnswer>) -> Self {
+        Self { source: Some(Source::Local(answers)) }
     }
 
     /// The next answer, or `None` after the last. Dropping the future loses nothing.
     pub async fn next(&mut self) -> Result<Option<Response>> {
         let answer = match &mut self.source {
             None => return Ok(None),
-            Some(Source::One(receiver, _waiting)) => receiver.await.ok(),
-            Some(Source::Many(receiver, _waiting)) => receiver.recv().await,
-            Some(Source::Own { reader, link, .. }) => {
-                Some(link.inbox.read(reader).await.map_or_else(|error| Answer::last(Err(error)), |(_, answer)| answer))
+            Some(Source::Shared(Waiting { link, call, .. })) => {
+                poll_fn(|cx| link.inbox.calls.poll_next(*call, cx)).await
+            }
+            Some(Source::Own(stream)) => {
+                let read = stream.link.inbox.read(&mut stream.reader).await;
+                read.map_or_else(|error| Answer::last(Err(error)), |(_, answer)| answer)
+            }
+            Some(Source::Local(answers)) => {
+                answers.recv().await.map_or_else(|| Answer::last(Err(shut_down())), |(answer, _permit)| answer)
             }
         };
-        let answer = answer.unwrap_or_else(|| Answer::last(Err(Error::unanswered("the connection was shut down"))));
         if answer.last {
-            self.source = None;
+            self.end();
         }
         answer.response.map(Some)
+    }
+
+    /// The answer, if it is the only one, is no error, and comes on the shared stream within
+    /// [`PROMPT_TIME_MAX`](crate::PROMPT_TIME_MAX). Otherwise nothing has been read. It costs no timer.
+    pub async fn prompt(&mut self) -> Option<Response> {
+        let Some(Source::Shared(Waiting { link, call, .. })) = &self.source else { return None };
+        let response = poll_fn(|cx| link.inbox.calls.poll_prompt(*call, cx)).await?;
+        self.end();
+        Some(response)
+    }
+
+    fn end(&mut self) {
+        if let Some(Source::Shared(mut waiting)) = self.source.take() {
+            waiting.answered = true;
+            drop(waiting);
+        }
     }
 }
 
 fn not_sent(address: &str) -> Error {
     Error::transient(format!("the connection to the node at {address} was lost"))
+}
+
+fn shut_down() -> Error {
+    Error::unanswered("the connection was shut down")
 }

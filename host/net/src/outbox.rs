@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use wasmgrid_model::let_others_run;
 
 use crate::endpoint::PACKET_BYTES_MAX;
-use crate::frame::Header;
+use crate::frame::{Context, Header};
 
 /// Senders that can wait do so past this.
 const WAITING_BYTES_MAX: usize = 256 << 10;
@@ -28,6 +28,9 @@ struct State {
     /// How many frames those are, and how many the last write had.
     frames: usize,
     frames_before: usize,
+    /// The bytes of the last write, as a guess at those of the next.
+    bytes_before: usize,
+    context: Context,
     writer: Option<Waker>,
     closed: bool,
 }
@@ -43,7 +46,10 @@ impl Outbox {
     pub fn push(&self, header: Header, message: &[u8]) -> bool {
         self.update(|state| {
             if !state.closed {
-                header.write(message, &mut state.bytes);
+                if state.frames == 0 {
+                    state.bytes.reserve(2 * state.bytes_before.min(PACKET_BYTES_MAX.into()));
+                }
+                header.write(message, &mut state.context, &mut state.bytes);
                 state.frames += 1;
             }
             !state.closed
@@ -123,6 +129,7 @@ impl State {
 
     fn take(&mut self) -> Vec<u8> {
         self.frames_before = std::mem::take(&mut self.frames);
+        self.bytes_before = self.bytes.len();
         std::mem::take(&mut self.bytes)
     }
 }

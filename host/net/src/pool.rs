@@ -1,17 +1,22 @@
 //! Keeps a connection to each node that is called.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, OnceLock, Weak};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::SetOnce;
-use wasmgrid_model::{LogicalClock, Member, NodeId, Result};
+use wasmgrid_model::{LogicalClock, Member, NodeId, PerThread, Result};
 
+use crate::endpoint::Station;
 use crate::link::Link;
 use crate::message::{Request, Response, unexpected};
+use crate::port::{self, Aim};
 use crate::{Endpoint, Handler, Reply, Responses, StreamChoice};
+
+/// A client has a connection to each node for every two threads of its runtime, up to this many.
+const CLIENT_CONNECTIONS_MAX: usize = 8;
 
 /// Calls nodes, connecting when needed. Clones share their connections.
 ///
@@ -35,11 +40,16 @@ pub struct Target<'a> {
 
 struct Shared {
     endpoint: Endpoint,
-    /// Connections live on the I/O runtime, whichever thread first needs them.
-    runtime: Handle,
-    slots: Mutex<HashMap<String, Slot>>,
+    sets: PerThread<Set>,
     newest_index: Arc<AtomicU64>,
     local: OnceLock<(NodeId, Weak<dyn Handler>)>,
+}
+
+/// A connection to each node, from one socket to one of theirs.
+struct Set {
+    from: Station,
+    aim: Aim,
+    slots: Mutex<HashMap<String, Slot>>,
 }
 
 struct Slot {
@@ -61,10 +71,37 @@ impl<'a> Target<'a> {
 }
 
 impl Pool {
-    /// A pool with no connections yet.
+    /// A pool in which busy threads have connections of their own, to different I/O threads of each node.
     pub fn new(endpoint: &Endpoint) -> Self {
-        let (slots, newest_index, local) = Default::default();
-        Self(Arc::new(Shared { endpoint: endpoint.clone(), runtime: Handle::current(), slots, newest_index, local }))
+        let stations = endpoint.io_stations();
+        let workers = stations[0].runtime.metrics().num_workers();
+        let count = if endpoint.accepts { stations.len() } else { (workers / 2).clamp(1, CLIENT_CONNECTIONS_MAX) };
+        let first = take_turns(count);
+        Self::of(
+            endpoint,
+            PerThread::new(count, |at| Set::new(&stations[at % stations.len()], Aim::Thread(first + at))),
+        )
+    }
+
+    /// A pool for each I/O thread, with one connection to each node, which lives on that thread.
+    pub fn for_each_thread(endpoint: &Endpoint) -> Vec<Self> {
+        let pool = |(at, from)| Self::of(endpoint, PerThread::new(1, |_| Set::new(from, Aim::Thread(at))));
+        endpoint.io_stations().iter().enumerate().map(pool).collect()
+    }
+
+    /// A pool for Raft and leases. It keeps clear of the I/O threads, at each end that has several.
+    pub fn control(endpoint: &Endpoint) -> Self {
+        Self::of(endpoint, PerThread::new(1, |_| Set::new(&endpoint.stations[0], Aim::Control)))
+    }
+
+    fn of(endpoint: &Endpoint, sets: PerThread<Set>) -> Self {
+        let (newest_index, local) = Default::default();
+        Self(Arc::new(Shared { endpoint: endpoint.clone(), sets, newest_index, local }))
+    }
+
+    /// Where the calling thread's connections live.
+    pub fn runtime(&self) -> &Handle {
+        &self.0.sets.mine().from.runtime
     }
 
     /// From now on, requests for `node` go straight to `handler`.
@@ -79,7 +116,12 @@ impl Pool {
 
     /// Sends a request that has one answer.
     pub async fn call(&self, target: Target<'_>, request: impl Into<Request>) -> Result<Response> {
-        self.send(target, request.into(), None).await?.next().await?.ok_or_else(unexpected)
+        self.start(target, request.into()).await?.next().await?.ok_or_else(unexpected)
+    }
+
+    /// Sends a request on the stream that suits its size.
+    pub async fn start(&self, target: Target<'_>, request: Request) -> Result<Responses> {
+        self.send(target, request, None).await
     }
 
     /// Sends a request that may have many answers.
@@ -90,6 +132,17 @@ impl Pool {
         stream: StreamChoice,
     ) -> Result<Responses> {
         self.send(target, request.into(), Some(stream)).await
+    }
+
+    /// As [`Pool::start`], unless the request is large, or would have to wait for a connection or for room.
+    pub fn try_send(&self, target: Target<'_>, request: &Request) -> Option<Responses> {
+        if self.0.local.get().is_some_and(|(node, _)| *node == target.node) {
+            return None;
+        }
+        let mut slots = self.set(target).slots.lock();
+        let link = slots.get_mut(target.address)?.serving(target)?.get()?.as_ref().ok()?.clone();
+        drop(slots);
+        link.try_send(target, request)
     }
 
     /// The newest map that an answer has told of.
@@ -109,9 +162,11 @@ impl Pool {
 
     /// Makes the next call connect afresh, as after an outage QUIC can wait seconds to retransmit. Calls under way go on.
     pub fn reset(&self, address: &str) {
-        let mut slots = self.0.slots.lock();
-        if slots.get(address).is_some_and(|slot| slot.link.initialized()) {
-            slots.remove(address);
+        for set in self.0.sets.iter() {
+            let mut slots = set.slots.lock();
+            if slots.get(address).is_some_and(|slot| slot.link.initialized()) {
+                slots.remove(address);
+            }
         }
     }
 
@@ -134,29 +189,57 @@ impl Pool {
         }
     }
 
+    /// Requests to seeds are few, and keep to one connection, which [`Pool::connect`] can then make ahead.
+    fn set(&self, target: Target<'_>) -> &Set {
+        let first = || self.0.sets.iter().next().expect("a pool has a set");
+        if target.node == NodeId::ANY { first() } else { self.0.sets.mine() }
+    }
+
     fn slot(&self, target: Target<'_>) -> Arc<SetOnce<Result<Arc<Link>>>> {
-        let mut slots = self.0.slots.lock();
-        if let Some(slot) = slots.get_mut(target.address) {
-            if slot.node == NodeId::ANY || slot.incarnation == 0 {
-                (slot.node, slot.incarnation) = (target.node, target.incarnation);
-            }
-            let outlived =
-                target.incarnation != 0 && (slot.node != target.node || slot.incarnation < target.incarnation);
-            let failed = slot.link.get().is_some_and(|link| link.as_ref().map_or(true, |link| link.is_broken()));
-            if !outlived && !failed {
-                return slot.link.clone();
-            }
+        let set = self.set(target);
+        let mut slots = set.slots.lock();
+        let failed = |link: &Result<Arc<Link>>| link.as_ref().map_or(true, |link| link.is_broken());
+        if let Some(link) = slots.get_mut(target.address).and_then(|slot| slot.serving(target))
+            && !link.get().is_some_and(failed)
+        {
+            return link.clone();
         }
         let link = Arc::new(SetOnce::new());
         let address = target.address.to_owned();
         slots.insert(address.clone(), Slot { node: target.node, incarnation: target.incarnation, link: link.clone() });
         // In a task of its own, so that a caller who gives up does not undo the handshake.
         let (endpoint, newest_index, done) = (self.0.endpoint.clone(), self.0.newest_index.clone(), link.clone());
-        self.0.runtime.spawn(async move {
+        let (from, aim) = (set.from.clone(), set.aim);
+        set.from.runtime.spawn(async move {
             let clock = endpoint.logical_clock().clone();
-            let started = async { Link::start(endpoint.connect(&address).await?, &address, newest_index, clock).await };
+            let started = async {
+                Link::start(endpoint.connect(&from, &address, aim).await?, &address, newest_index, clock).await
+            };
             let _ = done.set(started.await);
         });
         link
     }
+}
+
+impl Set {
+    fn new(from: &Station, aim: Aim) -> Self {
+        Self { from: from.clone(), aim, slots: Mutex::default() }
+    }
+}
+
+impl Slot {
+    /// Its link, unless that is to another node than `target`, or to an earlier incarnation.
+    fn serving(&mut self, target: Target<'_>) -> Option<&Arc<SetOnce<Result<Arc<Link>>>>> {
+        if self.node == NodeId::ANY || self.incarnation == 0 {
+            (self.node, self.incarnation) = (target.node, target.incarnation);
+        }
+        let outlived = target.incarnation != 0 && (self.node != target.node || self.incarnation < target.incarnation);
+        (!outlived).then_some(&self.link)
+    }
+}
+
+/// The first of `count` I/O threads. A process takes them in turn, from a start that is its own.
+fn take_turns(count: usize) -> usize {
+    static NEXT: LazyLock<AtomicUsize> = LazyLock::new(|| usize::from(u16::from_le_bytes(port::random())).into());
+    NEXT.fetch_add(count, Relaxed)
 }

@@ -1,16 +1,20 @@
 //! Real connections over loopback, to a stand-in for a node.
 
+use std::collections::BTreeSet;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tempfile::TempDir;
 use tokio::sync::{mpsc, watch};
-use wasmgrid_model::{CacheId, ClusterMap, Error, ErrorKind, LogicalClock, Memory, NodeId, Stamp};
-use wasmgrid_record::{Batch, Type, ValueRef};
+use wasmgrid_model::{
+    CacheId, ClusterMap, Error, ErrorKind, GroupId, LogicalClock, Memory, NodeId, PartitionId, Stamp,
+};
+use wasmgrid_record::{Batch, Type, ValueRef, cells};
 
-use crate::frame::{FrameReader, Header, Kind, decode, encode};
-use crate::message::{AdminRequest, AsOf, DataRequest, DataResponse, Request, Response};
+use crate::frame::{Context, FrameReader, Header, Kind, decode, encode};
+use crate::message::{AdminRequest, AsOf, DataRequest, DataResponse, OneGet, Request, Response};
+use crate::port::Aim;
 use crate::*;
 
 /// Echoes a get's keys, and hands every other reply to the test.
@@ -26,6 +30,14 @@ impl Handler for Echo {
             _ => drop(self.0.send(reply)),
         }
     }
+
+    /// Answers with the key, or for an empty one with its thread's name. Partition 1 cannot be read at once.
+    fn get_at_once(&self, _: Role, get: OneGet<'_>, row: &mut Vec<u8>) -> bool {
+        let thread = std::thread::current();
+        row.extend_from_slice(if get.key.is_empty() { thread.name().unwrap().as_bytes() } else { get.key });
+        assert_ne!(get.at.number, 2, "on purpose");
+        get.at.number == 0
+    }
 }
 
 struct Fixture {
@@ -38,8 +50,12 @@ struct Fixture {
 
 impl Fixture {
     fn start() -> Self {
+        Self::with_threads(1)
+    }
+
+    fn with_threads(threads: usize) -> Self {
         let certs = certificates();
-        let endpoint = Endpoint::bind("127.0.0.1:0", &credentials(&certs, Role::Node)).unwrap();
+        let endpoint = Endpoint::bind_with_threads("127.0.0.1:0", &credentials(&certs, Role::Node), threads).unwrap();
         let (sender, replies) = mpsc::unbounded_channel();
         let maps = watch::Sender::default();
         let address = endpoint.local_address().to_string();
@@ -81,6 +97,99 @@ fn text_batch(bytes: usize) -> Batch {
 
 fn get(bytes: usize) -> Request {
     DataRequest::Get { cache: CacheId(1), columns: vec![0], keys: text_batch(bytes), as_of: AsOf::Now }.into()
+}
+
+fn get_one(partition: u32, key: Option<ValueRef<'_>>) -> Request {
+    OneGet::pack(PartitionId::new(GroupId(1), partition), CacheId(1), &[0], key.into_iter())
+}
+
+async fn row(pool: &Pool, target: Target<'_>, key: Option<ValueRef<'_>>) -> Vec<u8> {
+    match pool.call(target, get_one(0, key)).await.unwrap() {
+        Response::Data(DataResponse::Row(row)) => row,
+        other => panic!("{other:?}"),
+    }
+}
+
+async fn serving_thread(pool: &Pool, fixture: &Fixture) -> String {
+    String::from_utf8(row(pool, Target { node: NodeId(7), ..fixture.target() }, None).await).unwrap()
+}
+
+#[tokio::test]
+async fn gets_that_packets_cut_anywhere_keep_their_bytes_and_their_context() {
+    let (fixture, mut random) = (Fixture::start(), fastrand::Rng::with_seed(1));
+    let (pool, mut calls) = (fixture.pool(), tokio::task::JoinSet::new());
+    for _ in 0..3000 {
+        let (pool, address, node) = (pool.clone(), fixture.address.clone(), NodeId(random.u64(7..=8)));
+        let key: Vec<u8> = (0..random.usize(..40)).map(|_| random.u8(..)).collect();
+        calls.spawn(async move {
+            let (target, key) = (Target { node, ..Target::seed(&address) }, ValueRef::Bytes(&key));
+            if node == NodeId(7) {
+                assert_eq!(cells::Reader::new(&row(&pool, target, Some(key)).await).collect::<Vec<_>>(), [Ok(key)]);
+            } else {
+                assert!(pool.call(target, get_one(0, Some(key))).await.unwrap_err().message().contains("another node"));
+            }
+        });
+    }
+    calls.join_all().await;
+}
+
+#[tokio::test]
+async fn only_a_quick_final_success_is_prompt_and_the_rest_stays_to_be_read() {
+    let mut fixture = Fixture::start();
+    let pool = fixture.pool();
+    assert!(pool.try_send(fixture.target(), &get(1)).is_none());
+    pool.connect(fixture.target()).await.unwrap();
+    assert!(pool.try_send(fixture.target(), &get(40_000)).is_none());
+    // A get that cannot be answered at once, or whose answering panics, goes to `handle`.
+    for (partition, outcome) in [(1, Ok(())), (2, Err(Error::refused("no")))] {
+        let mut call = pool.try_send(fixture.target(), &get_one(partition, None)).unwrap();
+        assert!(call.prompt().await.is_none());
+        let reply = fixture.replies.recv().await.unwrap();
+        reply.send(Response::Done).await.unwrap();
+        reply.finish(outcome.clone().map(|()| Response::Done));
+        pool.call(fixture.target(), get(1)).await.unwrap();
+        assert!(call.prompt().await.is_none() && matches!(call.next().await, Ok(Some(Response::Done))));
+        assert_eq!(call.prompt().await.is_some(), outcome.is_ok());
+        assert_eq!(call.next().await.map(|answer| assert!(answer.is_none())), outcome);
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn connections_spread_over_the_io_threads_and_raft_keeps_clear_of_them() {
+    let fixture = Fixture::with_threads(8);
+    let node = credentials(&fixture.certs, Role::Node);
+    assert!(Endpoint::bind(&fixture.address, &node).err().unwrap().message().contains("in use"));
+    assert!(Endpoint::bind_with_threads(&fixture.address, &node, 8).err().unwrap().message().contains("in use"));
+
+    // The answers must also find their way back, among the sockets of a peer with another number of threads.
+    let peer = Endpoint::bind_with_threads("127.0.0.1:0", &node, 11).unwrap();
+    for (at, pool) in Pool::for_each_thread(&peer).iter().enumerate() {
+        assert_eq!(serving_thread(pool, &fixture).await, format!("io-{}", at % 8));
+        pool.call(fixture.target(), get(300_000)).await.unwrap();
+    }
+    assert_eq!(serving_thread(&Pool::control(&peer), &fixture).await, std::thread::current().name().unwrap());
+
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(16).enable_all().build().unwrap();
+    let (client, mut threads) = (runtime.enter(), BTreeSet::new());
+    let pool = fixture.pool();
+    drop(client);
+    for number in 0..8 {
+        wasmgrid_model::number_thread(number);
+        threads.insert(serving_thread(&pool, &fixture).await);
+    }
+    runtime.shutdown_background();
+    assert_eq!(threads, (0..8).map(|number| format!("io-{number}")).collect());
+}
+
+#[test]
+fn a_get_that_is_cut_short_or_names_no_column_is_refused() {
+    let Request::Data(DataRequest::GetOne(mut bytes)) = get_one(3, None) else { panic!("not a get") };
+    let whole = OneGet { at: PartitionId::new(GroupId(1), 3), cache: CacheId(1), columns: &[0], key: &[] };
+    assert_eq!(OneGet::read(&bytes, &mut Vec::new()), Ok(whole));
+    assert!((0..bytes.len()).all(|end| OneGet::read(&bytes[..end], &mut Vec::new()).is_err()));
+    bytes[12] = 0;
+    assert!(OneGet::read(&bytes, &mut Vec::new()).unwrap_err().message().contains("at least one column"));
 }
 
 #[tokio::test]
@@ -181,12 +290,13 @@ async fn a_request_that_does_not_fit_in_memory_is_refused_alone() {
 #[tokio::test]
 async fn bad_frames_are_named_and_the_node_goes_on() {
     let fixture = Fixture::start();
-    let connection = fixture.endpoint(Role::Reader).connect(&fixture.address).await.unwrap();
+    let endpoint = fixture.endpoint(Role::Reader);
+    let connection = endpoint.connect(&endpoint.stations[0], &fixture.address, Aim::Control).await.unwrap();
     let mut junk = Vec::new();
-    Header::bare(Kind::Request, 0).write(&[0xff; 64], &mut junk);
+    Header::bare(Kind::Request, 0).write(&[0xff; 64], &mut Context::default(), &mut junk);
     let oversized = [&u32::MAX.to_le_bytes(), &junk[4..]].concat();
     for (bytes, cause) in
-        [(&junk[..], "malformed"), (&junk[..60], "truncated"), (&junk[..9], "truncated"), (&oversized, "limit")]
+        [(&junk[..], "malformed"), (&junk[..60], "truncated"), (&junk[..6], "truncated"), (&oversized, "limit")]
     {
         let (mut sending, receiving) = connection.open_bi().await.unwrap();
         sending.write_all(bytes).await.unwrap();
@@ -274,7 +384,7 @@ async fn a_name_lookup_has_a_time_limit_and_an_error_of_its_own() {
         tokio::time::resume();
         Ok(std::iter::once(node))
     };
-    endpoint.connect_after("grid:7401", taking(6)).await.unwrap();
-    let error = endpoint.connect_after("grid:7401", taking(60)).await.unwrap_err();
+    endpoint.connect_after(&endpoint.stations[0], "grid:7401", Aim::Control, taking(6)).await.unwrap();
+    let error = endpoint.connect_after(&endpoint.stations[0], "grid:7401", Aim::Control, taking(60)).await.unwrap_err();
     assert!(error.message().starts_with("cannot resolve grid:7401: no name server answered"), "{error}");
 }

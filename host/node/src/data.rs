@@ -7,9 +7,9 @@ use futures::future::join_all;
 use wasmgrid_cluster::Cluster;
 use wasmgrid_model::limits::PARTITIONS_MAX;
 use wasmgrid_model::{CacheId, Change, Error, PartitionId, Result, WriteId};
-use wasmgrid_net::message::{AsOf, DataRequest, DataResponse};
+use wasmgrid_net::message::{AsOf, DataRequest, DataResponse, OneGet};
 use wasmgrid_net::{FRAME_BYTES_MAX, Reply};
-use wasmgrid_record::{Batch, ValueRef};
+use wasmgrid_record::{Batch, ValueRef, cells};
 
 const ANSWER_BYTES_MAX: usize = FRAME_BYTES_MAX / 2;
 /// A long list of keys lets other requests in this often.
@@ -25,14 +25,12 @@ struct Get {
 pub(crate) fn serve(cluster: &Cluster, request: DataRequest, reply: Reply) {
     match request {
         DataRequest::Get { cache, columns, keys, as_of } => {
-            let get = Get { cache, columns, keys, as_of };
-            match get.at_once(cluster).transpose() {
-                Some(outcome) => reply.finish(outcome),
-                None => {
-                    let cluster = cluster.clone();
-                    tokio::spawn(async move { reply.finish(get.in_turns(&cluster).await) });
-                }
-            }
+            let (cluster, get) = (cluster.clone(), Get { cache, columns, keys, as_of });
+            tokio::spawn(async move { reply.finish(get.in_turns(&cluster).await) });
+        }
+        DataRequest::GetOne(get) => {
+            let cluster = cluster.clone();
+            tokio::spawn(async move { reply.finish(get_one(&cluster, &get).await) });
         }
         DataRequest::WriteOne { id, row } => cluster.serve_write(id, row, reply),
         DataRequest::Write { id, changes } => {
@@ -42,19 +40,21 @@ pub(crate) fn serve(cluster: &Cluster, request: DataRequest, reply: Reply) {
     }
 }
 
-impl Get {
-    /// Answers a get of one key without a task, unless its partition cannot be read just now.
-    fn at_once(&self, cluster: &Cluster) -> Result<Option<DataResponse>> {
-        if self.keys.len() != 1 || self.as_of != AsOf::Now {
-            return Ok(None);
-        }
-        let (mut rows, locate) = self.prepare(cluster)?;
-        let (at, affinity) = locate(0);
-        let Some(snapshot) = cluster.try_pin_key(at, affinity) else { return Ok(None) };
-        let found = vec![snapshot.get(self.cache, &self.keys, 0, &self.columns, &mut rows)?];
-        Ok(Some(DataResponse::Found { found, rows }))
-    }
+/// Adds the cells of a get's row to `row`, or returns false if that needs a wait or fails.
+pub(crate) fn get_at_once(cluster: &Cluster, get: OneGet<'_>, row: &mut Vec<u8>) -> bool {
+    cluster.try_pin(get.at).is_some_and(|snapshot| snapshot.get_cells(get.cache, get.key, get.columns, row).is_ok())
+}
 
+async fn get_one(cluster: &Cluster, packed: &[u8]) -> Result<DataResponse> {
+    let (mut columns, mut row) = (Vec::new(), Vec::new());
+    let get = OneGet::read(packed, &mut columns)?;
+    let in_key = cluster.map().cache(get.cache)?.schema.affinity_in_key();
+    let affinity = cells::Reader::new(get.key).nth(in_key).transpose()?;
+    cluster.pin_key(get.at, affinity).await?.get_cells(get.cache, get.key, get.columns, &mut row)?;
+    Ok(DataResponse::Row(row))
+}
+
+impl Get {
     async fn in_turns(&self, cluster: &Cluster) -> Result<DataResponse> {
         let (mut rows, locate) = self.prepare(cluster)?;
         let (mut found, mut snapshots) = (Vec::with_capacity(self.keys.len()), BTreeMap::new());

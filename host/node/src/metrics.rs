@@ -9,18 +9,18 @@ use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
-use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use wasmgrid_cluster::Cluster;
 use wasmgrid_model::{Assignment, Error, Memory, Result};
-use wasmgrid_net::Reply;
-use wasmgrid_net::message::{CallInfo, CallKind, DataRequest, NodeReport, Request};
+use wasmgrid_net::Endpoint;
+use wasmgrid_net::message::{CallInfo, CallKind, NodeReport};
 
 use crate::Services;
+use crate::requests::Requests;
 
 /// Scrapes at once. Further connections wait to be accepted.
 const SCRAPES_MAX: usize = 8;
@@ -28,57 +28,9 @@ const SCRAPE_TIME_MAX: Duration = Duration::from_secs(5);
 /// The request line and headers.
 const REQUEST_BYTES_MAX: u64 = 16 << 10;
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-const KINDS: [&str; 8] = ["get", "write", "transaction", "scan", "job", "sql", "admin", "peer"];
-
-type Kind = [(&'static str, &'static str); 1];
-
-/// How many requests of each kind have ended, how soon, and how many of them in an error.
-#[derive(Clone)]
-pub(crate) struct Requests {
-    seconds: Family<Kind, Histogram, fn() -> Histogram>,
-    failures: Family<Kind, Counter>,
-}
 
 /// A bound address for scrapes.
 pub(crate) struct Listener(TcpListener);
-
-impl Requests {
-    pub fn new() -> Self {
-        // From 25 µs to 26 s.
-        let buckets: fn() -> Histogram = || Histogram::new(exponential_buckets(25e-6, 2.0, 21));
-        let requests = Self { seconds: Family::new_with_constructor(buckets), failures: Family::default() };
-        // A series that first appears at 1 shows no rate.
-        for kind in KINDS {
-            requests.seconds.get_or_create_owned(&[("kind", kind)]);
-            requests.failures.get_or_create_owned(&[("kind", kind)]);
-        }
-        requests
-    }
-
-    /// Counts a request once `reply` has ended it.
-    pub fn observe(&self, request: &Request, reply: &mut Reply) {
-        let [get, write, transaction, scan, job, sql, admin, peer] = KINDS;
-        let kind = match request {
-            Request::Data(DataRequest::Get { .. }) => get,
-            Request::Data(DataRequest::Write { .. } | DataRequest::WriteOne { .. }) => write,
-            Request::Transaction(_) => transaction,
-            Request::Scan(_) => scan,
-            Request::Job(_) => job,
-            Request::Sql(_) => sql,
-            Request::Admin(_) => admin,
-            Request::Peer(_) => peer,
-            // It is part of a scan, job or query, and ends when its caller goes away.
-            Request::Hold(_) => return,
-        };
-        let (requests, start) = (self.clone(), Instant::now());
-        reply.observe(move |succeeded| {
-            requests.seconds.get_or_create(&[("kind", kind)]).observe(start.elapsed().as_secs_f64());
-            if !succeeded {
-                requests.failures.get_or_create(&[("kind", kind)]).inc();
-            }
-        });
-    }
-}
 
 impl Listener {
     pub async fn bind(address: &str) -> Result<Self> {
@@ -107,10 +59,11 @@ impl Listener {
 }
 
 /// Every figure, in the OpenMetrics text format.
-pub(crate) fn page(services: &Services, report: &NodeReport, requests: &Requests) -> String {
+pub(crate) fn page(services: &Services, report: &NodeReport, requests: &Requests, endpoint: &Endpoint) -> String {
     let mut registry = Registry::with_prefix("wasmgrid");
-    registry.register("request_seconds", "The time from a request to its last answer", requests.seconds.clone());
-    registry.register("request_failures", "Requests that ended in an error", requests.failures.clone());
+    registry.register("request_seconds", "The time from a request to its last answer", requests.clone());
+    registry.register("request_failures", "Requests that ended in an error", requests.failures());
+    registry.register("io_requests", "Requests that arrived on each I/O thread", by_thread(endpoint));
     for (name, help, value) in [
         ("failovers", "Partitions taken over from a primary that went down", services.cluster.failovers()),
         ("modules_received", "Job modules sent to this node", report.modules_received),
@@ -159,6 +112,14 @@ fn gauges(services: &Services, report: &NodeReport) -> [(&'static str, &'static 
         ("oldest_transaction_seconds", "How long the oldest of them has been here", oldest),
         ("certificate_expiry_seconds", "When its certificate expires, since 1970", report.certificate_expires as u64),
     ]
+}
+
+fn by_thread(endpoint: &Endpoint) -> Family<[(&'static str, usize); 1], Counter> {
+    let family = Family::<_, Counter>::default();
+    for (thread, requests) in endpoint.requests_by_thread().into_iter().enumerate() {
+        family.get_or_create(&[("thread", thread)]).inc_by(requests);
+    }
+    family
 }
 
 /// Cache names need no escaping.

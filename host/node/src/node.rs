@@ -6,18 +6,19 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::{Builder, Handle, Runtime};
 use wasmgrid_client::Grid;
 use wasmgrid_cluster::{Clock, Cluster, ClusterConfig, Env, Folder};
 use wasmgrid_model::{Error, Memory, Result};
-use wasmgrid_net::{Credentials, Endpoint, Handler, Server};
+use wasmgrid_net::{Credentials, Endpoint, Handler, IO_THREADS_MAX, Server};
 use wasmgrid_routing::Router;
 
 use crate::backstop::{self, Allocator};
 use crate::cgroup;
 use crate::jobs::Jobs;
-use crate::metrics::{self, Listener, Requests};
+use crate::metrics::{self, Listener};
 use crate::platform::Platform;
+use crate::requests::Requests;
 use crate::serve::{Dispatcher, Services};
 
 /// How long a planned stop waits for the scans, jobs and queries under way.
@@ -45,6 +46,8 @@ pub struct NodeConfig {
     pub max_memory: Option<u64>,
     /// Where it serves Prometheus, as `host:port`.
     pub metrics: Option<String>,
+    /// How many threads serve requests; by default one for every two cores.
+    pub io_threads: Option<usize>,
 }
 
 /// A running node. Its tasks live as long as the runtime that started it.
@@ -59,7 +62,7 @@ impl Node {
     pub async fn start(config: NodeConfig) -> Result<Self> {
         // First, so that a second process on one folder is told so even if it also has the same port.
         let volume = Arc::new(Folder::open(&config.data)?);
-        let endpoint = Endpoint::bind(&config.listen, &config.credentials)?;
+        let endpoint = listen(&config)?;
         let platform = Platform::machine(&config.data);
         Self::assemble(config, endpoint, Env::new(volume, Clock::system()), platform).await
     }
@@ -76,7 +79,7 @@ impl Node {
             return Err(Error::refused(format!("--max-memory must be at least {} MiB", MEMORY_BYTES_MIN >> 20)));
         }
         let scrapes = match &config.metrics {
-            Some(address) => Some((Listener::bind(address).await?, Requests::new())),
+            Some(address) => Some((Listener::bind(address).await?, Requests::new(endpoint.io_threads().len()))),
             None => None,
         };
         let NodeConfig { name, labels, join, .. } = config;
@@ -91,7 +94,8 @@ impl Node {
         let dispatcher = Arc::new(Dispatcher::new(services.clone(), platform, config.credentials.expires(), requests));
         let (handler, jobs): (Arc<dyn Handler>, _) = (dispatcher.clone(), dispatcher.jobs.clone());
         if let Some((listener, requests)) = scrapes {
-            let page = move || metrics::page(&services, &dispatcher.report(), &requests);
+            let endpoint = endpoint.clone();
+            let page = move || metrics::page(&services, &dispatcher.report(), &requests, &endpoint);
             vital.spawn("serving metrics", listener.serve(page));
         }
         cluster.pool().set_local(cluster.id(), &handler);
@@ -114,6 +118,11 @@ impl Node {
         self.endpoint.local_address()
     }
 
+    /// The runtime of each thread that serves requests.
+    pub fn io_threads(&self) -> impl Iterator<Item = &Handle> {
+        self.endpoint.io_threads()
+    }
+
     /// Returns when the node has met a fault that it cannot go on from, or has stopped. The process should then end.
     pub async fn failed(&self) -> Error {
         self.cluster.failed().await
@@ -128,13 +137,9 @@ impl Node {
     }
 }
 
-/// The runtime for a node's I/O. It has few threads, because handing a request between them costs more than serving it.
+/// The runtime to start a node on. It runs Raft and leases, and is also the I/O thread of a node that has just one.
 pub fn runtime() -> io::Result<Runtime> {
-    const CORES_PER_THREAD: usize = 4;
-    match std::thread::available_parallelism()?.get() / CORES_PER_THREAD {
-        0 | 1 => Builder::new_current_thread().enable_all().build(),
-        threads => Builder::new_multi_thread().worker_threads(threads).thread_name("io").enable_all().build(),
-    }
+    Builder::new_current_thread().enable_all().build()
 }
 
 /// Three quarters of the memory of the machine or, if it has less, the container or systemd unit.
@@ -142,6 +147,20 @@ pub fn default_max_memory() -> u64 {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     system.total_memory().min(cgroup::memory_limit().unwrap_or(u64::MAX)) / 4 * 3
+}
+
+fn listen(config: &NodeConfig) -> Result<Endpoint> {
+    /// The other half is for long jobs, queries and the kernel's share of the network.
+    const CORES_PER_THREAD: usize = 2;
+    let bind = |threads| Endpoint::bind_with_threads(&config.listen, &config.credentials, threads);
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    match (config.io_threads, (cores / CORES_PER_THREAD).min(IO_THREADS_MAX)) {
+        (Some(threads), _) => bind(threads),
+        (None, threads @ 2..) if cfg!(target_os = "linux") => {
+            bind(threads).or_else(|error| bind(1).inspect(|_| tracing::warn!(%error, "serving on one I/O thread")))
+        }
+        (None, _) => bind(1),
+    }
 }
 
 fn advertised(config: &NodeConfig, bound: SocketAddr) -> Result<String> {

@@ -7,18 +7,16 @@ pub(crate) struct Platform {
     pub modules: Option<PathBuf>,
     /// The cores that guests run on. With none they run on the calling task.
     pub job_cores: usize,
-    /// Whether an I/O thread polls for a moment after a lone request.
-    pub lingers: bool,
 }
 
 impl Platform {
     pub fn machine(data: &Path) -> Self {
         let job_cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { modules: Some(data.join("modules")), job_cores, lingers: true }
+        Self { modules: Some(data.join("modules")), job_cores }
     }
 
-    /// Threads would race a simulation's clock, and polling would stop it.
+    /// Threads would race a simulation's clock.
     pub fn simulation() -> Self {
-        Self { modules: None, job_cores: 0, lingers: false }
+        Self { modules: None, job_cores: 0 }
     }
 }

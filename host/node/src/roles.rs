@@ -3,10 +3,12 @@
 use wasmgrid_net::Role;
 use wasmgrid_net::message::{AdminRequest, DataRequest, Request};
 
+pub(crate) const TO_GET: Role = Role::Reader;
+
 /// Whether a job writes is known only from its module, so that is checked once more when it is loaded.
 pub(crate) fn needed(request: &Request) -> Role {
     match request {
-        Request::Data(DataRequest::Get { .. }) => Role::Reader,
+        Request::Data(DataRequest::Get { .. } | DataRequest::GetOne(_)) => TO_GET,
         Request::Data(DataRequest::Write { .. } | DataRequest::WriteOne { .. }) => Role::Writer,
         Request::Scan(request) => request.role_needed(),
         Request::Job(request) => request.role_needed(),

@@ -1,17 +1,14 @@
 //! Checks each request's role, and hands it to the part that serves it.
 
-use std::sync::Arc;
-
 use wasmgrid_client::Grid;
 use wasmgrid_cluster::Cluster;
 use wasmgrid_model::PartitionId;
-use wasmgrid_net::message::{AdminRequest, AdminResponse, CallInfo, NodeReport, Request};
-use wasmgrid_net::{Handler, Reply};
+use wasmgrid_net::message::{AdminRequest, AdminResponse, CallInfo, NodeReport, OneGet, Request};
+use wasmgrid_net::{Handler, Reply, Role};
 
 use crate::jobs::{Calls, Jobs};
-use crate::linger::Linger;
-use crate::metrics::Requests;
 use crate::platform::Platform;
+use crate::requests::Requests;
 use crate::sql::Sql;
 use crate::{admin, data, roles, scan, transactions};
 
@@ -28,7 +25,6 @@ pub(crate) struct Dispatcher {
     services: Services,
     pub jobs: Jobs,
     sql: Sql,
-    linger: Arc<Linger>,
     certificate_expires: i64,
     /// Counted only for a node that serves metrics.
     requests: Option<Requests>,
@@ -49,11 +45,8 @@ impl Services {
 impl Dispatcher {
     pub fn new(services: Services, platform: Platform, certificate_expires: i64, requests: Option<Requests>) -> Self {
         let (jobs, sql) = (Jobs::new(services.clone(), &platform), Sql::new(services.clone()));
-        let linger = Arc::new(Linger::default());
-        if platform.lingers {
-            tokio::spawn(linger.clone().run());
-        }
-        Self { jobs, sql, linger, services, certificate_expires, requests }
+
+        Self { jobs, sql, services, certificate_expires, requests }
     }
 
     pub fn report(&self) -> NodeReport {
@@ -72,6 +65,14 @@ impl Dispatcher {
 }
 
 impl Handler for Dispatcher {
+    fn get_at_once(&self, role: Role, get: OneGet<'_>, row: &mut Vec<u8>) -> bool {
+        let mut answer = || role.require(roles::TO_GET).is_ok() && data::get_at_once(&self.services.cluster, get, row);
+        match &self.requests {
+            Some(requests) => requests.observe_get(answer),
+            None => answer(),
+        }
+    }
+
     fn handle(&self, request: Request, mut reply: Reply) {
         if let Some(requests) = &self.requests {
             requests.observe(&request, &mut reply);
@@ -79,7 +80,7 @@ impl Handler for Dispatcher {
         if let Err(error) = reply.role().require(roles::needed(&request)) {
             return reply.fail(error);
         }
-        self.linger.note(&request);
+
         match request {
             Request::Data(request) => data::serve(&self.services.cluster, request, reply),
             Request::Peer(request) => self.services.cluster.serve_peer(*request, reply),

@@ -71,7 +71,8 @@ impl Dispatch {
         let stream = if each && !reduce { StreamChoice::Own } else { self.stream() };
         let (router, group, policy) = (self.router.clone(), self.call.group, self.policy());
         router.fan_out_at_once(group, 0..partitions, policy, move |attempt, partitions| {
-            let (write, call) = (self.write_id(&attempt), JobCall { as_of: attempt.as_of(), ..self.call.clone() });
+            let (write, call) =
+                (self.write_id(attempt.write_id()), JobCall { as_of: attempt.as_of(), ..self.call.clone() });
             let request = JobRequest::Cover { call, partitions, each, write, reduce };
             let (source, on_log) = (self.source.clone(), self.on_log.clone());
             stream::once(async move { Exchange::open(attempt, request, stream, &source, &on_log).await })
@@ -86,20 +87,18 @@ impl Dispatch {
         route: Route,
         request: impl Fn(JobCall, Option<WriteId>) -> JobRequest,
     ) -> Result<JobPart> {
-        let ask = |attempt: Attempt| {
-            let request = request(self.call.clone(), self.write_id(&attempt));
-            async move {
-                match Exchange::open(attempt, request, self.stream(), &self.source, &self.on_log)
-                    .await?
-                    .answer()
-                    .await?
-                {
-                    JobResponse::Part(part) => Ok(part),
-                    _ => Err(unexpected()),
-                }
-            }
+        let request = |id| request(self.call.clone(), self.write_id(id)).into();
+        let read = |attempt, answers| {
+            let exchange = Exchange { attempt, answers, source: self.source.clone(), on_log: self.on_log.clone() };
+            async { exchange.answer().await.map(Response::from) }
         };
-        self.router.retry(route, self.policy(), ask).await
+        let Response::Job(response) = self.router.exchange(route, self.policy(), request, read).await? else {
+            return Err(unexpected());
+        };
+        match *response {
+            JobResponse::Part(part) => Ok(part),
+            _ => Err(unexpected()),
+        }
     }
 
     /// Large arguments would hold up the small requests behind them.
@@ -113,8 +112,8 @@ impl Dispatch {
         Policy { writes: self.writes, running: 4 * self.call.timeout() + MODULE_PATIENCE }
     }
 
-    fn write_id(&self, attempt: &Attempt) -> Option<WriteId> {
-        self.writes.then(|| self.chosen_id.clone().unwrap_or_else(|| attempt.write_id()))
+    fn write_id(&self, automatic: WriteId) -> Option<WriteId> {
+        self.writes.then(|| self.chosen_id.clone().unwrap_or(automatic))
     }
 }
 

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until, timeout_at};
-use wasmgrid_model::{ClusterMap, Error, ErrorKind, NodeId, PartitionId, Result, Retry};
-use wasmgrid_net::message::{Request, Response};
+use wasmgrid_model::{ClusterMap, Error, ErrorKind, NodeId, PartitionId, Result, Retry, WriteId};
+use wasmgrid_net::message::{Request, Response, unexpected};
+use wasmgrid_net::{PROMPT_TIME_MAX, Responses, Target};
 
 use crate::attempt::Patience;
 use crate::tries::Tries;
@@ -16,6 +17,9 @@ use crate::{Attempt, Router};
 pub(crate) const POLL_EVERY: Duration = Duration::from_millis(100);
 /// The same, once a node has said that there is a newer map.
 const POLL_BEHIND_EVERY: Duration = Duration::from_millis(4);
+
+/// A shorter time-out would be noticeably overrun by waiting for a prompt answer first.
+const HOPEFUL_TIMEOUT_MIN: Duration = PROMPT_TIME_MAX.saturating_mul(10);
 
 /// Which node gets a request.
 #[derive(Clone, Copy, Debug)]
@@ -53,15 +57,74 @@ impl Policy {
 
 impl Router {
     /// Makes attempts until one succeeds, one fails for good, or time is up.
-    pub async fn retry<T, F>(&self, route: Route, policy: Policy, mut attempt: impl FnMut(Attempt) -> F) -> Result<T>
+    pub async fn retry<T, F>(&self, route: Route, policy: Policy, attempt: impl FnMut(Attempt) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
-        let mut tries = self.tries(policy);
+        self.retry_from(route, policy, self.stamp(policy), None, attempt).await
+    }
+
+    /// Sends a request that has one answer. It is made anew for each attempt, from the id that it needs if it writes.
+    pub fn call<R: Into<Request>>(
+        &self,
+        route: Route,
+        policy: Policy,
+        mut request: impl FnMut(WriteId) -> R,
+    ) -> impl Future<Output = Result<Response>> {
+        let only = |_, mut answers: Responses| async move { answers.next().await?.ok_or_else(unexpected) };
+        self.exchange(route, policy, move |id| request(id).into(), only)
+    }
+
+    /// As [`Router::call`], for a request that may have other answers first, which `read` deals with.
+    ///
+    /// Nearly always the first answer is prompt, final and good. That needs neither `read` nor the retry loop, with its
+    /// timer and its large future.
+    pub async fn exchange<F: Future<Output = Result<Response>>>(
+        &self,
+        route: Route,
+        policy: Policy,
+        mut request: impl FnMut(WriteId) -> Request,
+        read: impl Fn(Attempt, Responses) -> F,
+    ) -> Result<Response> {
+        let (stamp, map) = (self.stamp(policy), self.map());
+        let node = pick(&map, route, NodeId::ANY).ok().filter(|_| self.timeout() >= HOPEFUL_TIMEOUT_MIN);
+        let send = |node| self.pool().try_send(Target::member(&map.members[&node], map.index), &request(stamp.id()));
+        let mut sent = node.and_then(send);
+        if let Some(answers) = &mut sent
+            && let Some(response) = answers.prompt().await
+        {
+            self.note_progress();
+            self.wind_up(policy.writes.then_some(stamp), map.index);
+            return Ok(response);
+        }
+        let (first, read) = (node.filter(|_| sent.is_some()).map(|node| (map, node)), &read);
+        let attempt = move |attempt: Attempt| {
+            let sent = sent.take().ok_or_else(|| request(attempt.write_id()));
+            async move {
+                let answers = match sent {
+                    Ok(answers) => answers,
+                    Err(request) => self.pool().start(attempt.target(), request).await?,
+                };
+                read(attempt, answers).await
+            }
+        };
+        Box::pin(self.retry_from(route, policy, stamp, first, attempt)).await
+    }
+
+    /// `first` is the map and node of an attempt that is already under way.
+    async fn retry_from<T, F: Future<Output = Result<T>>>(
+        &self,
+        route: Route,
+        policy: Policy,
+        stamp: Stamp,
+        mut first: Option<(Arc<ClusterMap>, NodeId)>,
+        mut attempt: impl FnMut(Attempt) -> F,
+    ) -> Result<T> {
+        let mut tries = Tries::new(policy, self.timeout(), Instant::now(), stamp);
         let (mut limit, mut failed) = (self.timeout().saturating_add(policy.running), NodeId::ANY);
         let outcome = loop {
-            let map = self.map();
-            let error = match pick(&map, route, failed) {
+            let (map, node) = first.take().map_or_else(|| (self.map(), None), |(map, node)| (map, Some(node)));
+            let error = match node.map_or_else(|| pick(&map, route, failed), Ok) {
                 Ok(node) => {
                     let patience = match route {
                         Route::Primary(at) => Patience::with_primary(at, limit, policy.running),
@@ -90,24 +153,13 @@ impl Router {
         outcome.inspect(|_| self.note_progress())
     }
 
-    /// Sends a request that has one answer, made anew for each attempt.
-    pub async fn call<R: Into<Request>>(
-        &self,
-        route: Route,
-        policy: Policy,
-        mut request: impl FnMut(&Attempt) -> R,
-    ) -> Result<Response> {
-        let send = |attempt: Attempt| {
-            let request: Request = request(&attempt).into();
-            async move { attempt.call(request).await }
-        };
-        self.retry(route, policy, send).await
+    pub(crate) fn tries(&self, policy: Policy) -> Tries {
+        Tries::new(policy, self.timeout(), Instant::now(), self.stamp(policy))
     }
 
-    pub(crate) fn tries(&self, policy: Policy) -> Tries {
-        let now = Instant::now();
-        let stamp = if policy.writes { self.shared.ids.take(now) } else { Stamp::default() };
-        Tries::new(policy, self.timeout(), now, stamp)
+    #[inline]
+    fn stamp(&self, policy: Policy) -> Stamp {
+        if policy.writes { self.shared.ids.take(Instant::now()) } else { Stamp::default() }
     }
 
     /// When to make the next attempt, or the error to give up with.
@@ -128,11 +180,16 @@ impl Router {
     }
 
     pub(crate) fn finish(&self, policy: Policy, tries: &Tries) {
-        if policy.writes && tries.is_settled() {
-            self.shared.ids.give_back(tries.stamp);
+        self.wind_up((policy.writes && tries.is_settled()).then_some(tries.stamp), 0);
+    }
+
+    /// Ends a request, and frees the stamp of a write whose outcome is known. The map is at least as new as `index`.
+    fn wind_up(&self, settled: Option<Stamp>, index: u64) {
+        if let Some(stamp) = settled {
+            self.shared.ids.give_back(stamp);
         }
         // Requests that succeed by an old map would otherwise leave `locate` wrong for ever.
-        if self.is_behind() {
+        if self.shared.pool.newest_index() > index && self.is_behind() {
             self.poll_map(POLL_EVERY, NodeId::ANY);
         }
     }

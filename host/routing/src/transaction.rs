@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use wasmgrid_model::limits::{
     LOCK_WAIT_MAX, TRANSACTION_IDLE_MAX, TRANSACTION_PARTITIONS_MAX, TRANSACTION_SILENCE_MAX,
 };
-use wasmgrid_model::{Change, Error, ErrorKind, PartitionId, Result, TransactionId};
+use wasmgrid_model::{Change, Error, ErrorKind, PartitionId, Result, TransactionId, WriteId};
 use wasmgrid_net::Target;
 use wasmgrid_net::message::{Act, Response, Step, Ticket, TransactionRequest, TransactionResponse, unexpected};
 
@@ -55,9 +55,9 @@ impl Router {
         &self,
         (id, at): (TransactionId, PartitionId),
         policy: Policy,
-        mut act: impl FnMut(&Attempt) -> Act,
+        mut act: impl FnMut(WriteId) -> Act,
     ) -> Result<Option<TransactionResponse>> {
-        let request = |attempt: &Attempt| TransactionRequest { id, at, act: act(attempt) };
+        let request = |write| TransactionRequest { id, at, act: act(write) };
         unwrap(self.call(Route::Primary(at), policy, request).await?)
     }
 

@@ -28,9 +28,8 @@ impl Snapshot {
         if values.next().is_some() {
             return Err(not_a_key(cache));
         }
-        if columns.iter().any(|&at| usize::from(at) >= schema.columns.len()) {
-            return Err(not_its_columns(cache));
-        }
+        // A large cell that is listed a thousand times would fill the node.
+        schema.check_positions(columns).map_err(|_| not_its_columns(cache))?;
         let reader = layers.read();
         let Some(place) = reader.find(schema, &key) else { return Ok(false) };
         for &at in columns {

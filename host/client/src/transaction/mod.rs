@@ -140,7 +140,7 @@ impl Transaction {
             (cache.definition(), Change { cache: cache.definition().id, kind, columns: columns.into(), rows });
         if all.rows.len() == 1 {
             all.check(def)?;
-            let at = cache.route(all.column(def.schema.affinity).expect("a checked change has its key"));
+            let at = cache.route(all.column(def.schema.affinity).expect("a checked change has its key").get(0));
             return self.0.write(at, def.schema.affinity, all).await;
         }
         let mut changes = Vec::new();
@@ -160,7 +160,7 @@ impl Transaction {
             return Err(Error::refused("ask for at least one column"));
         }
         let affinity = &key.columns[cache.schema().affinity_in_key()];
-        let place = (cache.route(affinity), affinity_hash(affinity.get(0)));
+        let place = (cache.route(affinity.get(0)), affinity_hash(affinity.get(0)));
         let rows = self.0.read(place, cache.definition().id, key, columns, to_write).await?;
         cache.schema().check_batch(columns, &rows)?;
         Ok((!rows.is_empty()).then_some(rows))

@@ -9,7 +9,7 @@ use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
 use wasmgrid_model::{CacheId, Change, Changes, Error, PartitionId, Result, TransactionId, affinity_hash};
 use wasmgrid_net::message::{Act, LockedRead, Share, Step, Ticket, TransactionResponse, unexpected};
 use wasmgrid_record::Batch;
-use wasmgrid_routing::{Attempt, Policy, Presence};
+use wasmgrid_routing::{Policy, Presence};
 
 use crate::{Grid, UntypedCache};
 
@@ -138,8 +138,7 @@ impl Parts {
         let share = |part: &mut Part| Some(Share { ticket: part.ticket?, changes: part.unsent.take() });
         let own = parts.remove(&home).and_then(|mut part| share(&mut part)).expect("what is written is locked");
         let others: Vec<_> = parts.into_iter().filter_map(|(at, mut part)| Some((at, share(&mut part)?))).collect();
-        let act =
-            |attempt: &Attempt| Act::Commit { write: attempt.write_id(), own: own.clone(), others: others.clone() };
+        let act = |write| Act::Commit { write, own: own.clone(), others: others.clone() };
         // The home may itself have to wait for a partition.
         let policy = Policy::WRITE.running(2 * Grid::TIMEOUT_DEFAULT);
         match self.grid.router.transact((self.id, home), policy, act).await? {

@@ -8,6 +8,7 @@ mod leader;
 mod lease;
 mod patience;
 mod propose;
+mod published;
 mod raft;
 mod voters;
 
@@ -28,6 +29,7 @@ use self::leader::Silences;
 use self::lease::Lease;
 use self::patience::with_signs_of_life;
 pub(crate) use self::propose::PROPOSE_TIME_MAX;
+use self::published::Published;
 use self::raft::{Raft, Started};
 use crate::storage::{Identity, Urgency};
 use crate::{Clock, Env};
@@ -61,7 +63,7 @@ struct Parts {
     /// The map once it is also on this node's disk, which the copies go by.
     stored: watch::Receiver<Arc<ClusterMap>>,
     /// The map as the copies have taken it up, which is the one that requests go by.
-    maps: watch::Sender<Arc<ClusterMap>>,
+    maps: Published,
     lease: Lease,
     silences: parking_lot::Mutex<Silences>,
 }
@@ -78,7 +80,7 @@ impl Membership {
         me.check()?;
         let identity = next_identity(&env, &me.name).await?;
         (me.id, me.incarnation) = (identity.node, identity.incarnation);
-        let (fresh, control_pool) = (identity.cluster.is_none(), Pool::new(endpoint));
+        let (fresh, control_pool) = (identity.cluster.is_none(), Pool::control(endpoint));
         let Started { raft, committed, stored, voting, addresses } =
             raft::start(&me, &env, fresh, control_pool.clone()).await?;
         let map = stored.borrow().clone();
@@ -96,7 +98,7 @@ impl Membership {
             addresses,
             committed,
             stored,
-            maps: watch::Sender::new(map),
+            maps: Published::new(map, endpoint.io_threads().len()),
             lease: Lease::default(),
             silences: Default::default(),
         })))
@@ -125,7 +127,7 @@ impl Membership {
 
     /// The map that requests go by.
     pub(crate) fn map(&self) -> Arc<ClusterMap> {
-        self.0.maps.borrow().clone()
+        self.0.maps.get()
     }
 
     pub(crate) fn watch_map(&self) -> watch::Receiver<Arc<ClusterMap>> {
@@ -151,7 +153,7 @@ impl Membership {
         if map.removed.contains(&self.id()) {
             self.fail(was_removed());
         }
-        self.0.maps.send_replace(map);
+        self.0.maps.set(map);
     }
 
     /// Answers another node's request about membership.

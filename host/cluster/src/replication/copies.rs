@@ -17,7 +17,7 @@ use crate::storage::State;
 
 #[derive(Default)]
 pub(super) struct Copies {
-    table: RwLock<BTreeMap<PartitionId, Arc<LocalCopy>>>,
+    table: [Shard; 32],
     /// The map that the copies follow, locked while they take up another. None until the restart has been
     /// committed, since until then the map may count on copies that are gone.
     pub followed: Mutex<Option<Arc<ClusterMap>>>,
@@ -26,6 +26,17 @@ pub(super) struct Copies {
     /// Whether stores are being compacted, so that memory may soon be free.
     pub compacting: AtomicBool,
     promotions: AtomicU64,
+}
+
+/// Some of the copies, with a lock and cache lines of their own, so that the I/O threads seldom meet.
+#[derive(Default)]
+#[repr(align(128))]
+struct Shard(RwLock<BTreeMap<PartitionId, Arc<LocalCopy>>>);
+
+impl Copies {
+    fn shard(&self, at: PartitionId) -> &RwLock<BTreeMap<PartitionId, Arc<LocalCopy>>> {
+        &self.table[at.group.0.wrapping_add(at.number) as usize % self.table.len()].0
+    }
 }
 
 impl Replication {
@@ -47,11 +58,16 @@ impl Replication {
     }
 
     pub(super) fn copy(&self, at: PartitionId) -> Option<Arc<LocalCopy>> {
-        self.0.copies.table.read().get(&at).cloned()
+        self.0.copies.shard(at).read().get(&at).cloned()
     }
 
     pub(super) fn copies_where(&self, wanted: impl Fn(&LocalCopy) -> bool) -> Vec<Arc<LocalCopy>> {
-        self.0.copies.table.read().values().filter(|copy| wanted(copy)).cloned().collect()
+        let mut copies = Vec::new();
+        for Shard(shard) in &self.0.copies.table {
+            copies.extend(shard.read().values().filter(|copy| wanted(copy)).cloned());
+        }
+        copies.sort_by_key(|copy| copy.at);
+        copies
     }
 
     pub(super) fn adopt(&self, recovered: Vec<Recovered>) {
@@ -146,12 +162,12 @@ impl Replication {
     fn add_copy(&self, recovered: Recovered, durable: bool) -> Arc<LocalCopy> {
         let at = recovered.at;
         let copy = LocalCopy::new(at, Replica::new(recovered, self.id(), durable, self.memory(), &self.0.holds));
-        self.0.copies.table.write().insert(copy.at, copy.clone());
+        self.0.copies.shard(at).write().insert(copy.at, copy.clone());
         copy
     }
 
     fn remove_copy(&self, copy: &Arc<LocalCopy>) {
-        self.0.copies.table.write().remove(&copy.at);
+        self.0.copies.shard(copy.at).write().remove(&copy.at);
         self.drive(copy, |driven| driven.replica.retire(self.clock().now()));
     }
 }

@@ -1,7 +1,6 @@
 //! Shares the work of replication out among the I/O threads. A partition belongs to one *lane*, which keeps its entries
 //! in order, and lanes have no lock in common.
 
-use tokio::runtime::Handle;
 use wasmgrid_model::PartitionId;
 use wasmgrid_net::Pool;
 
@@ -14,16 +13,15 @@ use super::syncs::Syncs;
 pub(super) struct Lane {
     /// For entries alone, so that no transfer or scan delays a commit.
     pub pool: Pool,
-    runtime: Handle,
     pub intake: Intake,
     pub links: Links,
     pub syncs: Syncs,
 }
 
 impl Lane {
-    /// The connections of `pool` live on `runtime`.
-    pub fn new(pool: Pool, runtime: Handle) -> Self {
-        Self { pool, runtime, intake: Intake::default(), links: Links::default(), syncs: Syncs::default() }
+    /// A lane on the thread where the connections of `pool` live.
+    pub fn new(pool: Pool) -> Self {
+        Self { pool, intake: Intake::default(), links: Links::default(), syncs: Syncs::default() }
     }
 }
 
@@ -42,6 +40,6 @@ impl Replication {
 
     /// Starts a vital task on a lane's thread.
     pub(super) fn spawn_in(&self, lane: usize, what: &'static str, task: impl Future<Output = ()> + Send + 'static) {
-        self.0.lanes[lane].runtime.spawn(self.0.env.vital.guard(what, task));
+        self.0.lanes[lane].pool.runtime().spawn(self.0.env.vital.guard(what, task));
     }
 }

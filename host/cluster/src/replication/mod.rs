@@ -19,7 +19,6 @@ mod writes;
 
 use std::sync::Arc;
 
-use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use wasmgrid_model::{ClusterMap, LogicalClock, Memory, NodeId};
 use wasmgrid_net::message::PeerRequest;
@@ -62,22 +61,22 @@ impl Replication {
         memory: Memory,
         env: Env,
     ) -> Self {
-        let (lanes, copies) = (vec![Lane::new(Pool::new(endpoint), Handle::current())], Copies::default());
+        let (lanes, copies) = (Pool::for_each_thread(endpoint).into_iter().map(Lane::new).collect(), Copies::default());
         let (holds, stopping) = (Holds::new(endpoint.logical_clock()), CancellationToken::new());
         let replication = Self(Arc::new(Parts { membership, env, memory, disk, lanes, pool, copies, holds, stopping }));
         replication.adopt(recovered);
         replication.start_lanes();
-        replication.0.env.vital.spawn("following the map", replication.clone().follow_map());
+        replication.spawn_in(0, "following the map", replication.clone().follow_map());
         replication
     }
 
     /// Starts the work of an owner, now that the map knows of this start.
     pub fn activate(&self) {
         self.activate_copies();
-        self.0.env.vital.spawn("keeping the partitions' owners in step", self.clone().steer_primaries());
-        self.0.env.vital.spawn("compacting", self.clone().keep_up());
-        self.0.env.vital.spawn("writing checkpoints", self.clone().write_checkpoints());
-        self.0.env.vital.spawn("fetching copies", self.clone().fetch_copies());
+        self.spawn_in(0, "keeping the partitions' owners in step", self.clone().steer_primaries());
+        self.spawn_in(0, "compacting", self.clone().keep_up());
+        self.spawn_in(0, "writing checkpoints", self.clone().write_checkpoints());
+        self.spawn_in(0, "fetching copies", self.clone().fetch_copies());
     }
 
     /// Serves another node's request without blocking, or hands it back if it is not about copies.

@@ -6,6 +6,7 @@ mod members;
 mod memory;
 mod metrics;
 mod roles;
+mod threads;
 mod vital;
 
 use std::collections::BTreeSet;

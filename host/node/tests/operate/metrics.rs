@@ -17,7 +17,7 @@ async fn fetch(address: &str, request: &[u8]) -> String {
     answer
 }
 
-async fn figure(address: &str, name: &str) -> f64 {
+pub async fn figure(address: &str, name: &str) -> f64 {
     let page = fetch(address, b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n").await;
     assert!(page.starts_with("HTTP/1.1 200 OK\r\n") && page.ends_with("# EOF\n"), "{page}");
     let value = page.lines().find_map(|line| line.strip_prefix(&format!("wasmgrid_{name} ")));

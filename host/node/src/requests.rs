@@ -1,0 +1,108 @@
+//! Counts and times requests for the metrics. Each I/O thread counts its own, and a scrape adds them up.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use prometheus_client::encoding::{EncodeMetric, MetricEncoder, NoLabelSet};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use tokio::time::Instant;
+use wasmgrid_model::PerThread;
+use wasmgrid_net::Reply;
+use wasmgrid_net::message::{DataRequest, Request};
+
+const KINDS: [&str; 8] = ["get", "write", "transaction", "scan", "job", "sql", "admin", "peer"];
+const GET: usize = 0;
+/// The buckets double from this, up to 26 s. One more takes all that is slower.
+const FIRST_BUCKET: Duration = Duration::from_micros(25);
+const BUCKETS: usize = 21;
+
+/// How many requests of each kind have ended, how soon, and how many of them in an error. It encodes as their times.
+#[derive(Clone, Debug)]
+pub(crate) struct Requests(Arc<PerThread<[Arc<Counts>; KINDS.len()]>>);
+
+#[derive(Debug, Default)]
+struct Counts {
+    buckets: [AtomicU64; BUCKETS + 1],
+    nanos: AtomicU64,
+    failures: AtomicU64,
+}
+
+impl Requests {
+    pub fn new(threads: usize) -> Self {
+        Self(Arc::new(PerThread::new(threads, |_| Default::default())))
+    }
+
+    /// Counts a request once `reply` has ended it.
+    pub fn observe(&self, request: &Request, reply: &mut Reply) {
+        let [get, write, transaction, scan, job, sql, admin, peer] = self.0.mine();
+        let counts = match request {
+            Request::Data(DataRequest::Get { .. } | DataRequest::GetOne(_)) => get,
+            Request::Data(DataRequest::Write { .. } | DataRequest::WriteOne { .. }) => write,
+            Request::Transaction(_) => transaction,
+            Request::Scan(_) => scan,
+            Request::Job(_) => job,
+            Request::Sql(_) => sql,
+            Request::Admin(_) => admin,
+            Request::Peer(_) => peer,
+            // It is part of a scan, job or query, and ends when its caller goes away.
+            Request::Hold(_) => return,
+        };
+        let (counts, start) = (counts.clone(), Instant::now());
+        reply.observe(move |succeeded| counts.add(start.elapsed(), succeeded));
+    }
+
+    /// Counts a get, if `answer` answers it.
+    pub fn observe_get(&self, answer: impl FnOnce() -> bool) -> bool {
+        let (start, answered) = (Instant::now(), answer());
+        if answered {
+            self.0.mine()[GET].add(start.elapsed(), true);
+        }
+        answered
+    }
+
+    /// The failures so far.
+    pub fn failures(&self) -> Family<[(&'static str, &'static str); 1], Counter> {
+        let family = Family::<_, Counter>::default();
+        for (kind, name) in KINDS.into_iter().enumerate() {
+            family.get_or_create(&[("kind", name)]).inc_by(self.sum(kind, |counts| &counts.failures));
+        }
+        family
+    }
+
+    fn sum(&self, kind: usize, count: impl Fn(&Counts) -> &AtomicU64) -> u64 {
+        self.0.iter().map(|kinds| count(&kinds[kind]).load(Relaxed)).fold(0, u64::wrapping_add)
+    }
+}
+
+impl EncodeMetric for Requests {
+    fn encode(&self, mut encoder: MetricEncoder<'_>) -> fmt::Result {
+        for (kind, name) in KINDS.into_iter().enumerate() {
+            let bound = |at| if at < BUCKETS { FIRST_BUCKET.as_secs_f64() * f64::from(1 << at) } else { f64::MAX };
+            let buckets: Vec<_> =
+                (0..=BUCKETS).map(|at| (bound(at), self.sum(kind, |counts| &counts.buckets[at]))).collect();
+            let seconds = Duration::from_nanos(self.sum(kind, |counts| &counts.nanos)).as_secs_f64();
+            let count = buckets.iter().map(|(_, count)| count).sum();
+            encoder.encode_family(&[("kind", name)])?.encode_histogram::<NoLabelSet>(seconds, count, &buckets, None)?;
+        }
+        Ok(())
+    }
+
+    fn metric_type(&self) -> MetricType {
+        MetricType::Histogram
+    }
+}
+
+impl Counts {
+    fn add(&self, time: Duration, succeeded: bool) {
+        let bucket = (0..BUCKETS).find(|at| time <= FIRST_BUCKET * (1 << at)).unwrap_or(BUCKETS);
+        self.buckets[bucket].fetch_add(1, Relaxed);
+        self.nanos.fetch_add(time.as_nanos() as u64, Relaxed);
+        if !succeeded {
+            self.failures.fetch_add(1, Relaxed);
+        }
+    }
+}
