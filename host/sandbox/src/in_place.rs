@@ -17,6 +17,8 @@ use crate::ticker::TICK;
 
 /// Each short run earns a credit, up to this many, and each long one costs two. Work runs in place while it has any.
 const CREDIT_MAX: u8 = 8;
+/// A run that comes alone holds up no queue, and finds the processor's caches cold, so it may take this many times longer.
+const LONE_TIMES: u32 = 5;
 /// A job may lose one part in this many of a thread's time.
 const LOSS_DIVISOR: u32 = 200;
 /// It is not held to that until it owes this much, since the machine too can make a run slow.
@@ -34,6 +36,8 @@ pub(crate) struct Pace {
     credit: AtomicU8,
     /// When its losses will have been paid for, in microseconds since [`ORIGIN`].
     paid_at: AtomicU64,
+    /// When the last run ended that could be short only by coming alone, on the same clock.
+    slow_at: AtomicU64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -62,7 +66,7 @@ thread_local! {
 
 impl Pace {
     pub fn new(limits: Option<Limits>) -> Self {
-        Self { limits, credit: 0.into(), paid_at: 0.into() }
+        Self { limits, credit: 0.into(), paid_at: 0.into(), slow_at: 0.into() }
     }
 
     /// Whether [`Pace::attempt`] is worth preparing for.
@@ -95,7 +99,7 @@ impl Pace {
                 return None;
             }
             _ if attempt.has_overrun(now) => self.charge(now),
-            _ => self.note(now - started),
+            _ => self.note(self.was_short(started, now)),
         }
         Some(value)
     }
@@ -104,12 +108,18 @@ impl Pace {
     pub fn time<T>(&self, work: impl FnOnce() -> T) -> T {
         let started = Instant::now();
         let value = work();
-        self.note(started.elapsed());
+        self.note(self.was_short(started, Instant::now()));
         value
     }
 
-    fn note(&self, time: Duration) {
-        let (credit, short) = (self.credit.load(Relaxed), self.limits.is_some_and(|limits| time <= limits.short));
+    fn was_short(&self, started: Instant, ended: Instant) -> bool {
+        let (Some(Limits { short, .. }), time) = (self.limits, ended - started) else { return false };
+        let came_alone = || micros(started) >= self.slow_at.swap(micros(ended), Relaxed) + time.as_micros() as u64 / 2;
+        time <= short || time <= short * LONE_TIMES && came_alone()
+    }
+
+    fn note(&self, short: bool) {
+        let credit = self.credit.load(Relaxed);
         let next = if short { CREDIT_MAX.min(credit + 1) } else { credit.saturating_sub(2) };
         if next != credit {
             self.credit.store(next, Relaxed);
@@ -121,7 +131,7 @@ impl Pace {
         let lost = READING.get().map_or(TICK, |(_, reading)| TICK.max(processor_time() - reading));
         let debt = (lost * LOSS_DIVISOR).as_micros() as u64;
         self.paid_at.store(self.paid_at.load(Relaxed).max(micros(now)) + debt, Relaxed);
-        self.note(Duration::MAX);
+        self.note(false);
     }
 }
 
@@ -200,6 +210,14 @@ mod tests {
         }
         assert!(lost > 0 && TICK * LOSS_DIVISOR * (lost - 1) <= DEBT_MAX + started.elapsed(), "{lost}");
         assert_eq!(need_worker(), Ok(()));
+    }
+
+    #[test]
+    fn a_slower_run_is_short_only_if_it_comes_alone() {
+        let pace = Pace::new(Some(Limits { short: TICK, slice: TICK }));
+        let runs = [(10, 14), (15, 19), (19, 20), (22, 26), (40, 46)];
+        let short = runs.map(|(start, end)| pace.was_short(*ORIGIN + TICK * start, *ORIGIN + TICK * end));
+        assert_eq!(short, [true, false, true, true, false]);
     }
 
     #[test]

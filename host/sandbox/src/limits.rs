@@ -31,7 +31,7 @@ pub const fn long_calls_max(cores: usize) -> usize {
     88 + 4 * cores
 }
 
-/// The longest call for an affinity key that runs where its request arrives: a little more than a hand-off costs.
+/// The longest call that runs where its request arrives, however many come at once: about what a hand-off costs.
 pub const SHORT_TIME: Duration = Duration::from_micros(40);
 /// A call with less time than this goes to a worker, since a run in place is not held to its time limit.
 pub const IN_PLACE_TIMEOUT_MIN: Duration = Duration::from_millis(10);

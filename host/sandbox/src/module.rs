@@ -21,6 +21,8 @@ use crate::{Config, Watch};
 
 /// The memory of an instance that only lists its jobs.
 const LIST_MEMORY_BYTES_MAX: u64 = 256 << 20;
+/// A run in place is given up after this many times the longest that is short.
+const SLICE_TIMES: u32 = 12;
 
 /// A component that is ready to run.
 pub struct Module {
@@ -156,11 +158,9 @@ fn inspect(
     Ok((instance.call(|jobs, store| jobs.call_list_jobs(store))?, image))
 }
 
-/// Calls for keys come many at a time, and the requests behind them wait for them all. Other work is rarer, and
-/// may take longer in place.
 fn paces(config: &Config) -> [Pace; 3] {
-    let limits = |times| Limits { short: config.short_time * times, slice: config.short_time * 12 };
-    [1, 5, 5].map(|times| Pace::new((config.cores > 0).then(|| limits(times))))
+    let limits = Limits { short: config.short_time, slice: config.short_time * SLICE_TIMES };
+    [(); 3].map(|()| Pace::new((config.cores > 0).then_some(limits)))
 }
 
 fn exports(jobs: Vec<Job>, config: &Config) -> Result<Vec<Export>> {
