@@ -25,8 +25,13 @@ pub fn tune(max_memory: u64) {
 /// The allocator hands freed memory back only in the course of later work, so a node that fell quiet after a load would
 /// keep nearly twice what its rows take.
 pub async fn keep_releasing(io_threads: Vec<Handle>) {
+    /// While the count moves by this much it looks more often, so that it follows the end of the work closely.
+    const BUSY_BYTES: u64 = 1 << 20;
+    let mut before = held();
     loop {
-        tokio::time::sleep(Duration::from_secs(1)).await;
+        let now = held();
+        let is_busy = now.abs_diff(std::mem::replace(&mut before, now)) > BUSY_BYTES;
+        tokio::time::sleep(Duration::from_millis(if is_busy { 250 } else { 1000 })).await;
         for thread in &io_threads {
             // SAFETY: it takes no pointer, and touches only memory of its own thread that is free.
             let _ = thread.spawn(async { unsafe { mi_collect(false) } }).await;

@@ -11,6 +11,8 @@ use wasmgrid_workload as workload;
 const BINARY: &str = env!("CARGO_BIN_EXE_wasmgrid");
 /// Written by release 0.1. Every later release must restore it.
 const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/backup-1");
+/// The same rows in format 2.
+const SEALED_FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/backup-2");
 
 /// A command's exit code, its rows in sorted order, and its messages.
 async fn run(cluster: &LocalCluster, role: Role, args: &[&str]) -> (i32, Vec<Json>, String) {
@@ -220,9 +222,13 @@ async fn single_caches_are_restored_beside_those_that_exist() {
 }
 
 #[tokio::test]
-async fn the_first_releases_backup_restores() {
+async fn a_backup_of_each_format_restores() {
+    tokio::join!(assert_restores(FIXTURE), assert_restores(SEALED_FIXTURE));
+}
+
+async fn assert_restores(backup: &str) {
     let cluster = LocalCluster::start(BINARY, 1).await.unwrap();
-    ok(&cluster, &["restore", FIXTURE]).await;
+    ok(&cluster, &["restore", backup]).await;
     let full = json!({
         "id": 1, "ok": true, "ratio": 0.5, "price": "19.90", "wide": "12345678901234567890.1234", "name": "Zoë",
         "raw": "0x00ff", "day": "2024-03-25", "at": "2024-03-25T09:30:00Z",

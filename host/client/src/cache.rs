@@ -6,8 +6,8 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::TryStreamExt;
 use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
 use wasmgrid_model::{ChangeKind, Error, Result};
 use wasmgrid_record::{Batch, Key, ValueError, cells};
 
@@ -188,9 +188,7 @@ impl<T: CacheRow + Send + 'static> Cache<T> {
             let cache = cache.clone();
             stream::iter((0..rows.len()).map(move |row| cache.read(&rows, row)))
         });
-        let mut failed = false;
-        let until_failed = move |row: &Result<T>| std::future::ready(!std::mem::replace(&mut failed, row.is_err()));
-        rows.try_flatten().take_while(until_failed).boxed()
+        crate::scan::until_error(rows.try_flatten())
     }
 }
 

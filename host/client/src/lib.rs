@@ -35,6 +35,7 @@ mod grid;
 mod homes;
 mod loader;
 mod one;
+mod parcel;
 mod restore;
 mod row;
 mod scan;
@@ -53,6 +54,7 @@ pub use compute::*;
 pub use config::CacheConfig;
 pub use grid::Grid;
 pub use loader::{LoadFailure, UntypedLoader};
+pub use parcel::Parcel;
 pub use restore::Restore;
 pub use row::{CacheRow, Keyed};
 pub use snapshot::Snapshot;
@@ -71,6 +73,7 @@ pub use wasmgrid_record as record;
 pub use wasmgrid_record::{
     AffinityKey, AsValue, Batch, Column, Date, Decimal, Field, FieldType, Key, Record, Timestamp, Type, Value, ValueRef,
 };
+pub use wasmgrid_store::Segment;
 
 /// Bytes for an id. They are the system's, as two programs may seed a generator of their own alike.
 fn random_bytes<const N: usize>() -> [u8; N] {

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
+use futures::{Stream, StreamExt, TryStreamExt};
 use wasmgrid_model::{CacheDef, CacheId, Error, Result};
 use wasmgrid_net::StreamChoice;
 use wasmgrid_net::message::{Response, ScanRequest, ScanResponse, unexpected};
 use wasmgrid_record::Batch;
 use wasmgrid_routing::{Attempt, Piece, Policy, Router};
 
-use crate::{Grid, UntypedCache};
+use crate::parcel::{CORES, convert};
+use crate::{Grid, Parcel, Segment, UntypedCache};
 
 /// A partition's rows are held back until it is whole, or they take this much. So long, it can be read again from
 /// another node without the caller seeing a row twice.
@@ -18,7 +19,15 @@ const HELD_BYTES_MAX: usize = 4 << 20;
 
 /// Caches of one group, each with the columns wanted.
 type Wanted = Vec<(Arc<CacheDef>, Vec<u16>)>;
-type Batches = Vec<(CacheId, Batch)>;
+
+/// A smaller segment is decoded sooner than it is handed to another thread.
+const CONVERTED_BYTES_MIN: usize = 32 << 10;
+
+/// Rows of one cache, as a node sent them. A segment is yet to be checked.
+enum Received {
+    Segment { wanted: Arc<Wanted>, at: usize, bytes: Vec<u8> },
+    Rows(CacheId, Batch),
+}
 
 impl UntypedCache {
     /// These columns of every row, in no order, streamed from all nodes at once. No batch is empty.
@@ -74,6 +83,27 @@ impl Grid {
         caches: Vec<(Arc<CacheDef>, Vec<u16>)>,
         partitions: impl IntoIterator<Item = u32>,
     ) -> BoxStream<'static, Result<(CacheId, Batch)>> {
+        // An error keeps its place in the order, so that it follows every row that was received.
+        until_error(
+            self.receive(caches, partitions).map(|received| async { received?.decode().await }).buffered(*CORES),
+        )
+    }
+
+    /// As [`scan_group`](Self::scan_group), but rows that a node holds sealed are left so. A segment knows its columns
+    /// by their positions.
+    pub fn scan_parcels(
+        &self,
+        caches: Vec<(Arc<CacheDef>, Vec<u16>)>,
+        partitions: impl IntoIterator<Item = u32>,
+    ) -> BoxStream<'static, Result<(CacheId, Parcel)>> {
+        until_error(self.receive(caches, partitions).map(|received| received?.into_parcel()))
+    }
+
+    fn receive(
+        &self,
+        caches: Vec<(Arc<CacheDef>, Vec<u16>)>,
+        partitions: impl IntoIterator<Item = u32>,
+    ) -> BoxStream<'static, Result<Received>> {
         let Some(group) = caches.first().map(|(cache, _)| cache.group) else {
             return stream::iter([Err(Error::refused("a scan names at least one cache"))]).boxed();
         };
@@ -89,30 +119,71 @@ impl Grid {
     }
 }
 
+impl Received {
+    async fn decode(self) -> Result<(CacheId, Batch)> {
+        let (wanted, at, bytes) = match self {
+            Self::Rows(cache, rows) => return Ok((cache, rows)),
+            Self::Segment { wanted, at, bytes } => (wanted, at, bytes),
+        };
+        let is_small = bytes.len() < CONVERTED_BYTES_MIN;
+        let decode = move || {
+            let (cache, columns) = &wanted[at];
+            Ok((cache.id, Segment::read_rows(&bytes, &cache.schema, columns)?))
+        };
+        if is_small { decode() } else { convert(decode).await? }
+    }
+
+    fn into_parcel(self) -> Result<(CacheId, Parcel)> {
+        Ok(match self {
+            Self::Rows(cache, rows) => (cache, Parcel::Plain(rows)),
+            Self::Segment { wanted, at, bytes } => (wanted[at].0.id, Parcel::Sealed(Segment::read(&bytes)?)),
+        })
+    }
+}
+
+pub(crate) fn until_error<T>(items: impl Stream<Item = Result<T>> + Send + 'static) -> BoxStream<'static, Result<T>>
+where
+    T: Send + 'static,
+{
+    let mut failed = false;
+    items.take_while(move |item| std::future::ready(!std::mem::replace(&mut failed, item.is_err()))).boxed()
+}
+
 /// The rows of the partition that a node is sending.
 struct Held {
     wanted: Arc<Wanted>,
     partition: Option<u32>,
-    batches: Batches,
+    batches: Vec<Received>,
     bytes: usize,
 }
 
 impl Held {
-    fn take(&mut self, response: Response) -> Result<Piece<Batches>> {
+    fn take(&mut self, response: Response) -> Result<Piece<Vec<Received>>> {
         let response = match response {
             Response::Done => return Ok(Piece::Note(Vec::new())),
             Response::Scan(response) => *response,
             _ => return Err(unexpected()),
         };
-        let ScanResponse::Rows { partition, cache, rows, last } = response else { return Err(unexpected()) };
+        let place_of = |cache| self.wanted.iter().position(|(other, _)| other.id == cache).ok_or_else(unexpected);
+        let (partition, last) = match response {
+            ScanResponse::Segment { partition, cache, bytes } => {
+                self.bytes += bytes.len();
+                self.batches.push(Received::Segment { wanted: self.wanted.clone(), at: place_of(cache)?, bytes });
+                (partition, false)
+            }
+            ScanResponse::Rows { partition, cache, rows, last } => {
+                if !rows.is_empty() {
+                    let (cache, columns) = &self.wanted[place_of(cache)?];
+                    cache.schema.check_batch(columns, &rows)?;
+                    self.bytes += rows.bytes();
+                    self.batches.push(Received::Rows(cache.id, rows));
+                }
+                (partition, last)
+            }
+            _ => return Err(unexpected()),
+        };
         if *self.partition.get_or_insert(partition) != partition {
             return Err(unexpected());
-        }
-        if !rows.is_empty() {
-            let (cache, columns) = self.wanted.iter().find(|(other, _)| other.id == cache).ok_or_else(unexpected)?;
-            cache.schema.check_batch(columns, &rows)?;
-            self.bytes += rows.bytes();
-            self.batches.push((cache.id, rows));
         }
         if last {
             (self.partition, self.bytes) = (None, 0);

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tokio::time::timeout;
 use wasmgrid_model::{
-    Change, ClusterMap, Error, GroupId, Member, Memory, NodeId, PackedRow, PartitionId, Result, Stamp, WriteId,
+    Change, ClusterMap, Error, GroupId, Member, Memory, NodeId, PackedRow, PartitionId, Result, SealedRows, Stamp,
+    WriteId,
 };
 use wasmgrid_net::message::{AsOf, CopyReport, Hold, PeerRequest, Room};
 use wasmgrid_net::{Endpoint, Pool, Reply};
@@ -166,6 +167,11 @@ impl Cluster {
     /// The same for one row, without blocking. `reply` gets the answer.
     pub fn serve_write(&self, id: WriteId, row: PackedRow, reply: Reply) {
         self.0.replication.serve_write(id, row, reply);
+    }
+
+    /// Puts rows that a loader has sealed, once.
+    pub async fn load(&self, number: u32, id: WriteId, rows: SealedRows) -> Result<()> {
+        self.0.replication.load(number, id, rows).await
     }
 
     /// Waits for the turn to write the rows of one affinity key, or with `None` a whole partition.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Change, Locks, PackedRow, PartitionId, TransactionId, WriteId};
+use crate::{Change, Locks, PackedRow, PartitionId, SealedRows, TransactionId, WriteId};
 
 /// One numbered, atomic step of a partition: the unit of replication and of the log.
 #[derive(
@@ -52,6 +52,13 @@ pub enum EntryKind {
     Forget(Vec<TransactionId>),
     /// Writes of one row each, to different affinity keys, which arrived together.
     Rows(Vec<RowWrite>),
+    /// A batch of a load, which its primary has checked.
+    Load {
+        /// Its id.
+        id: WriteId,
+        /// The rows, which replace whole any with their keys.
+        rows: SealedRows,
+    },
 }
 
 /// One of the writes in [`EntryKind::Rows`].
@@ -128,13 +135,13 @@ impl Entry {
         (self.epoch, self.seq)
     }
 
-    /// The changes that it carries, beside its [`rows`](Entry::rows).
+    /// The changes that it carries, beside its [`rows`](Entry::rows) and its [`sealed`](Entry::sealed) ones.
     pub fn changes(&self) -> &[Change] {
         match &self.kind {
             EntryKind::Write { changes, .. } => changes,
             EntryKind::Prepare(preparation) => &preparation.changes,
             EntryKind::Commit(commit) => &commit.changes,
-            EntryKind::Finish { .. } | EntryKind::Forget(_) | EntryKind::Rows(_) => &[],
+            EntryKind::Finish { .. } | EntryKind::Forget(_) | EntryKind::Rows(_) | EntryKind::Load { .. } => &[],
         }
     }
 
@@ -142,6 +149,11 @@ impl Entry {
     pub fn rows(&self) -> impl Iterator<Item = &PackedRow> {
         let writes = if let EntryKind::Rows(writes) = &self.kind { &writes[..] } else { &[] };
         writes.iter().map(|write| &write.row)
+    }
+
+    /// The sealed rows that it carries.
+    pub fn sealed(&self) -> Option<&SealedRows> {
+        if let EntryKind::Load { rows, .. } = &self.kind { Some(rows) } else { None }
     }
 
     /// Roughly the bytes that it takes, in memory or on disk.
@@ -155,6 +167,7 @@ impl Entry {
                 EntryKind::Commit(commit) => {
                     commit.answer.len() + size_of_val(&*commit.others) + changes(Change::message_bytes)
                 }
+                EntryKind::Load { rows, .. } => rows.segment.len(),
                 EntryKind::Finish { .. } => 0,
                 EntryKind::Forget(ids) => size_of_val(&**ids),
                 EntryKind::Rows(writes) => writes.iter().map(RowWrite::bytes).sum(),

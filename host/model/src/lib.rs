@@ -40,4 +40,4 @@ pub use schema::{ColumnDef, Schema};
 pub use threads::{PerThread, number_thread};
 pub use transaction::{Age, Changes, Locks, TransactionId};
 pub use turn::let_others_run;
-pub use write::{Change, ChangeKind, WriteId};
+pub use write::{Change, ChangeKind, SealedRows, WriteId};

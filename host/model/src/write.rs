@@ -42,6 +42,20 @@ pub enum ChangeKind {
     Delete,
 }
 
+/// A put of whole rows, all in one partition, as a sealed segment of the store.
+#[derive(
+    Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
+)]
+pub struct SealedRows {
+    /// The cache.
+    pub cache: CacheId,
+    /// How many columns the cache had for the writer. Any that were added since keep their values.
+    pub columns: u16,
+    /// The segment's bytes.
+    #[serde(serialize_with = "crate::packed::as_bytes")]
+    pub segment: Vec<u8>,
+}
+
 /// Makes a write apply once, however often it is sent. It counts per partition.
 #[derive(
     Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,

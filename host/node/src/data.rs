@@ -7,7 +7,7 @@ use futures::future::join_all;
 use wasmgrid_cluster::Cluster;
 use wasmgrid_model::limits::PARTITIONS_MAX;
 use wasmgrid_model::{CacheId, Change, Error, PartitionId, Result, WriteId};
-use wasmgrid_net::message::{AsOf, DataRequest, DataResponse, OneGet};
+use wasmgrid_net::message::{AsOf, DataRequest, DataResponse, OneGet, Response};
 use wasmgrid_net::{FRAME_BYTES_MAX, Reply};
 use wasmgrid_record::{Batch, ValueRef, cells};
 
@@ -33,6 +33,10 @@ pub(crate) fn serve(cluster: &Cluster, request: DataRequest, reply: Reply) {
             tokio::spawn(async move { reply.finish(get_one(&cluster, &get).await) });
         }
         DataRequest::WriteOne { id, row } => cluster.serve_write(id, row, reply),
+        DataRequest::Load { id, partition, rows } => {
+            let cluster = cluster.clone();
+            tokio::spawn(async move { reply.finish(cluster.load(partition, id, rows).await.map(|()| Response::Done)) });
+        }
         DataRequest::Write { id, changes } => {
             let cluster = cluster.clone();
             tokio::spawn(async move { reply.finish(write(&cluster, id, changes).await) });

@@ -11,7 +11,7 @@ use wasmgrid_record::Column;
 use crate::cell::Cell;
 use crate::mutable::{Extent, Table, Version};
 use crate::part::{NONE, Part, Place, RowId, offset_of, row_id};
-use crate::sealed::{Dead, Held, Runs};
+use crate::sealed::{Dead, Held, Runs, ascend};
 
 /// A key is alive in at most one place, since a table hides each row beneath it that it replaces or deletes.
 #[derive(Clone, Default)]
@@ -74,9 +74,12 @@ impl Layers {
     pub fn lacking(&self, schema: &Schema, values: &Column) -> Vec<u32> {
         const ROWS_PER_LOCK: usize = 8192;
         let (mut lacking, mut last) = (Vec::new(), None);
+        let is_sorted = values.len() > 1 && !values.has_nulls() && ascend(&[values], false);
+        let sealed = is_sorted.then(|| self.read().sealed_matches(schema, &[values])).flatten().unwrap_or_default();
+        let is_open = |&row: &usize| sealed.get(row) != Some(&true) && !values.is_null(row);
         for start in (0..values.len()).step_by(ROWS_PER_LOCK) {
             let reader = self.read();
-            for row in (start..values.len().min(start + ROWS_PER_LOCK)).filter(|&row| !values.is_null(row)) {
+            for row in (start..values.len().min(start + ROWS_PER_LOCK)).filter(is_open) {
                 // A parent's children tend to come together.
                 let value = Cell::of(values, row);
                 let found = match last {

@@ -28,6 +28,7 @@ mod vector;
 mod write;
 
 pub use draft::Draft;
+pub use part::PART_ROWS_MAX as SEGMENT_ROWS;
 pub use partition::Partition;
 pub use query::{LocalQuery, LocalTable};
 pub use scan::{Condition, Cursor, Rows, Test};

@@ -11,7 +11,8 @@ use crate::picks::Picks;
 use crate::sealed::Held;
 
 const OFFSET_BITS: u32 = 16;
-pub(crate) const PART_ROWS_MAX: usize = 1 << OFFSET_BITS;
+/// The most rows in a page or a segment.
+pub const PART_ROWS_MAX: usize = 1 << OFFSET_BITS;
 
 /// No two parts in a process have the same.
 pub(crate) type PartId = u64;

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use wasmgrid_model::{CacheDef, CacheId, Change, Memory, Result};
+use wasmgrid_record::Column;
 
 use crate::layers::Layers;
 use crate::snapshot::{Budget, View};
-use crate::{Segment, Snapshot, check};
+use crate::{Segment, Snapshot, check, index_bytes};
 
 /// The rows of one partition, across all caches of its group.
 pub struct Partition {
@@ -80,6 +81,21 @@ impl Partition {
         }
     }
 
+    /// About the memory that adopting a checked segment adds, if that does just what a put of its rows with this many
+    /// columns would, and the put would be allowed. `affinities` is its affinity column.
+    pub fn growth_by(&self, cache: CacheId, columns: usize, segment: &Segment, affinities: &Column) -> Option<u64> {
+        /// What marks the row that each may replace.
+        const MARK_BYTES: u64 = 8;
+        let snapshot = self.snapshot();
+        let CacheDef { schema, parent, allow_orphans, .. } = &**snapshot.cache(cache).ok()?;
+        let has_parents = |parent| snapshot.lacking(parent, affinities).is_ok_and(|lacking| lacking.is_empty());
+        let fits = columns == schema.columns.len()
+            && segment.plain_bytes() <= snapshot.0.budget.segment_bytes()
+            && (*allow_orphans || parent.is_none_or(has_parents));
+        let rows = segment.len() as u64;
+        fits.then(|| segment.bytes() as u64 + rows * MARK_BYTES + schema.indexes.len() as u64 * index_bytes(rows))
+    }
+
     /// The partition as it is now.
     pub fn snapshot(&self) -> Snapshot {
         Snapshot(self.view.lock().clone())
@@ -89,6 +105,11 @@ impl Partition {
     pub fn bytes(&self) -> u64 {
         let view = self.view.lock();
         view.layers.iter().map(Layers::heap_bytes).sum::<u64>() + view.budget.large.tally()
+    }
+
+    /// The decoded size of the segments that it makes.
+    pub fn segment_bytes(&self) -> u64 {
+        self.view.lock().budget.segment_bytes() as u64
     }
 
     /// About what [`Partition::bytes`] would be without the dead rows, and so what a new copy takes.

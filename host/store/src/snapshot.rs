@@ -8,6 +8,7 @@ use wasmgrid_record::{Batch, Column};
 use crate::cell::is_all_null;
 use crate::encoding::Effort;
 use crate::layers::Layers;
+use crate::sealed::Held;
 use crate::upkeep::Gathered;
 use crate::{Condition, Cursor, Rows, SEGMENT_BYTES, Segment};
 
@@ -102,6 +103,33 @@ impl Snapshot {
             gathered.seal(&cache.schema, SEGMENT_BYTES, Effort::Hasty)
         });
         Ok(sealed.filter(|segment| !segment.is_empty()).chain(others))
+    }
+
+    /// The [`segments`](Self::segments) of every cache, parents first, to make another copy from. Those that are largely
+    /// dead are encoded again.
+    pub fn all_segments(&self) -> impl Iterator<Item = (CacheId, Segment)> + Send + 'static + use<> {
+        let snapshot = self.clone();
+        (0..self.caches().len()).flat_map(move |at| {
+            let cache = snapshot.caches()[at].id;
+            let lean =
+                |segment: Segment| if segment.dead() * 3 > segment.len() { segment.without_dead() } else { segment };
+            snapshot.segments(cache).into_iter().flatten().map(move |segment| (cache, lean(segment)))
+        })
+    }
+
+    /// These columns of all rows of a cache, for a reader elsewhere: the segments that have no dead row, as they are, and
+    /// a scan of the rest. Nothing is encoded, and no row that was deleted or replaced is given away.
+    pub fn parts(&self, cache: CacheId, columns: &[u16]) -> Result<(Vec<Segment>, Cursor)> {
+        let (cache, layers) = self.open(cache)?;
+        let (reader, mut whole) = (layers.read(), Vec::new());
+        let keep = |held: &Arc<Held>| {
+            let is_whole = reader.dead_in(held).is_none();
+            whole.extend(is_whole.then(|| held.segment.project(columns)));
+            (!is_whole).then(|| held.clone())
+        };
+        let rest = Layers { sealed: Some(Arc::new(layers.runs().rebuilt(keep, Vec::new()))), ..layers.clone() };
+        drop(reader);
+        Ok((whole, Cursor::new(cache, &rest, columns, &Rows::All, &[])?))
     }
 
     /// The partition as it would be with these changes, which must have passed [`Change::check`]. Those to caches

@@ -66,11 +66,30 @@ impl Layers {
         if overlaps || self.tables.iter().any(|version| version.extent.live > 0) {
             let alive = held.segment.dead.as_ref().map(|dead| dead.alive(0..held.segment.rows));
             let picks = alive.as_deref().map_or(Picks::Run(0..held.segment.rows), Picks::list);
-            let (positions, keys) = held.segment.keys(schema, &picks);
+            let (positions, mut keys) = held.segment.keys(schema, &picks);
+            let suspects = self.maybe_alive(schema, &Keys::within(schema, &positions, &keys));
+            if let Some(rows) = suspects {
+                let mut few = keys.empty_like();
+                few.gather_from(&keys, &rows);
+                keys = few;
+            }
             self.write(schema, budget, |writer| writer.delete(&Keys::within(schema, &positions, &keys)));
         }
         self.len += held.segment.len() as u64;
         self.sealed = Some(Arc::new(self.runs().rebuilt(|held| Some(held.clone()), vec![Arc::new(held)])));
+    }
+
+    /// Those of some sorted keys that may have a live row, unless it is no faster to tell than to look each up.
+    fn maybe_alive(&self, schema: &Schema, keys: &Keys<'_>) -> Option<Vec<u32>> {
+        let reader = self.read();
+        let sealed = reader.sealed_matches(schema, keys.columns())?;
+        let is_written = |row| {
+            reader
+                .tables
+                .iter()
+                .any(|(table, extent)| extent.live > 0 && table.find(schema, &keys.key(row), *extent).is_some())
+        };
+        Some((0..keys.rows()).filter(|&row| sealed[row] || is_written(row)).map(|row| row as u32).collect())
     }
 
     /// Writes to the highest table, which is a new one unless that is open. Only the newest layers may be written.

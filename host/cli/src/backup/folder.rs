@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use wasmgrid_client::{Batch, CacheDef, CacheSpec, ChangeKind};
-use wasmgrid_cluster::storage::{RowsReader, RowsWriter};
-use wasmgrid_model::{CacheId, Change, GroupId};
+use wasmgrid_client::{CacheDef, CacheSpec, Parcel, Segment};
+use wasmgrid_cluster::storage::{RowsReader, RowsWriter, StoredRows};
+use wasmgrid_model::{CacheId, GroupId, Schema};
 use wasmgrid_replace::Access;
 
 const MANIFEST: &str = "manifest.json";
 /// Raised whenever a release writes a backup that the one before cannot read.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// Far above what the largest catalog in practice needs; it keeps a stray file from filling memory.
 const MANIFEST_BYTES_MAX: u64 = 256 << 20;
 
@@ -129,11 +129,14 @@ impl Drop for NewBackup {
 
 impl CacheWriter {
     /// Adds whole rows.
-    pub fn write(&mut self, rows: Batch) -> Result<()> {
+    pub fn write(&mut self, schema: &Schema, rows: Parcel) -> Result<()> {
         self.rows += rows.len() as u64;
-        let columns = (0..rows.columns.len() as u16).collect();
-        let change = Change { cache: CacheId::default(), kind: ChangeKind::Put, columns, rows };
-        self.out.write(&change).with_context(|| cannot_write(&self.path))
+        let segments = match rows {
+            Parcel::Sealed(segment) => vec![segment],
+            Parcel::Plain(rows) => Segment::seal(schema, &schema.all(), &rows),
+        };
+        let written = segments.iter().try_for_each(|segment| self.out.write(CacheId::default(), segment));
+        written.with_context(|| cannot_write(&self.path))
     }
 
     pub fn rows(&self) -> u64 {
@@ -198,17 +201,19 @@ impl Backup {
 
 impl CacheReader {
     /// The next whole rows, which are fit for their cache, or none at the end.
-    pub fn next(&mut self) -> Result<Option<Batch>> {
+    pub fn next(&mut self) -> Result<Option<Parcel>> {
         let miscounted = || damaged(&self.path, "it has not as many rows as the manifest says");
-        let Some(change) = self.input.read().map_err(|error| unreadable(&self.path, &error))? else {
-            return if self.rows_left == 0 { Ok(None) } else { Err(miscounted()) };
+        let checked = match self.input.read().map_err(|error| unreadable(&self.path, &error))? {
+            None => return if self.rows_left == 0 { Ok(None) } else { Err(miscounted()) },
+            Some(StoredRows::Sealed(_, segment)) => segment.check(&self.cache).map(|()| Parcel::Sealed(segment)),
+            Some(StoredRows::Plain(change)) if change.columns != self.cache.schema.all() => {
+                return Err(damaged(&self.path, "it has other columns than the manifest says"));
+            }
+            Some(StoredRows::Plain(change)) => change.check(&self.cache).map(|()| Parcel::Plain(change.rows)),
         };
-        change.check(&self.cache).map_err(|error| damaged(&self.path, error))?;
-        if change.columns != self.cache.schema.all() {
-            return Err(damaged(&self.path, "it has other columns than the manifest says"));
-        }
-        self.rows_left = self.rows_left.checked_sub(change.rows.len() as u64).ok_or_else(miscounted)?;
-        Ok(Some(change.rows))
+        let rows = checked.map_err(|error| damaged(&self.path, error))?;
+        self.rows_left = self.rows_left.checked_sub(rows.len() as u64).ok_or_else(miscounted)?;
+        Ok(Some(rows))
     }
 }
 
@@ -219,9 +224,9 @@ fn parse_manifest(text: &[u8], path: &Path) -> Result<Contents> {
     }
     // By itself, since a later version may change everything else.
     let Versioned { version } = serde_json::from_slice(text).map_err(|error| damaged(path, error))?;
-    if version != VERSION {
+    if !(1..=VERSION).contains(&version) {
         bail!(
-            "{} has format {version}, and this release reads {VERSION}; run the release that wrote it",
+            "{} has format {version}, and this release reads up to {VERSION}; run the release that wrote it",
             path.display()
         );
     }
@@ -259,7 +264,7 @@ fn damaged(path: &Path, cause: impl std::fmt::Display) -> anyhow::Error {
 
 #[cfg(test)]
 mod tests {
-    use wasmgrid_client::{ColumnDef, Value};
+    use wasmgrid_client::{Batch, ColumnDef, Value};
 
     use super::*;
 
@@ -278,8 +283,9 @@ mod tests {
     fn write(dir: &Path) {
         let ((entry, rows), mut backup) = (rows(), NewBackup::create(dir).unwrap());
         let mut writer = backup.start_cache(0).unwrap();
-        writer.write(rows.clone()).unwrap();
-        writer.write(rows).unwrap();
+        let schema = entry.cache.schema().unwrap();
+        writer.write(&schema, Parcel::Sealed(Segment::seal(&schema, &schema.all(), &rows).remove(0))).unwrap();
+        writer.write(&schema, Parcel::Plain(rows)).unwrap();
         assert_eq!(writer.finish().unwrap(), entry.rows);
         backup.finish(vec![entry]).unwrap();
     }
@@ -288,7 +294,12 @@ mod tests {
         let backup = Backup::open(dir)?;
         backup.check(&[0])?;
         let mut reader = backup.read_cache(0)?;
-        Ok((backup.entries().to_vec(), std::iter::from_fn(|| reader.next().unwrap()).collect()))
+        let schema = backup.entries()[0].cache.schema()?;
+        let decode = |parcel| match parcel {
+            Parcel::Sealed(segment) => segment.rows(&schema, &schema.all()).unwrap(),
+            Parcel::Plain(rows) => rows,
+        };
+        Ok((backup.entries().to_vec(), std::iter::from_fn(|| reader.next().unwrap()).map(decode).collect()))
     }
 
     #[test]
@@ -335,8 +346,8 @@ mod tests {
         assert!(refusal().contains("another backup"), "{}", refusal());
         fs::remove_file(&file).unwrap();
         assert!(refusal().contains("0.rows: it is missing"), "{}", refusal());
-        fs::write(dir.join(MANIFEST), r#"{"version": 2}"#).unwrap();
-        assert!(refusal().contains("format 2"), "{}", refusal());
+        fs::write(dir.join(MANIFEST), r#"{"version": 3}"#).unwrap();
+        assert!(refusal().contains("format 3"), "{}", refusal());
         fs::remove_file(dir.join(MANIFEST)).unwrap();
         assert!(refusal().contains("not finished"), "{}", refusal());
     }

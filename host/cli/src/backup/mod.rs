@@ -102,11 +102,11 @@ async fn copy_group(
     bar: &ProgressBar,
 ) -> Result<()> {
     let wanted = caches.iter().map(|cache| (cache.clone(), cache.schema.all())).collect();
-    let mut batches = grid.scan_group(wanted, 0..group.partition_count());
+    let mut batches = grid.scan_parcels(wanted, 0..group.partition_count());
     while let Some((id, rows)) = batches.try_next().await? {
         let at = caches.iter().position(|cache| cache.id == id).context("a node sent rows of another cache")?;
         bar.inc(rows.bytes() as u64);
-        writers[at].write(rows)?;
+        writers[at].write(&caches[at].schema, rows)?;
     }
     Ok(())
 }

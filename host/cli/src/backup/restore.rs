@@ -102,7 +102,7 @@ async fn fill(restore: &mut Restore, backup: &Backup, numbers: &[usize]) -> Resu
         let context = || format!("cannot load `{}`", cache.definition().name);
         while let Some(rows) = reader.next()? {
             bar.inc(rows.bytes() as u64);
-            loader.send(rows).await.with_context(context)?;
+            loader.send_parcel(rows).await.with_context(context)?;
         }
         loader.finish().await.with_context(context)?;
     }

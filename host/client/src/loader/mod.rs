@@ -1,23 +1,33 @@
 //! Bulk writes, in batches per partition.
 
+mod batch;
 mod window;
 
 use std::ops::Range;
 
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
-use wasmgrid_model::{Change, ChangeKind, Error, ErrorKind, Result, list_numbers};
+use wasmgrid_model::{ChangeKind, Error, ErrorKind, Result, list_numbers};
 use wasmgrid_record::{Batch, Values};
+use wasmgrid_store::{SEGMENT_ROWS, Segment};
 
+use self::batch::{SEALED_ROWS_MIN, Writer, Written};
 use self::window::{Flight, Window};
-use crate::UntypedCache;
+use crate::parcel::CORES;
+use crate::{Parcel, UntypedCache};
 
-/// A partition's rows are sent once they take this much.
+/// A partition's rows are sent once they take this much, unless they will be sealed. Those wait for the largest batch
+/// that there is room for, since the nodes must merge small segments.
 const BATCH_BYTES_MIN: usize = 128 << 10;
 /// While a partition has a batch in flight its next one grows, up to about this size.
-const BATCH_BYTES_MAX: usize = 1 << 20;
+const BATCH_BYTES_MAX: usize = 2 << 20;
+/// Rows are sorted into partitions this many bytes at a time, which the processor's cache holds.
+const SLICE_BYTES_MAX: usize = 512 << 10;
 /// The rows that a loader holds, waiting or in flight.
 const HELD_BYTES_MAX: usize = 32 << 20;
+/// Past this the fullest partitions are sent whatever their size, so that the caller goes on while they travel.
+const WAITING_BYTES_MAX: usize = HELD_BYTES_MAX / 4 * 3;
 /// Batches in flight, in all partitions together.
 const IN_FLIGHT_MAX: usize = 64;
 
@@ -31,13 +41,12 @@ const IN_FLIGHT_MAX: usize = 64;
 #[must_use = "rows are not all written until `finish`"]
 #[derive(Debug)]
 pub struct UntypedLoader {
-    cache: UntypedCache,
-    kind: ChangeKind,
-    columns: Vec<u16>,
+    writer: Writer,
     queues: Vec<Queue>,
     in_flight: JoinSet<Landed>,
     window: Window,
-    held_bytes: usize,
+    /// The size of the rows in `queues`.
+    waiting_bytes: usize,
     /// The rows of the batches that were applied, and how many of those changed something.
     applied: u64,
     written: u64,
@@ -68,9 +77,9 @@ struct Queue {
 #[derive(Debug)]
 struct Landed {
     partition: u32,
-    rows: Batch,
+    rows: usize,
     flight: Flight,
-    outcome: Result<u64>,
+    outcome: Result<Written, (Error, Batch)>,
     at: Instant,
 }
 
@@ -80,13 +89,11 @@ impl UntypedCache {
         let mut cache = self.clone();
         cache.grid.router = self.grid.router.sharing_progress();
         UntypedLoader {
-            cache,
-            kind,
-            columns: columns.to_vec(),
+            writer: Writer { cache, kind, columns: columns.to_vec(), cores: Semaphore::new(*CORES).into() },
             queues: (0..self.partition_count()).map(|_| Queue::default()).collect(),
             in_flight: JoinSet::new(),
             window: Window::new(self.grid.timeout()),
-            held_bytes: 0,
+            waiting_bytes: 0,
             applied: 0,
             written: 0,
             failures: Vec::new(),
@@ -100,18 +107,39 @@ impl UntypedLoader {
         if !self.failures.is_empty() {
             return self.drain(true).await;
         }
-        let change = Change { cache: self.cache.definition().id, kind: self.kind, columns: self.columns.clone(), rows };
-        let affinity = self.cache.affinity_cells(&change)?;
+        let change = self.writer.change(rows);
+        let affinity = self.writer.cache.affinity_cells(&change)?;
         let mut start = 0;
         while start < affinity.len() {
-            let slice = next_slice(&change.rows, start, BATCH_BYTES_MAX);
+            let slice = next_slice(&change.rows, start, SLICE_BYTES_MAX);
             start = slice.end;
-            for (number, rows) in self.cache.place(affinity, slice) {
+            for (number, rows) in self.writer.cache.place(affinity, slice) {
                 self.add(number, &change.rows, &rows);
             }
             self.drain(false).await?;
         }
         Ok(())
+    }
+
+    /// As [`send`](Self::send), for rows as [`Grid::scan_parcels`](crate::Grid::scan_parcels) gives them. A segment's
+    /// columns are found by their positions. One that belongs in one partition here is sent as it is, where it can be.
+    pub async fn send_parcel(&mut self, rows: Parcel) -> Result<()> {
+        let segment = match rows {
+            Parcel::Plain(rows) => return self.send(rows).await,
+            Parcel::Sealed(segment) => segment.without_dead(),
+        };
+        segment.check(self.writer.cache.definition())?;
+        let Some(partition) = self.partition_to_take(&segment)? else {
+            return self.send(self.writer.unseal(&segment)?).await;
+        };
+        while self.failures.is_empty() && !self.may_launch(partition) {
+            let landed = self.in_flight.join_next().await.expect("only batches in flight hold another back");
+            self.land(landed);
+        }
+        if self.failures.is_empty() {
+            self.launch(partition, Parcel::Sealed(segment));
+        }
+        self.drain(false).await
     }
 
     /// Sends all the rows that it holds, and waits for them. Returns how many rows it has written or removed so far.
@@ -142,8 +170,33 @@ impl UntypedLoader {
         }
         queue.rows.gather_from(source, rows);
         let bytes = queue.rows.bytes();
-        self.held_bytes += bytes - queue.bytes;
+        self.waiting_bytes += bytes - queue.bytes;
         queue.bytes = bytes;
+    }
+
+    /// The partition of all the segment's rows, unless it must go as plain rows.
+    fn partition_to_take(&self, segment: &Segment) -> Result<Option<u32>> {
+        let cache = &self.writer.cache;
+        if !self.writer.replaces_rows()
+            || segment.len() < SEALED_ROWS_MIN
+            || segment.bytes() > self.window.batch_bytes()
+        {
+            return Ok(None);
+        }
+        let affinities = segment.rows(cache.schema(), &[cache.schema().affinity])?;
+        let placed = cache.place(&affinities.columns[0], 0..affinities.len());
+        let partition = placed.keys().next().copied().filter(|_| placed.len() == 1);
+        // It must not overtake rows that came before it.
+        Ok(partition.filter(|&number| self.queues[number as usize].bytes == 0))
+    }
+
+    fn may_launch(&self, partition: u32) -> bool {
+        let has_room = self.in_flight.len() < IN_FLIGHT_MAX && self.window.is_open() && !self.is_full();
+        !self.queues[partition as usize].has_batch_in_flight && (has_room || self.in_flight.is_empty())
+    }
+
+    fn is_full(&self) -> bool {
+        self.waiting_bytes + self.window.in_flight() > HELD_BYTES_MAX
     }
 
     /// Sends the batches that are due, and waits until there is room for more rows or, with `all`, until none is left.
@@ -152,10 +205,9 @@ impl UntypedLoader {
             self.land(landed);
         }
         loop {
-            let pressed = all || self.held_bytes > HELD_BYTES_MAX;
             if self.failures.is_empty() {
-                self.send_due(if pressed { 1 } else { BATCH_BYTES_MIN });
-                if !pressed && self.queues.iter().all(|queue| queue.bytes < BATCH_BYTES_MAX) {
+                self.send_due(all);
+                if !all && !self.is_full() && self.queues.iter().all(|queue| queue.bytes < BATCH_BYTES_MAX) {
                     // On a single thread, the batches go nowhere unless the caller gives way.
                     tokio::task::yield_now().await;
                     return Ok(());
@@ -168,40 +220,51 @@ impl UntypedLoader {
         }
     }
 
-    /// Sends the fullest batches of at least `bytes_min` whose partitions have none in flight, as far as there is room.
-    fn send_due(&mut self, bytes_min: usize) {
-        let is_due = |(_, queue): &(u32, &mut Queue)| !queue.has_batch_in_flight && queue.bytes >= bytes_min;
-        let mut due: Vec<_> = (0..).zip(&mut self.queues).filter(is_due).collect();
-        due.sort_by_key(|(_, queue)| std::cmp::Reverse(queue.bytes));
-        for (partition, queue) in due.into_iter().take(IN_FLIGHT_MAX - self.in_flight.len()) {
-            if !self.window.is_open() {
-                break;
+    /// Sends the fullest batches that are due, as far as there is room.
+    fn send_due(&mut self, all: bool) {
+        let bytes_max = self.window.batch_bytes().min(BATCH_BYTES_MAX);
+        let bytes_min = if self.writer.replaces_rows() { bytes_max } else { BATCH_BYTES_MIN };
+        let is_due = |queue: &Queue, waiting_bytes| {
+            all || waiting_bytes > WAITING_BYTES_MAX || queue.bytes >= bytes_min || queue.rows.len() >= SEGMENT_ROWS
+        };
+        let is_ready =
+            |queue: &Queue| queue.bytes > 0 && !queue.has_batch_in_flight && is_due(queue, self.waiting_bytes);
+        let mut ready: Vec<u32> =
+            (0..).zip(&self.queues).filter(|(_, queue)| is_ready(queue)).map(|(at, _)| at).collect();
+        ready.sort_by_key(|&at| std::cmp::Reverse(self.queues[at as usize].bytes));
+        for partition in ready.into_iter().take(IN_FLIGHT_MAX - self.in_flight.len()) {
+            let queue = &mut self.queues[partition as usize];
+            if self.window.is_open() && is_due(queue, self.waiting_bytes) {
+                self.waiting_bytes -= queue.bytes;
+                let rows = queue.take(bytes_max);
+                self.waiting_bytes += queue.bytes;
+                self.launch(partition, Parcel::Plain(rows));
             }
-            let before = queue.bytes;
-            let rows = queue.take(self.window.batch_bytes());
-            let flight = self.window.start(rows.bytes(), Instant::now());
-            // Two parts of a batch take a little more than the whole.
-            self.held_bytes = self.held_bytes - before + queue.bytes + flight.bytes;
-            let cache = self.cache.with_timeout(self.cache.grid.timeout() + self.window.allowance(flight.bytes));
-            let (kind, columns) = (self.kind, self.columns.clone());
-            self.in_flight.spawn(async move {
-                let outcome = cache.write_with(kind, &columns, || Ok(rows.clone())).await;
-                Landed { partition, rows, flight, outcome, at: Instant::now() }
-            });
         }
+    }
+
+    fn launch(&mut self, partition: u32, parcel: Parcel) {
+        self.queues[partition as usize].has_batch_in_flight = true;
+        let (flight, rows) = (self.window.start(parcel.bytes(), Instant::now()), parcel.len());
+        let mut writer = self.writer.clone();
+        writer.cache = writer.cache.with_timeout(writer.cache.grid.timeout() + self.window.allowance(flight.bytes));
+        self.in_flight.spawn(async move {
+            let outcome = writer.write(partition, parcel).await;
+            Landed { partition, rows, flight, outcome, at: Instant::now() }
+        });
     }
 
     fn land(&mut self, landed: Result<Landed, tokio::task::JoinError>) {
         let Landed { partition, rows, flight, outcome, at } =
             landed.expect("a batch's task neither panics nor is aborted");
         self.queues[partition as usize].has_batch_in_flight = false;
-        self.held_bytes -= flight.bytes;
+
         match outcome {
-            Ok(written) => {
-                self.window.applied(&flight, at);
-                (self.applied, self.written) = (self.applied + rows.len() as u64, self.written + written);
+            Ok(Written { rows: written, sent_bytes }) => {
+                self.window.applied(&flight, sent_bytes, at);
+                (self.applied, self.written) = (self.applied + rows as u64, self.written + written);
             }
-            Err(error) => {
+            Err((error, rows)) => {
                 self.window.failed(&flight);
                 self.failures.push(LoadFailure { partition, rows, error });
             }
@@ -227,16 +290,18 @@ impl UntypedLoader {
         let unsent: usize = self.queues.iter().map(|queue| queue.rows.len()).sum();
         tally.extend((unsent > 0).then(|| format!("{unsent} not sent")));
         let causes = wasmgrid_routing::list_causes(self.failures.iter().map(|failure| &failure.error));
-        let name = &self.cache.definition().name;
+        let name = &self.writer.cache.definition().name;
         Err(Error::new(kind, format!("{causes}\nthe load of `{name}` stopped; rows: {}", tally.join(", "))))
     }
 }
 
 impl Queue {
-    /// Its first rows as a batch of at most about `bytes_max`, or of one row.
+    /// Its first rows as a batch that fits a segment and about `bytes_max`, or of one row.
     fn take(&mut self, bytes_max: usize) -> Batch {
-        let (count, mut rows) = (next_slice(&self.rows, 0, bytes_max).end, std::mem::take(&mut self.rows));
-        (self.bytes, self.has_batch_in_flight) = (0, true);
+        // A queue is due once it has passed that size by a little, which is no reason to cut it.
+        let count = next_slice(&self.rows, 0, bytes_max + bytes_max / 4).end.min(SEGMENT_ROWS);
+        let mut rows = std::mem::take(&mut self.rows);
+        self.bytes = 0;
         if count < rows.len() {
             self.rows = rows.empty_like();
             self.rows.extend_from(&rows, count..rows.len());

@@ -44,6 +44,10 @@ impl Window {
         self.in_flight < self.bytes
     }
 
+    pub(super) fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
     /// The size to cut batches to, so that one travels while another is being written.
     pub(super) fn batch_bytes(&self) -> usize {
         self.bytes / 2
@@ -61,10 +65,11 @@ impl Window {
         Flight { bytes, started: now, delivered_before: self.delivered }
     }
 
-    /// Takes in a batch that was applied at `now`.
-    pub(super) fn applied(&mut self, flight: &Flight, now: Instant) {
+    /// Takes in a batch that was applied at `now`, and took `sent_bytes` on the way. Going by those keeps the window
+    /// right for rows that sealing does not shrink, which may come next.
+    pub(super) fn applied(&mut self, flight: &Flight, sent_bytes: usize, now: Instant) {
         self.in_flight -= flight.bytes;
-        self.delivered += flight.bytes as u64;
+        self.delivered += sent_bytes as u64;
         let took = (now - flight.started).max(Duration::from_micros(1));
         self.fastest = self.fastest.min(took);
         let wanted = self.fastest + self.queueing;
@@ -104,7 +109,7 @@ mod tests {
             }
             let (flight, answered) = flights.pop_front().unwrap();
             (now, longest) = (answered, longest.max(answered - flight.started));
-            window.applied(&flight, now);
+            window.applied(&flight, flight.bytes, now);
         }
         (longest, window.delivered as f64 / bytes_per_second / (now - start).as_secs_f64())
     }
@@ -124,9 +129,9 @@ mod tests {
     fn it_shrinks_when_the_link_slows_down() {
         let (mut window, start) = (Window::new(TIMEOUT), Instant::now());
         let [quick, slow] = [(); 2].map(|()| window.start(100_000, start));
-        window.applied(&quick, start);
+        window.applied(&quick, quick.bytes, start);
         assert!(window.bytes > BYTES_FIRST);
-        window.applied(&slow, start + TIMEOUT / 2);
+        window.applied(&slow, slow.bytes, start + TIMEOUT / 2);
         assert_eq!(
             (window.bytes, window.allowance(50_000), window.allowance(1 << 20).as_secs()),
             (50_000, Duration::ZERO, 15)

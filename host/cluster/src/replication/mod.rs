@@ -6,6 +6,7 @@ mod driver;
 mod holds;
 mod lanes;
 mod links;
+mod loads;
 mod puts;
 mod reads;
 mod replica;

@@ -1,5 +1,6 @@
-//! The work beside requests that keeps memory and disk in proportion to the rows: compaction and checkpoints.
+//! The work beside requests that keeps memory and disk in proportion to the rows: sealing, merging and checkpoints.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -7,32 +8,39 @@ use std::time::Duration;
 use futures::StreamExt;
 use tokio::time::{sleep, timeout};
 use wasmgrid_model::{PartitionId, Result};
-use wasmgrid_store::BATCH_BYTES;
 
 use super::Replication;
 use super::driver::LocalCopy;
 use crate::storage::Urgency;
 
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(100);
+/// A store settles once it has not been written for this long. Merging in the midst of a load would be done again.
+const QUIET_TIME: Duration = Duration::from_millis(200);
 const CHECKPOINTS_AT_ONCE: usize = 2;
-/// A checkpoint holds a batch of rows, and its encoding twice.
-const CHECKPOINT_BATCHES: u64 = 3;
+/// A checkpoint holds a segment's bytes, and for rows that are not sealed, those and their segment.
+const CHECKPOINT_SEGMENTS: u64 = 3;
 const LOG_LOOK_BYTES: u64 = 1 << 20;
 /// A copy that has lost half its rows gets a checkpoint, however short the log, if that frees this much.
 const SHRUNK_BYTES_MIN: u64 = 32 << 10;
 
 impl Replication {
-    /// Compacts stores and builds their indexes, one at a time.
+    /// Seals and merges the stores' rows and builds their indexes, one store at a time.
     pub(super) async fn keep_up(self) {
+        // When each copy that has yet to settle was last seen written.
+        let mut unsettled = BTreeMap::new();
         loop {
             // A store compacts sooner when memory is short, which it may become without being written.
             let short = self.memory().room_for_writes() < self.memory().max() / 10;
             if self.memory().room_for_writes() < self.memory().max() / 50 {
                 self.0.holds.shed();
             }
-            let mut worked = false;
-            for copy in self.copies_where(|copy| copy.written.swap(false, Relaxed) || short) {
-                match self.keep_up_copy(&copy, short).await {
+            let (mut worked, now) = (false, self.clock().now());
+            let written = self.copies_where(|copy| copy.written.swap(false, Relaxed) || short);
+            unsettled.extend(written.iter().map(|copy| (copy.at, now)));
+            let quiet = unsettled.extract_if(.., |_, &mut since| now - since >= QUIET_TIME);
+            let quiet: Vec<_> = quiet.filter_map(|(at, _)| Some((self.copy(at)?, true))).collect();
+            for (copy, settles) in written.into_iter().map(|copy| (copy, short)).chain(quiet) {
+                match self.keep_up_copy(&copy, short, settles).await {
                     Ok(compacted) => worked |= compacted,
                     Err(error) => return self.0.membership.fail(error.context("compaction failed")),
                 }
@@ -57,7 +65,7 @@ impl Replication {
     }
 
     /// Says whether it compacted anything.
-    async fn keep_up_copy(&self, copy: &Arc<LocalCopy>, short: bool) -> Result<bool> {
+    async fn keep_up_copy(&self, copy: &Arc<LocalCopy>, short: bool, settles: bool) -> Result<bool> {
         let store = {
             let replica = &mut copy.driven.lock().replica;
             if short {
@@ -71,12 +79,19 @@ impl Replication {
             copy.peak_bytes.store(live_bytes, Relaxed);
             self.0.disk.hasten_checkpoint(copy.at);
         }
-        if !store.needs_upkeep() {
+        // Writes may have begun again while the other stores settled.
+        let settles = settles && (short || !copy.written.load(Relaxed));
+        if !if settles { store.needs_settling() } else { store.needs_upkeep() } {
             return Ok(false);
         }
         self.0.copies.compacting.store(true, Relaxed);
+        // Its work is bounded, so there may be more.
         copy.written.store(true, Relaxed);
         let work = move || {
+            if settles {
+                store.settle();
+                return Ok(!store.needs_settling());
+            }
             let compacted = store.compact();
             store.upkeep();
             Ok(compacted)
@@ -93,7 +108,7 @@ impl Replication {
         // It is never put off for lack of memory, since the log would then grow without end.
         let (mut buffers, last) = (self.memory().reservation(), image.last);
         buffers.set(
-            CHECKPOINT_BATCHES * store.bytes().min(BATCH_BYTES as u64)
+            CHECKPOINT_SEGMENTS * store.bytes().min(store.segment_bytes())
                 + 2 * (image.answers.len() + image.transactions.len()) as u64,
         );
         match self.0.disk.write_checkpoints(vec![(at, image)]).await {

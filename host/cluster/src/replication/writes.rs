@@ -85,7 +85,13 @@ impl Replication {
         Room { memory_bytes: self.memory().room_for_writes(), disk_bytes, delete_bytes }
     }
 
-    async fn take_turn(&self, at: PartitionId, keys: Keys, id: WriteId, holder: Cow<'static, str>) -> Result<Begun> {
+    pub(super) async fn take_turn(
+        &self,
+        at: PartitionId,
+        keys: Keys,
+        id: WriteId,
+        holder: Cow<'static, str>,
+    ) -> Result<Begun> {
         let copy = self.when_serving(at, |copy, _| copy.clone()).await?;
         let claimed = self.drive(&copy, |driven| {
             driven.replica.claim(keys, holder).map(|(turn, come)| (turn, (!come).then(|| driven.wait(turn))))
@@ -183,11 +189,20 @@ impl Turn {
         self.number(changes, answer).await
     }
 
+    pub(super) fn store(&self) -> &Partition {
+        &self.store
+    }
+
     async fn number(self, changes: Vec<Change>, answer: Vec<u8>) -> Result<()> {
-        let Self { mut claim, store, id, stamp_max } = self;
+        let (growth_bytes, id) = (self.store.growth(&changes), self.id.clone());
+        self.number_entry(EntryKind::Write { id, answer, changes }, growth_bytes).await
+    }
+
+    pub(super) async fn number_entry(self, kind: EntryKind, growth_bytes: u64) -> Result<()> {
+        let Self { mut claim, store, stamp_max, .. } = self;
         let (replication, copy, turn) = (&claim.replication, &claim.copy, claim.turn);
-        let (growth_bytes, clock) = (store.growth(&changes), replication.clock());
-        let write = Write { kind: EntryKind::Write { id, answer, changes }, growth_bytes, time: clock.wall_micros() };
+        let clock = replication.clock();
+        let write = Write { kind, growth_bytes, time: clock.wall_micros() };
         // A lease that has just run out does no harm here: any new primary makes this epoch unable to commit.
         let numbered = replication.drive(copy, |driven| {
             driven

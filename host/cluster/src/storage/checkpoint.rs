@@ -3,12 +3,12 @@
 use std::io::{self, BufReader, BufWriter};
 use std::sync::Arc;
 
-use wasmgrid_model::{Change, GroupId, PartitionId};
+use wasmgrid_model::{GroupId, PartitionId};
 
 use super::Image;
 use super::format::{corrupt, to_bytes};
 use super::volume::{Appender, Scanner};
-use super::{RowsReader, RowsWriter, Volume};
+use super::{RowsReader, RowsWriter, StoredRows, Volume};
 
 /// A checkpoint that is on disk but not yet in use. Its file goes if it is dropped.
 pub(crate) struct Checkpoint {
@@ -45,11 +45,11 @@ impl Checkpoint {
         let out = BufWriter::new(Appender::create(&*volume, &stored.name())?);
         let mut rows =
             RowsWriter::new(out, &[to_bytes(&(at, image.last, image.answers))?, image.transactions].concat())?;
-        for change in image.snapshot.changes() {
-            if volume.space()?.free_bytes < spare_bytes + change.rows.bytes() as u64 {
+        for (cache, segment) in image.snapshot.all_segments() {
+            if volume.space()?.free_bytes < spare_bytes + segment.bytes() as u64 {
                 return Err(io::ErrorKind::StorageFull.into());
             }
-            rows.write(&change)?;
+            rows.write(cache, &segment)?;
         }
         let out = rows.finish()?.into_inner()?;
         out.file.sync()?;
@@ -87,7 +87,7 @@ impl Stored {
         volume: &dyn Volume,
         at: PartitionId,
         number: u64,
-        mut take: impl FnMut(Change) -> io::Result<()>,
+        mut take: impl FnMut(StoredRows) -> io::Result<()>,
     ) -> io::Result<(Self, Vec<u8>, Vec<u8>)> {
         let file = Scanner::open(volume, &file_name(at, number))?;
         let bytes = file.size;
@@ -97,8 +97,8 @@ impl Stored {
         if found != at {
             return Err(corrupt("it holds another partition"));
         }
-        while let Some(change) = rows.read()? {
-            take(change)?;
+        while let Some(stored) = rows.read()? {
+            take(stored)?;
         }
         Ok((Self { at, number, last, bytes }, answers, transactions.to_vec()))
     }

@@ -5,8 +5,8 @@
 
 use std::io::{self, Read, Write};
 
-/// The format of `raft` and of files of rows. It is raised whenever a release writes something that the one before
-/// cannot read. The log and `identity` have [`FOLDER_VERSION`].
+/// The format of `raft`. It is raised whenever a release writes something that the one before cannot read. The log and
+/// `identity` have [`FOLDER_VERSION`], and files of rows have one of their own.
 pub(super) const VERSION: u32 = 1;
 /// The format of a node's folder as a whole. `identity` is read first and written first, so an earlier release stops
 /// at it before it changes anything.
@@ -114,13 +114,19 @@ impl<W: Write> FrameWriter<W> {
 /// Reads what a [`FrameWriter`] wrote. No frame is handed out before its checksum has passed.
 pub(super) struct FrameReader<R> {
     input: R,
+    version: u32,
     checksum: crc32fast::Hasher,
 }
 
 impl<R: Read> FrameReader<R> {
     pub fn new(mut input: R, newest: u32) -> io::Result<Self> {
-        version_of(&read_array(&mut input)?, newest)?;
-        Ok(Self { input, checksum: crc32fast::Hasher::new() })
+        let version = version_of(&read_array(&mut input)?, newest)?;
+        Ok(Self { input, version, checksum: crc32fast::Hasher::new() })
+    }
+
+    /// The file's format.
+    pub fn version(&self) -> u32 {
+        self.version
     }
 
     /// The next frame, or none at the end mark.

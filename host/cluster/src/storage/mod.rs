@@ -43,7 +43,7 @@ use ledger::Ledger;
 use log::{Losses, Write};
 pub(crate) use recovery::{Recovered, Recovery};
 use room::Room;
-pub use rows::{RowsReader, RowsWriter};
+pub use rows::{RowsReader, RowsWriter, StoredRows};
 pub use simulated::SimulatedDisk;
 pub(crate) use state::{Image, State};
 pub(crate) use transactions::{Decision, Prepared, Transactions};

@@ -9,13 +9,14 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
 use wasmgrid_model::{CacheDef, CacheId, Change, ClusterMap, Entry, Error, Memory, PartitionId, Reservation, Result};
+use wasmgrid_store::Segment;
 
 use super::checkpoint::Stored;
 use super::format::{corrupt, describe, is_damage};
 use super::log::{Contents, Entries, Fault, Logged};
 use super::recovery::{Recovered, older_than_log, set_aside};
 use super::volume::{Urgency, blocking};
-use super::{LOG_FILE, State, Volume};
+use super::{LOG_FILE, State, StoredRows, Volume};
 
 /// Entries are taken in rounds that add the budget over this, and at most `ROUND_BYTES_MAX`.
 const ROUND_SHARE: u64 = 32;
@@ -66,7 +67,8 @@ pub(super) async fn replay(
 }
 
 fn caches_of(entry: &Entry) -> impl Iterator<Item = CacheId> {
-    entry.changes().iter().map(|change| change.cache).chain(entry.rows().filter_map(|row| row.cache().ok()))
+    let others = entry.rows().filter_map(|row| row.cache().ok()).chain(entry.sealed().map(|rows| rows.cache));
+    entry.changes().iter().map(|change| change.cache).chain(others)
 }
 
 async fn read_round(volume: &Arc<dyn Volume>, mut entries: Entries, bytes_max: u64) -> Result<(Entries, Round)> {
@@ -150,6 +152,9 @@ impl Rebuilding {
             }
             entry.changes().iter().try_for_each(|change| check(change, &self.caches))?;
             entry.rows().try_for_each(|row| row.with(|change| check(change, &self.caches)).map_err(corrupt)?)?;
+            if let Some(rows) = entry.sealed() {
+                check_segment(rows.cache, &Segment::read(&rows.segment).map_err(corrupt)?, &self.caches)?;
+            }
             if entry.seq <= self.committed {
                 state.apply(&entry);
                 state.store.compact();
@@ -167,9 +172,18 @@ fn read_checkpoint(
     caches: &[Arc<CacheDef>],
     state: &mut State,
 ) -> io::Result<()> {
-    let (found, answers, transactions) = Stored::read(volume, checkpoint.at, checkpoint.number, |change| {
-        check(&change, caches)?;
-        state.store.apply(&[change]);
+    let (found, answers, transactions) = Stored::read(volume, checkpoint.at, checkpoint.number, |rows| {
+        match rows {
+            StoredRows::Sealed(cache, segment) => {
+                check_segment(cache, &segment, caches)?;
+                state.store.adopt(cache, segment);
+            }
+            StoredRows::Plain(change) => {
+                check(&change, caches)?;
+                state.store.apply(&[change]);
+                state.store.compact();
+            }
+        }
         Ok(())
     })?;
     if found != checkpoint {
@@ -182,4 +196,8 @@ fn read_checkpoint(
 fn check(change: &Change, caches: &[Arc<CacheDef>]) -> io::Result<()> {
     let cache = caches.iter().find(|cache| cache.id == change.cache);
     cache.map_or(Ok(()), |cache| cache.schema.check_batch(&change.columns, &change.rows)).map_err(corrupt)
+}
+
+fn check_segment(cache: CacheId, segment: &Segment, caches: &[Arc<CacheDef>]) -> io::Result<()> {
+    caches.iter().find(|other| other.id == cache).map_or(Ok(()), |cache| segment.check(cache)).map_err(corrupt)
 }

@@ -1,19 +1,18 @@
-//! A file of rows, as checkpoints and backups hold them: a description, then one Arrow IPC stream for each batch,
-//! each in a checksummed frame.
+//! A file of rows, as checkpoints and backups hold them: a description, then sealed segments as they are in memory,
+//! each in a checksummed frame. In the first format a frame has an Arrow IPC stream instead.
 
 use std::io::{self, Read, Write};
 
-use arrow_array::RecordBatch;
 use arrow_ipc::reader::StreamReader;
-use arrow_ipc::writer::{IpcWriteOptions, StreamWriter};
 use wasmgrid_model::{CacheId, Change, ChangeKind};
-use wasmgrid_record::{Column, Type};
-use wasmgrid_store::arrow::{from_record_batch, to_array};
+use wasmgrid_record::Type;
+use wasmgrid_store::Segment;
+use wasmgrid_store::arrow::from_record_batch;
 
-use super::format::{FrameReader, FrameWriter, VERSION, corrupt, to_bytes};
+use super::format::{FrameReader, FrameWriter, corrupt, to_bytes};
 
-/// What precedes a batch's Arrow stream: its cache, and each column's position and type.
-type Layout = (CacheId, Vec<u16>, Vec<Type>);
+/// Raised whenever a release writes a file of rows that the one before cannot read.
+const VERSION: u32 = 2;
 
 /// Writes a file of rows.
 pub struct RowsWriter<W> {
@@ -26,6 +25,14 @@ pub struct RowsReader<R> {
     frames: FrameReader<R>,
 }
 
+/// Some rows of a file. They must still be checked against their cache.
+pub enum StoredRows {
+    /// A segment of this cache.
+    Sealed(CacheId, Segment),
+    /// Rows to put, from a file of the first format.
+    Plain(Change),
+}
+
 impl<W: Write> RowsWriter<W> {
     /// Starts a file with whatever its reader needs to know first.
     pub fn new(out: W, description: &[u8]) -> io::Result<Self> {
@@ -34,20 +41,11 @@ impl<W: Write> RowsWriter<W> {
         Ok(Self { frames })
     }
 
-    /// Adds the rows of a change, as rows to put.
-    pub fn write(&mut self, change: &Change) -> io::Result<()> {
-        let columns = &change.rows.columns;
-        let mut frame = to_bytes(&(change.cache, &change.columns, columns.iter().map(Column::ty).collect::<Vec<_>>()))?;
-        frame.reserve(change.rows.bytes());
-        let arrays = change.columns.iter().zip(columns).map(|(at, cells)| (at.to_string(), to_array(cells.clone())));
-        let write = || {
-            let batch = RecordBatch::try_from_iter(arrays)?;
-            let options = IpcWriteOptions::try_new(8, false, arrow_ipc::MetadataVersion::V5)?;
-            let mut stream = StreamWriter::try_new_with_options(frame, &batch.schema(), options)?;
-            stream.write(&batch)?;
-            stream.into_inner()
-        };
-        self.frames.write(&write().map_err(io::Error::other)?)
+    /// Adds a segment of a cache.
+    pub fn write(&mut self, cache: CacheId, segment: &Segment) -> io::Result<()> {
+        let mut frame = to_bytes(&cache)?;
+        segment.write(&mut frame);
+        self.frames.write(&frame)
     }
 
     /// Marks the end, without which the file cannot be read. It flushes, but does not sync.
@@ -64,13 +62,22 @@ impl<R: Read> RowsReader<R> {
         Ok((Self { frames }, description))
     }
 
-    /// The next rows, or none at the end. They must still be checked against their cache.
-    pub fn read(&mut self) -> io::Result<Option<Change>> {
+    /// The next rows, or none at the end.
+    pub fn read(&mut self) -> io::Result<Option<StoredRows>> {
         let Some(frame) = self.frames.read()? else { return Ok(None) };
-        let ((cache, positions, types), stream): (Layout, _) = postcard::take_from_bytes(&frame).map_err(corrupt)?;
-        let batch = StreamReader::try_new(stream, None).map_err(corrupt)?.next();
-        let batch = batch.ok_or_else(|| corrupt("a batch is missing"))?.map_err(corrupt)?;
-        let rows = from_record_batch(&batch, types).map_err(corrupt)?;
-        Ok(Some(Change { cache, kind: ChangeKind::Put, columns: positions, rows }))
+        let (cache, rest) = postcard::take_from_bytes(&frame).map_err(corrupt)?;
+        Ok(Some(match self.frames.version() {
+            VERSION => StoredRows::Sealed(cache, Segment::read(rest).map_err(corrupt)?),
+            _ => StoredRows::Plain(read_first_format(cache, rest)?),
+        }))
     }
+}
+
+/// Each column's position, each one's type, and then an Arrow stream of one batch.
+fn read_first_format(cache: CacheId, bytes: &[u8]) -> io::Result<Change> {
+    let ((columns, types), stream): ((Vec<u16>, Vec<Type>), _) = postcard::take_from_bytes(bytes).map_err(corrupt)?;
+    let batch = StreamReader::try_new(stream, None).map_err(corrupt)?.next();
+    let batch = batch.ok_or_else(|| corrupt("a batch is missing"))?.map_err(corrupt)?;
+    let rows = from_record_batch(&batch, types).map_err(corrupt)?;
+    Ok(Change { cache, kind: ChangeKind::Put, columns, rows })
 }

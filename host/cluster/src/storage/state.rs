@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use wasmgrid_model::{CacheDef, Commit, Entry, EntryKind, Memory, Result, RowWrite};
-use wasmgrid_store::{Partition, Snapshot};
+use wasmgrid_store::{Partition, Segment, Snapshot};
 
 use super::{Answers, Decision, Transactions};
 
@@ -37,6 +37,13 @@ impl State {
             EntryKind::Write { id, answer, changes } => {
                 self.store.apply(changes);
                 self.answers.remember(id, answer, entry.time);
+            }
+            EntryKind::Load { id, rows } => {
+                // SAFETY: the bytes passed `Segment::read` before the entry was numbered, and again if they come from the
+                // disk. A second look at each cell would double what a load costs a node.
+                let segment = unsafe { Segment::read_trusted(&rows.segment) };
+                self.store.adopt(rows.cache, segment.expect("its primary checked it"));
+                self.answers.remember(id, &[], entry.time);
             }
             EntryKind::Prepare(preparation) => self.transactions.prepare(preparation.clone(), entry.memory_bytes()),
             EntryKind::Commit(commit) => {

@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut};
 use wasmgrid_model::limits::COLUMNS_MAX;
-use wasmgrid_model::{CacheId, Change, Error, GroupId, PackedRow, PartitionId, Result, WriteId};
+use wasmgrid_model::{CacheId, Change, Error, GroupId, PackedRow, PartitionId, Result, SealedRows, WriteId};
 use wasmgrid_record::{Batch, ValueRef, cells};
 
 use super::Request;
@@ -41,6 +41,15 @@ pub enum DataRequest {
         id: WriteId,
         /// The change.
         row: PackedRow,
+    },
+    /// Puts a batch of a load. Answered by `Done`.
+    Load {
+        /// The same on every attempt.
+        id: WriteId,
+        /// The partition's number.
+        partition: u32,
+        /// The rows.
+        rows: SealedRows,
     },
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wasmgrid_model::{Change, Entry, NodeId, PartitionId, Stamp};
+use wasmgrid_model::{CacheId, Entry, NodeId, PartitionId, Stamp};
 
 /// A request that only a node may send.
 #[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
@@ -46,7 +46,7 @@ pub enum PeerRequest {
         spare_bytes: u64,
     },
     /// Asks a primary for snapshots. Each that it still gives is a [`PeerResponse::Copying`], any number of
-    /// [`PeerResponse::Rows`], [`PeerResponse::Answers`] and [`PeerResponse::Transactions`], and a [`PeerResponse::Copied`].
+    /// [`PeerResponse::Segment`], and a [`PeerResponse::Copied`].
     Fetch(Vec<Joining>),
     /// Tells a primary that each copy is stored up to an entry, and the log can follow.
     Follow(Vec<(Joining, u64)>),
@@ -90,16 +90,16 @@ pub enum PeerResponse {
         /// The map that its rows need.
         map_index: u64,
     },
-    /// Some rows of a copy.
-    Rows(Change),
-    /// The next bytes of the answers that a copy remembers, in the form that checkpoints hold.
-    Answers(Vec<u8>),
-    /// The same for its transactions.
-    Transactions(Vec<u8>),
-    /// The end of a copy.
+    /// The next bytes of what a [`PeerResponse::Segment`] or [`PeerResponse::Copied`] ends.
+    Piece(Vec<u8>),
+    /// The pieces before this are a sealed segment of this cache.
+    Segment(CacheId),
+    /// The end of a copy. The pieces before this are its answers and then its transactions, as checkpoints hold them.
     Copied {
         /// The epoch and number of the last entry in it.
         last: (u64, u64),
+        /// The length of the answers.
+        answers_bytes: u64,
     },
     /// How far the primary has committed.
     CommitPoint {

@@ -9,7 +9,8 @@ use crate::Role;
 /// A read of whole partitions, sent to their primary, which pins them all before it answers.
 #[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub enum ScanRequest {
-    /// Streams rows, one partition after another. Answered by [`ScanResponse::Rows`], and then `Done`.
+    /// Streams rows, one partition after another. Answered by [`ScanResponse::Segment`] and [`ScanResponse::Rows`], and
+    /// then `Done`.
     Rows {
         /// Caches of one group, each with the columns wanted, of which there is at least one.
         caches: Vec<(CacheId, Vec<u16>)>,
@@ -65,6 +66,15 @@ pub enum ScanResponse {
         rows: Batch,
         /// Whether the partition has no more, in any of the caches.
         last: bool,
+    },
+    /// Some more, as a sealed segment without dead rows, which has only the columns wanted.
+    Segment {
+        /// The partition.
+        partition: u32,
+        /// The cache.
+        cache: CacheId,
+        /// The segment's bytes.
+        bytes: Vec<u8>,
     },
     /// How many rows the partitions have together.
     Len(u64),

@@ -8,7 +8,7 @@ use wasmgrid_model::limits::CACHES_MAX;
 use wasmgrid_model::{CacheId, Error, Result};
 use wasmgrid_net::Reply;
 use wasmgrid_net::message::{AsOf, Response, ScanRequest, ScanResponse};
-use wasmgrid_store::{Rows, Snapshot};
+use wasmgrid_store::Snapshot;
 
 use crate::Services;
 
@@ -62,7 +62,12 @@ async fn stream_rows(
     for (&partition, snapshot) in partitions.iter().zip(pin(services, as_of, caches[0].0, partitions).await?) {
         for (at, &(cache, ref columns)) in caches.iter().enumerate() {
             let empty = snapshot.cache(cache)?.schema.batch(columns)?;
-            let mut cursor = snapshot.scan(cache, columns, Rows::All)?;
+            let (segments, mut cursor) = snapshot.parts(cache, columns)?;
+            for segment in segments {
+                let bytes = segment.to_bytes();
+                send(services, reply, ScanResponse::Segment { partition, cache, bytes }, segment.bytes()).await?;
+                tokio::task::yield_now().await;
+            }
             let mut more = true;
             while more {
                 let mut rows = empty.clone();

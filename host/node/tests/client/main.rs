@@ -6,6 +6,7 @@ mod failover;
 mod loading;
 mod opening;
 mod reference;
+mod sealed;
 mod slow_link;
 mod together;
 mod transactions;

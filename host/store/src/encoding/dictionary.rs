@@ -7,10 +7,11 @@ use hashbrown::HashTable;
 use wasmgrid_model::Result;
 use wasmgrid_record::{Column, Values};
 
-use super::bytes::{Input, require};
+use super::bytes::require;
 use super::ints::Ints;
 use crate::cell::{Cell, spans};
 use crate::picks::Picks;
+use crate::sealed::ascend;
 
 /// A dictionary has at most one value for this many cells.
 const REPEATS_MIN: usize = 3;
@@ -57,14 +58,15 @@ impl Dictionary {
         Some(Self { values: Arc::new(values), codes: Ints::new(&codes) })
     }
 
-    /// Checks what was read for a column of this many rows.
-    pub fn parse(values: Column, input: &mut Input<'_>, rows: usize) -> Result<Self> {
-        let (codes, mut known) = (Ints::parse(input, rows)?, Vec::new());
-        codes.test(0..rows, 0, values.len() as i128, &mut known);
-        require(!known.contains(&false), "a code is not in its dictionary")?;
-        let ascends = (1..values.len()).all(|at| Cell::of(&values, at - 1) < Cell::of(&values, at));
-        require(ascends && !values.has_nulls(), "a dictionary is out of order")?;
-        Ok(Self { values: Arc::new(values), codes })
+    /// Checks what was read for a column of this many rows, and returns the bytes of text in them.
+    pub fn verify(&self, rows: usize) -> Result<usize> {
+        let (values, mut lengths) = (&*self.values, Vec::new());
+        require(ascend(&[values], true), "a dictionary is out of order")?;
+        let known: Vec<u32> = (0..values.len()).map(|code| values.data_bytes(code..code + 1) as u32).collect();
+        self.codes
+            .read(&Picks::Run(0..rows), &mut lengths, |code| known.get(code as usize).copied().unwrap_or(u32::MAX));
+        require(!lengths.contains(&u32::MAX), "a code is not in its dictionary")?;
+        Ok(lengths.into_iter().map(|length| length as usize).sum())
     }
 
     pub fn heap_bytes(&self) -> usize {

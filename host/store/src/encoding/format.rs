@@ -6,7 +6,7 @@ use wasmgrid_record::{Column, Type, ValueRef, Values};
 use super::bytes::{Input, malformed, put_count, put_counted, require};
 use super::{Dictionary, Form, Ints, POWERS_OF_TEN, Packed, Summary, Text};
 use crate::cell::{bit, spans};
-use crate::cells::Large;
+use crate::cells::{Large, Stored};
 use crate::picks::Picks;
 
 const INTS: u8 = 1;
@@ -19,6 +19,7 @@ impl Packed {
     pub fn write(&self, out: &mut Vec<u8>) {
         let (code, precision, scale) = self.ty.codes();
         out.extend([code, precision, scale]);
+        self.summary.write(out);
         put_counted(out, &self.nulls);
         self.form.write(out);
         put_count(out, self.large.len());
@@ -28,11 +29,11 @@ impl Packed {
         }
     }
 
-    /// Reads a column, and checks every cell of it. Refuses more than `data_bytes_max` of decoded text or bytes.
-    pub fn parse(input: &mut Input<'_>, rows: usize, data_bytes_max: usize) -> Result<Self> {
+    /// Reads a column's layout. Until it has passed [`Packed::verify`], it must not be decoded.
+    pub fn parse(input: &mut Input<'_>, rows: usize) -> Result<Self> {
         let [code, precision, scale] = input.array()?;
         let ty = Type::from_codes((code, precision, scale))?;
-        let nulls = input.counted()?;
+        let (summary, nulls) = (Summary::parse(input)?, input.counted()?);
         let fits = nulls.len() <= rows.div_ceil(8) && !(rows..nulls.len() * 8).any(|row| bit(nulls, row));
         require(fits, "a null lies past the last row")?;
         let form = Form::parse(input, ty, rows)?;
@@ -44,12 +45,38 @@ impl Packed {
             push_bytes(&mut cell, input.counted()?)?;
             large.push((row as u32, Large::new(&cell, 0)));
         }
-        // Until the cells are known, nothing may be assumed of their length.
-        let summary = Summary { widest: usize::MAX, ..Summary::default() };
-        let mut packed = Self { ty, nulls: nulls.into(), large: large.into(), form, summary };
-        require(packed.data_bytes(&Picks::Run(0..rows)) <= data_bytes_max, "it is too large")?;
-        packed.summary = Summary::of(&packed.checked_cells(rows)?, &packed.large);
-        Ok(packed)
+        Ok(Self { ty, nulls: nulls.into(), large: large.into(), form, summary })
+    }
+
+    /// Checks every cell, and what the summary says of them.
+    pub fn verify(&self, rows: usize) -> Result<()> {
+        self.verify_form(rows)?;
+        let summary = match &self.form {
+            Form::Dictionary(dictionary) => Summary::of_dictionary(dictionary, self.summary.data_bytes, &self.large),
+            _ => Summary::of(&self.checked_cells(rows)?, &self.large),
+        };
+        require(summary == self.summary, "a column is not what its summary says")
+    }
+
+    /// All the cells of a column that has only been parsed.
+    pub fn verified_cells(&self, rows: usize) -> Result<Column> {
+        if self.large.is_empty() && !matches!(self.form, Form::Dictionary(_)) {
+            return self.verify_form(rows).and_then(|()| self.checked_cells(rows));
+        }
+        let mut column = Column::new(self.ty);
+        self.verify(rows)?;
+        Stored::Packed(self).read(&Picks::Run(0..rows), &mut column);
+        Ok(column)
+    }
+
+    /// Checks that it can be decoded, and to no more than the summary says.
+    fn verify_form(&self, rows: usize) -> Result<()> {
+        let data_bytes = match &self.form {
+            Form::Text(text) => text.verify(rows)?,
+            Form::Dictionary(dictionary) => dictionary.verify(rows)?,
+            _ => 0,
+        };
+        require(data_bytes == self.summary.data_bytes, "a column is not as large as it says")
     }
 
     fn checked_cells(&self, rows: usize) -> Result<Column> {
@@ -73,6 +100,18 @@ impl Packed {
         let mut within = Vec::new();
         self.ints().inspect(|ints| ints.test(0..rows, limits.start, limits.end, &mut within));
         require(!within.contains(&false), "a value is outside its type").map(|()| column)
+    }
+}
+
+impl Summary {
+    fn write(&self, out: &mut Vec<u8>) {
+        [self.least, self.most].iter().for_each(|rank| out.extend(rank.to_le_bytes()));
+        [self.data_bytes, self.widest].into_iter().for_each(|bytes| put_count(out, bytes));
+    }
+
+    fn parse(input: &mut Input<'_>) -> Result<Self> {
+        let (least, most) = (i128::from_le_bytes(input.array()?), i128::from_le_bytes(input.array()?));
+        Ok(Self { least, most, data_bytes: input.count()?, widest: input.count()? })
     }
 }
 
@@ -108,7 +147,8 @@ impl Form {
         Ok(match (input.byte()?, Column::new(ty).values()) {
             (TEXT, Values::Text { .. } | Values::Bytes { .. }) => Self::Text(Text::parse(input, rows)?),
             (DICTIONARY, Values::Text { .. } | Values::Bytes { .. } | Values::I64(_)) => {
-                Self::Dictionary(Dictionary::parse(parse_values(input, ty, rows)?, input, rows)?)
+                let values = parse_values(input, ty, rows)?.into();
+                Self::Dictionary(Dictionary { values, codes: Ints::parse(input, rows)? })
             }
             (INTS, Values::Bool(_) | Values::I32(_) | Values::I64(_) | Values::I128(_) | Values::F64(_)) => {
                 Self::Ints(Ints::parse(input, rows)?)

@@ -60,9 +60,9 @@ enum Form {
 }
 
 /// What is known of a column's cells without reading them.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Summary {
-    /// The least and greatest [`Cell::rank`] of those that are not null.
+    /// The least and greatest [`Cell::rank`] of those that are not null, or of a dictionary's values.
     pub least: i128,
     pub most: i128,
     /// The text and bytes in all that are not large, and in the longest of them.
@@ -73,9 +73,15 @@ pub(crate) struct Summary {
 impl Packed {
     pub fn new(cells: Cells, effort: Effort) -> Self {
         let Cells { column, large } = cells;
-        let summary = Summary::of(&column, &large);
+        let form = Form::choose(&column, effort);
+        let summary = match &form {
+            Form::Dictionary(dictionary) => {
+                Summary::of_dictionary(dictionary, column.data_bytes(0..column.len()), &large)
+            }
+            _ => Summary::of(&column, &large),
+        };
         let nulls = if column.has_nulls() { column.nulls().into() } else { Box::default() };
-        Self { ty: column.ty(), nulls, large: large.into(), form: Form::choose(&column, effort), summary }
+        Self { ty: column.ty(), nulls, large: large.into(), form, summary }
     }
 
     /// The memory that it takes, without the large cells themselves.
@@ -245,6 +251,10 @@ impl Form {
 }
 
 impl Summary {
+    fn of_dictionary(dictionary: &Dictionary, data_bytes: usize, large: &[(u32, Large)]) -> Self {
+        Self { data_bytes, ..Self::of(&dictionary.values, large) }
+    }
+
     fn of(column: &Column, large: &[(u32, Large)]) -> Self {
         let (least, most) = match column.values() {
             Values::I64(cells) if !column.has_nulls() => {

@@ -100,7 +100,6 @@ impl Text {
         symbols.offsets.write(out);
     }
 
-    /// Reads cells that can then be decoded without fault. Whether they are UTF-8 is left to the caller.
     pub fn parse(input: &mut Input<'_>, rows: usize) -> Result<Self> {
         let (offsets, data) = (Ints::parse(input, rows + 1)?, input.counted()?);
         let (symbols, hasty) = match input.byte()? {
@@ -108,16 +107,20 @@ impl Text {
             2 => (Some(Box::new(Symbols::parse(input, rows)?)), false),
             _ => return Err(malformed("text is compressed in an unknown way")),
         };
-        let stored = checked_offsets(symbols.as_ref().map_or(&offsets, |symbols| &symbols.offsets), rows)?;
-        require(stored[rows] == data.len(), "text is not as long as its cells")?;
-        if let Some(symbols) = &symbols {
-            let decoded = checked_offsets(&offsets, rows)?;
-            let agree = |row: usize| {
-                symbols.decoded_len(&data[stored[row]..stored[row + 1]]) == Some(decoded[row + 1] - decoded[row])
-            };
-            require((0..rows).all(agree), "compressed text is not as long as it says")?;
-        }
         Ok(Self { offsets, data: data.into(), symbols, hasty })
+    }
+
+    /// Checks that what was read can be decoded, and returns its size then. Whether it is UTF-8 is left to the caller.
+    pub fn verify(&self, rows: usize) -> Result<usize> {
+        let decoded = checked_offsets(&self.offsets, rows)?;
+        let Some(symbols) = &self.symbols else {
+            return require(decoded[rows] == self.data.len(), "text is not as long as its cells")
+                .map(|()| decoded[rows]);
+        };
+        let stored = checked_offsets(&symbols.offsets, rows)?;
+        require(stored[rows] == self.data.len(), "text is not as long as its cells")?;
+        require(symbols.agree(&self.data, &stored, &decoded), "compressed text is not as long as it says")?;
+        Ok(decoded[rows])
     }
 
     /// Appends a run of cells, which lie at `decoded` if that is known.
@@ -138,6 +141,33 @@ impl Symbols {
     #[inline]
     fn decoder(&self) -> Decompressor<'_> {
         Decompressor::new(&self.symbols, &self.lengths)
+    }
+
+    /// Whether each cell's codes, which lie at `stored`, are whole and decode to what lies at `decoded`.
+    fn agree(&self, codes: &[u8], stored: &[usize], decoded: &[usize]) -> bool {
+        const CELLS: usize = 256;
+        // A code for no symbol, or an escape, makes a cell longer than any can be.
+        let lengths: [u64; 256] = std::array::from_fn(|code| match self.lengths.get(code) {
+            Some(&length @ 1..) => length.into(),
+            _ => 1 << 32,
+        });
+        let mut sums = Vec::new();
+        (0..stored.len() - 1).step_by(CELLS).all(|first| {
+            // Running sums spare each cell a loop, whose end cannot be predicted.
+            let rows = first..(first + CELLS).min(stored.len() - 1);
+            let (start, mut sum) = (stored[first], 0u64);
+            sums.clear();
+            sums.push(0);
+            sums.extend(codes[start..stored[rows.end]].iter().map(|&code| {
+                sum += lengths[usize::from(code)];
+                sum
+            }));
+            rows.into_iter().all(|row| {
+                let (from, to, bytes) = (stored[row], stored[row + 1], decoded[row + 1] - decoded[row]);
+                sums[to - start] - sums[from - start] == bytes as u64
+                    || self.decoded_len(&codes[from..to]) == Some(bytes)
+            })
+        })
     }
 
     /// None if the codes end within an escape, or name no symbol.

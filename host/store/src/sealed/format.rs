@@ -6,10 +6,10 @@ use wasmgrid_model::limits::COLUMNS_MAX;
 use wasmgrid_model::{CacheDef, Error, Result, Schema};
 use wasmgrid_record::{Batch, Column};
 
-use super::{Dead, SEGMENT_BYTES, Segment};
-use crate::cell::{Keys, bit, key_order, width};
+use super::{Dead, SEGMENT_BYTES, Segment, ascend};
+use crate::cell::{Keys, bit, key_order};
 use crate::encoding::Packed;
-use crate::encoding::bytes::{Input, put_count, put_counted, require};
+use crate::encoding::bytes::{Input, malformed, put_count, put_counted, require};
 use crate::part::PART_ROWS_MAX;
 use crate::picks::Picks;
 
@@ -29,8 +29,46 @@ impl Segment {
         }
     }
 
+    /// What [`Segment::write`] appends.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.write(&mut bytes);
+        bytes
+    }
+
     /// Reads one segment from bytes that need not be trusted, and checks every cell against its type.
     pub fn read(bytes: &[u8]) -> Result<Self> {
+        let segment = Self::parse(bytes)?;
+        segment.packed().try_for_each(|(_, packed)| packed.verify(segment.rows))?;
+        Ok(segment)
+    }
+
+    /// As [`Segment::read`], but it looks at no cell, which makes it as fast as a copy.
+    ///
+    /// # Safety
+    ///
+    /// The bytes were written by [`Segment::write`], or have passed [`Segment::read`]. Decoding trusts that text is
+    /// UTF-8, and that its compression is sound.
+    pub unsafe fn read_trusted(bytes: &[u8]) -> Result<Self> {
+        Self::parse(bytes)
+    }
+
+    /// As [`Segment::read`] and then [`Segment::rows`], but each cell is decoded only once. It refuses dead rows.
+    pub fn read_rows(bytes: &[u8], schema: &Schema, positions: &[u16]) -> Result<Batch> {
+        let (segment, mut rows) = (Self::parse(bytes)?, schema.batch(positions)?);
+        require(segment.dead.is_none(), "it has dead rows")?;
+        for (&at, out) in positions.iter().zip(&mut rows.columns) {
+            match segment.column(at) {
+                Some(packed) if packed.ty == out.ty() => *out = packed.verified_cells(segment.rows)?,
+                Some(_) => return Err(malformed("a column has another type than was expected")),
+                None => out.extend_nulls(segment.rows),
+            }
+        }
+        Ok(rows)
+    }
+
+    /// Reads the layout. No cell may be decoded until its column is verified.
+    fn parse(bytes: &[u8]) -> Result<Self> {
         let input = &mut Input(bytes);
         let version = input.byte()?;
         if version != VERSION {
@@ -42,22 +80,20 @@ impl Segment {
         require(rows <= PART_ROWS_MAX, "it has too many rows")?;
         let fits = dead.len() == rows.div_ceil(8) && !(rows..dead.len() * 8).any(|row| bit(dead, row));
         require(dead.is_empty() || fits, "its dead rows are not among its rows")?;
-        // Many rows could decode to far more than their bytes. One row cannot.
-        let mut bytes_left = if rows > 1 { SEGMENT_BYTES } else { usize::MAX };
         let mut columns = Vec::new();
         for _ in 0..input.count()? {
             let at = usize::from(u16::from_le_bytes(input.array()?));
             require((columns.len()..COLUMNS_MAX).contains(&at) && rows > 0, "a column is out of place")?;
-            let packed = Packed::parse(input, rows, bytes_left)?;
-            let bytes = rows * width(packed.ty) + packed.summary.data_bytes;
-            require(bytes <= bytes_left, "it is too large")?;
-            bytes_left -= bytes;
+            let packed = Packed::parse(input, rows)?;
             columns.resize(at, None);
             columns.push(Some(Arc::new(packed)));
         }
         require(input.0.is_empty(), "more follows it")?;
         let dead = Some(Dead::from_bits(dead)).filter(|dead| dead.count > 0).map(Arc::new);
-        Ok(Self { rows, columns: columns.into(), dead })
+        let segment = Self { rows, columns: columns.into(), dead };
+        // Many rows could decode to far more than their bytes. One row cannot.
+        require(rows <= 1 || segment.small_bytes() <= SEGMENT_BYTES, "it is too large")?;
+        Ok(segment)
     }
 
     /// Refuses a segment that a partition cannot adopt for this cache: one with other types, a null where none may
@@ -78,7 +114,7 @@ impl Segment {
         require(schema.key.iter().all(|&at| self.key_column(at).large.is_empty()), "a key is kept apart")?;
         let (positions, cells) = self.keys(schema, &Picks::Run(0..self.rows));
         let keys = Keys::within(schema, &positions, &cells);
-        require((1..self.rows).all(|row| keys.cells(row - 1).lt(keys.cells(row))), "its keys are out of order")
+        require(ascend(keys.columns(), true), "its keys are out of order")
     }
 
     /// The positions and cells of the picked rows' keys.

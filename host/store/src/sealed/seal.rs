@@ -76,8 +76,13 @@ fn sort(rows: &mut [u32], columns: &[&Column]) {
     let place_bits = usize::BITS - rows.len().leading_zeros();
     let dropped_bits = place_bits.saturating_sub(words.iter().fold(0, |all, word| all | word).leading_zeros());
     (0..).zip(&mut words).for_each(|(place, word)| *word = *word >> dropped_bits << place_bits | place);
-    // This sort merges stretches that are in order already, as the rows of segments are.
-    words.sort();
+    // The stable sort merges stretches that are in order already, as the rows of segments are. The other is faster
+    // where there are none.
+    if words.windows(2).filter(|pair| pair[0] > pair[1]).count() > words.len() / 16 {
+        words.sort_unstable()
+    } else {
+        words.sort()
+    }
     let sorted: Vec<u32> = words.iter().map(|word| rows[(word & ((1 << place_bits) - 1)) as usize]).collect();
     rows.copy_from_slice(&sorted);
     let (mut start, all) = (0, rows.len());

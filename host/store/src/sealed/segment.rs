@@ -38,6 +38,11 @@ impl Segment {
         seal_batch(schema, positions, rows, SEGMENT_BYTES, Effort::Full)
     }
 
+    /// The same, but it leaves the costly encodings to the partition's upkeep, which is likely to merge the rows anyway.
+    pub fn seal_hastily(schema: &Schema, positions: &[u16], rows: &Batch) -> Vec<Self> {
+        seal_batch(schema, positions, rows, SEGMENT_BYTES, Effort::Hasty)
+    }
+
     /// How many rows are alive.
     pub fn len(&self) -> usize {
         self.rows - self.dead()
@@ -101,6 +106,12 @@ impl Segment {
             }
         }
         Ok(())
+    }
+
+    /// These columns of the live rows.
+    pub fn rows(&self, schema: &Schema, positions: &[u16]) -> Result<Batch> {
+        let mut rows = schema.batch(positions)?;
+        self.decode(positions, &mut rows).map(|()| rows)
     }
 
     /// Encodes sorted rows, a column at a time.

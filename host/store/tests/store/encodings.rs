@@ -164,6 +164,7 @@ fn damaged_bytes_are_refused_or_read_as_sound_rows() {
         for _ in 0..40 {
             let (mut damaged, reach) = (bytes.clone(), random.choice([200, bytes.len()]).unwrap().min(bytes.len()));
             damaged[random.usize(..reach)] ^= 1 << random.u8(..8);
+            Segment::read_rows(&damaged, &cache.schema, &[0, 1]).iter().for_each(|rows| rows.check().unwrap());
             let Some(segment) = Segment::read(&damaged).ok().filter(|segment| segment.check(&cache).is_ok()) else {
                 continue;
             };

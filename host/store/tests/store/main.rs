@@ -6,6 +6,7 @@ mod columns;
 mod encodings;
 mod limits;
 mod model;
+mod moving;
 mod rules;
 mod sealing;
 

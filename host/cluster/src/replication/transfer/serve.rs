@@ -6,9 +6,10 @@ use wasmgrid_net::message::{Joining, PeerResponse, Response};
 
 use crate::replication::Replication;
 use crate::replication::replica::Replica;
+use crate::storage::{Image, Urgency};
 
-/// A copy's answers and transactions may be larger than a message can be.
-const PIECE_BYTES: usize = 64 << 10;
+/// Sending or receiving this much keeps a request waiting for about as long as it takes to serve it.
+const PIECE_BYTES: usize = 32 << 10;
 
 impl Replication {
     pub(in crate::replication) fn serve_compare(
@@ -43,22 +44,37 @@ impl Replication {
             let image = self.with_replica(joining, |replica| replica.handle_fetch(joining.node, joining.epoch));
             let Some(image) = image.flatten() else { continue };
             reply.send(PeerResponse::Copying { joining, map_index: self.0.membership.applied().index }).await?;
-            for change in image.snapshot.changes() {
-                reply.send(PeerResponse::Rows(change)).await?;
-                tokio::task::yield_now().await;
-            }
-            for piece in image.answers.chunks(PIECE_BYTES) {
-                reply.send(PeerResponse::Answers(piece.to_vec())).await?;
-            }
-            for piece in image.transactions.chunks(PIECE_BYTES) {
-                reply.send(PeerResponse::Transactions(piece.to_vec())).await?;
-            }
-            reply.send(PeerResponse::Copied { last: image.last }).await?;
+            self.send_image(image, reply).await?;
         }
         Ok(())
+    }
+
+    async fn send_image(&self, image: Image, reply: &Reply) -> Result<()> {
+        let mut segments = image.snapshot.all_segments();
+        loop {
+            // Off this thread, since rows that are not sealed yet are sealed here.
+            let encode = move || Ok((segments.next().map(|(cache, segment)| (cache, segment.to_bytes())), segments));
+            let (Some((cache, bytes)), rest) = self.0.env.run(Urgency::Background, encode).await? else { break };
+            let mut held = self.memory().reservation();
+            held.set(bytes.len() as u64);
+            send_pieces(&bytes, reply).await?;
+            reply.send(PeerResponse::Segment(cache)).await?;
+            segments = rest;
+        }
+        send_pieces(&image.answers, reply).await?;
+        send_pieces(&image.transactions, reply).await?;
+        reply.send(PeerResponse::Copied { last: image.last, answers_bytes: image.answers.len() as u64 }).await
     }
 
     fn with_replica<T>(&self, joining: Joining, change: impl FnOnce(&mut Replica) -> T) -> Option<T> {
         self.copy(joining.at).map(|copy| self.drive(&copy, |driven| change(&mut driven.replica)))
     }
+}
+
+async fn send_pieces(bytes: &[u8], reply: &Reply) -> Result<()> {
+    for piece in bytes.chunks(PIECE_BYTES) {
+        reply.send(PeerResponse::Piece(piece.to_vec())).await?;
+        tokio::task::yield_now().await;
+    }
+    Ok(())
 }

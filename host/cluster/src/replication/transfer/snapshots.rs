@@ -1,10 +1,12 @@
 //! Fetches snapshots from a primary. Nothing is fetched before its room is reserved.
 
 use std::mem::take;
+use std::sync::Arc;
 
-use wasmgrid_model::{Error, Memory, NodeId, PartitionId, Reservation, Result};
+use wasmgrid_model::{CacheId, Error, Memory, NodeId, PartitionId, Reservation, Result};
 use wasmgrid_net::message::{Joining, PeerRequest, PeerResponse, unexpected};
 use wasmgrid_net::{StreamChoice, Target};
+use wasmgrid_store::{Partition, Segment};
 
 use super::{SILENCE_MAX, moved_on};
 use crate::peer::{from_peer, within};
@@ -98,46 +100,55 @@ impl Replication {
         let target = Target::member(map.members.get(&primary).ok_or_else(moved_on)?, map.index);
         let opening = pool.open(target, PeerRequest::Fetch(joinings.to_vec()), StreamChoice::Own);
         let mut call = within(pool, target.address, SILENCE_MAX, opening).await?;
-        let (mut states, mut current) = (Vec::new(), None);
-        let (mut answers, mut transactions) = (Vec::new(), Vec::new());
+        let (mut states, mut current, mut pieces) = (Vec::new(), None, Vec::new());
         loop {
             let answer = within(pool, target.address, SILENCE_MAX, call.next()).await?.ok_or_else(unexpected)?;
-            match (from_peer(answer)?, current.take()) {
+            match (from_peer(answer)?, &current) {
                 (Some(PeerResponse::Copying { joining, map_index }), None) => {
                     self.0.membership.reach(map_index).await;
                     let caches: Vec<_> = self.map().caches_of(joining.at.group).cloned().collect();
                     current = Some((joining, State::new(self.memory(), &caches)));
                 }
-                (Some(PeerResponse::Rows(change)), Some((joining, state))) => {
-                    // The partition may have grown since it was compared.
-                    if room.bytes() == 0 && self.memory().used() > self.memory().max() {
-                        return Err(self.no_room("memory", "raise its --max-memory"));
-                    }
-                    let (store, before) = (state.store.clone(), state.store.bytes());
-                    let apply = move || {
-                        store.apply(&[change]);
-                        Ok(store.bytes())
-                    };
-                    let after = self.0.env.run(Urgency::Background, apply).await?;
-                    room.set((room.bytes() + before).saturating_sub(after));
-                    current = Some((joining, state));
+                (Some(PeerResponse::Piece(piece)), Some(_)) => {
+                    pieces.extend(piece);
+                    tokio::task::yield_now().await;
                 }
-                (Some(PeerResponse::Answers(piece)), copy @ Some(_)) => {
-                    answers.extend(piece);
-                    current = copy;
+                (Some(PeerResponse::Segment(cache)), Some((_, state))) => {
+                    self.take_segment(state.store.clone(), cache, take(&mut pieces), &mut room).await?;
                 }
-                (Some(PeerResponse::Transactions(piece)), copy @ Some(_)) => {
-                    transactions.extend(piece);
-                    current = copy;
-                }
-                (Some(PeerResponse::Copied { last }), Some((joining, mut state))) => {
-                    state.restore(last, &take(&mut answers), &take(&mut transactions))?;
+                (Some(PeerResponse::Copied { last, answers_bytes }), _) => {
+                    let ((joining, mut state), bytes) = (current.take().ok_or_else(unexpected)?, take(&mut pieces));
+                    let (answers, transactions) =
+                        bytes.split_at_checked(answers_bytes as usize).ok_or_else(unexpected)?;
+                    state.restore(last, answers, transactions)?;
                     states.push((joining, state));
                 }
                 (None, None) => return Ok(states),
                 _ => return Err(unexpected()),
             }
         }
+    }
+
+    async fn take_segment(
+        &self,
+        store: Arc<Partition>,
+        cache: CacheId,
+        bytes: Vec<u8>,
+        room: &mut Reservation,
+    ) -> Result<()> {
+        // The partition may have grown since it was compared.
+        if room.bytes() == 0 && self.memory().used() > self.memory().max() {
+            return Err(self.no_room("memory", "raise its --max-memory"));
+        }
+        let before = store.bytes();
+        let adopt = move || {
+            // SAFETY: a node of this cluster wrote them from its own store. Checking them would take longer than fetching.
+            store.adopt(cache, unsafe { Segment::read_trusted(&bytes) }?);
+            Ok(store.bytes())
+        };
+        let after = self.0.env.run(Urgency::Background, adopt).await?;
+        room.set((room.bytes() + before).saturating_sub(after));
+        Ok(())
     }
 
     /// Puts the snapshots in the place of the old copies, and returns the last entry of each that was still wanted.

@@ -149,21 +149,31 @@ fn rows_of_every_type_read_back_and_any_change_to_them_is_noticed() {
         ("date", "2024-02-29"),
         ("timestamp", "2024-02-29T01:02:03Z"),
     ];
-    let mut rows = Batch::new(cells.map(|(ty, _)| ty.parse().unwrap()));
-    for (column, (_, text)) in rows.columns.iter_mut().zip(cells) {
+    let columns: String = (0..).zip(cells).map(|(at, (ty, _))| format!(", c{at} {ty}")).collect();
+    let schema =
+        Schema::new(&ColumnDef::parse_list(&format!("id int{columns}")).unwrap(), &["id".into()], None).unwrap();
+    let mut rows = schema.batch(&schema.all()).unwrap();
+    [1, 2].into_iter().for_each(|id| rows.columns[0].push(ValueRef::Int(id)).unwrap());
+    for (column, (_, text)) in rows.columns[1..].iter_mut().zip(cells) {
         column.push_null();
         column.push(wasmgrid_record::Value::parse(column.ty(), text).unwrap().as_ref()).unwrap();
     }
-    let change = Change { cache: CacheId(3), kind: ChangeKind::Put, columns: (0..9).collect(), rows };
+
     let mut writer = RowsWriter::new(Vec::new(), b"about").unwrap();
-    writer.write(&change).unwrap();
+    writer.write(CacheId(3), &wasmgrid_store::Segment::seal(&schema, &schema.all(), &rows)[0]).unwrap();
     let file = writer.finish().unwrap();
 
     let read = |file: &[u8]| {
         let (mut reader, description) = RowsReader::new(file)?;
-        Ok::<_, std::io::Error>((description, reader.read()?, reader.read()?))
+        let Some(StoredRows::Sealed(cache, segment)) = reader.read()? else { panic!("the file has a segment") };
+        Ok::<_, std::io::Error>((
+            description,
+            cache,
+            segment.rows(&schema, &schema.all()).unwrap(),
+            reader.read()?.is_none(),
+        ))
     };
-    assert_eq!(read(&file).unwrap(), (b"about".to_vec(), Some(change), None));
+    assert_eq!(read(&file).unwrap(), (b"about".to_vec(), CacheId(3), rows, true));
     for at in 0..file.len() {
         let mut changed = file.clone();
         changed[at] ^= 1 << (at % 8);

@@ -65,7 +65,7 @@ fn state_of<'a>(entries: impl IntoIterator<Item = &'a Arc<Entry>>) -> State {
 
 fn rows_of(state: &State) -> Rows {
     let mut rows = Rows::new();
-    for Change { rows: batch, .. } in state.store.snapshot().changes() {
+    for batch in state.store.snapshot().scan(CacheId(1), &[0, 1], wasmgrid_store::Rows::All).unwrap().batches() {
         rows.extend((0..batch.len()).map(|row| match (batch.columns[0].get(row), batch.columns[1].get(row)) {
             (ValueRef::Int(id), ValueRef::Text(note)) => (id, note.to_owned()),
             other => panic!("{other:?}"),
@@ -124,7 +124,8 @@ impl Writer {
 
     async fn checkpoint(&mut self, at: PartitionId) {
         let image = self.states[at.number as usize].image();
-        self.checkpointed_bytes += image.snapshot.changes().map(|change| change.rows.bytes() as u64).sum::<u64>();
+        self.checkpointed_bytes +=
+            image.snapshot.all_segments().map(|(_, segment)| segment.plain_bytes() as u64).sum::<u64>();
         let checkpoint = self.disk.write_checkpoints(vec![(at, image)]).await.unwrap().remove(0);
         let later = self.stuck.get(&at).map(|entry| vec![entry.clone()]);
         self.disk.reach(self.disk.rebase(checkpoint, later)).await.unwrap();
