@@ -16,6 +16,8 @@ use crate::{NODES, Result, customer, renamed, revenue, transfers};
 const SMALL_CUSTOMERS_MAX: i64 = 100_000;
 /// How long nodes get to hand memory back before it is read. The peers' nodes get at least as long.
 const RELEASE_TIME: Duration = Duration::from_millis(1500);
+/// The nodes are at rest once they have together worked for under a fifth of this long.
+const REST_WINDOW: Duration = Duration::from_millis(500);
 
 /// The queries of `java/race/Star.java`.
 const STAR_QUERIES: [(&str, &str); 2] = [
@@ -78,14 +80,29 @@ fn start() -> Result<(Bench, f64)> {
 async fn fill(cluster: &LocalCluster, meter: &Meter, repeats: usize) -> Result<()> {
     let order = Shuffled::new(meter.customers);
     let mut loads = vec![load(cluster.grid(), &order, meter.customers).await?];
+    let nodes = (1..=NODES).map(|node| Ok(Process(cluster.pid(&format!("n{node}"))?))).collect::<Result<Vec<_>>>()?;
+    rest(&nodes, meter.warm).await;
     tokio::time::sleep(RELEASE_TIME).await;
-    let bytes = (1..=NODES).map(|node| Ok(Process(cluster.pid(&format!("n{node}"))?).proportional_bytes()));
-    meter.print("memory", "as the nodes run", vec![bytes.sum::<Result<u64>>()? as f64 / f64::from(1 << 20)], None);
+    let bytes: u64 = nodes.iter().map(|node| node.proportional_bytes()).sum();
+    meter.print("memory", "as the nodes run", vec![bytes as f64 / f64::from(1 << 20)], None);
     while meter.customers <= SMALL_CUSTOMERS_MAX && loads.len() < repeats {
         loads.push(load(cluster.grid(), &order, meter.customers).await?);
     }
     meter.print("load", "loader, with each invoice's customer checked", loads, None);
+    rest(&nodes, meter.warm).await;
     Ok(())
+}
+
+/// Waits until the nodes have done the sealing that a load leaves them, as the peers get time for their compilers.
+async fn rest(nodes: &[Process], limit: Duration) {
+    let (began, busy) = (Instant::now(), || nodes.iter().map(|node| node.cpu_time()).sum::<Duration>());
+    while began.elapsed() < limit {
+        let before = busy();
+        tokio::time::sleep(REST_WINDOW).await;
+        if busy().saturating_sub(before) < REST_WINDOW / 5 {
+            return;
+        }
+    }
 }
 
 /// Makes the caches anew, and returns the milliseconds that it takes to fill them. Then it overwrites the drafts.
