@@ -154,10 +154,12 @@ fn overwrites() {
         let disk: u64 = files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len())).sum();
         (bench.run(bench.grid().status())[0].report.as_ref().unwrap().memory_bytes, disk)
     };
+    // Random, so that sealing cannot shrink the rows to next to nothing.
+    let text = || (0..TEXT_BYTES).map(|_| fastrand::alphanumeric()).collect();
     let (mut live_memory, mut memory, mut disk) = (None, 0, 0);
     for _ in 0..ROUNDS {
         for first in (0..ROWS).step_by(10_000) {
-            bench.run(notes.put_all((first..first + 10_000).map(|id| Note { id, text: "x".repeat(TEXT_BYTES) })));
+            bench.run(notes.put_all((first..first + 10_000).map(|id| Note { id, text: text() })));
             let now = used();
             (memory, disk) = (memory.max(now.0), disk.max(now.1));
         }

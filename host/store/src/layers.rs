@@ -49,12 +49,6 @@ impl Layers {
         Reader::new(self.runs(), &self.tables)
     }
 
-    /// The columns that may be anything but null in some row.
-    pub fn used_columns(&self, schema: &Schema) -> Vec<u16> {
-        let reader = self.read();
-        (0..schema.columns.len() as u16).filter(|&at| reader.uses(at)).collect()
-    }
-
     /// Its memory, without the large cells.
     pub fn heap_bytes(&self) -> u64 {
         let tables = self.tables.iter().map(|version| version.table.read().heap_bytes());

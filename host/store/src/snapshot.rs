@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use wasmgrid_model::{CacheDef, CacheId, Change, ChangeKind, Error, Memory, Reservation, Result};
-use wasmgrid_record::{Batch, Column};
+use wasmgrid_model::{CacheDef, CacheId, Change, Error, Memory, Reservation, Result};
+use wasmgrid_record::Column;
 
-use crate::cell::is_all_null;
 use crate::encoding::Effort;
 use crate::layers::Layers;
 use crate::sealed::Held;
@@ -72,21 +71,6 @@ impl Snapshot {
             return Err(Error::refused(format!("`{}` is not placed by a {} column", cache.name, values.ty())));
         }
         Ok(layers.lacking(&cache.schema, values))
-    }
-
-    /// All rows of all caches as puts, a batch each, parents before their children. A batch leaves out the columns
-    /// in which it has only nulls.
-    pub fn changes(&self) -> impl Iterator<Item = Change> + Send + 'static + use<> {
-        let view = self.0.clone();
-        (0..view.caches.len()).flat_map(move |at| {
-            let (cache, columns) = (view.caches[at].id, view.layers[at].used_columns(&view.caches[at].schema));
-            let batches = Cursor::all(&view.caches[at], &view.layers[at], columns.clone()).batches();
-            batches.map(move |rows| {
-                let filled = columns.iter().copied().zip(rows.columns).filter(|(_, cells)| !is_all_null(cells));
-                let (columns, cells) = filled.unzip();
-                Change { cache, kind: ChangeKind::Put, columns, rows: Batch { columns: cells } }
-            })
-        })
     }
 
     /// All rows of a cache. The sealed ones come as they are, and then the others, which are sealed on the way.

@@ -127,11 +127,11 @@ fn large_rows_come_in_bounded_batches_and_are_not_copied_by_updates() {
     drop(pinned);
 
     let mut ids = Vec::new();
-    for change in store.snapshot().changes() {
-        assert!(change.rows.bytes() <= BATCH_BYTES + 100);
-        for row in 0..change.rows.len() {
-            let ValueRef::Int(id) = change.rows.columns[0].get(row) else { panic!("an id is an int") };
-            assert!(change.column(2).unwrap().get(row) == ValueRef::Text(&body(id)));
+    for rows in store.snapshot().scan(blobs.id, &[0, 2], Rows::All).unwrap().batches() {
+        assert!(rows.bytes() <= BATCH_BYTES + 100);
+        for row in 0..rows.len() {
+            let ValueRef::Int(id) = rows.columns[0].get(row) else { panic!("an id is an int") };
+            assert!(rows.columns[1].get(row) == ValueRef::Text(&body(id)));
             ids.push(id);
         }
     }
@@ -188,7 +188,7 @@ fn columns_that_hold_only_nulls_take_no_memory() {
     store.apply(&[change(&many, Put, &[0, 400], [[Value::Int(7), Value::Int(1)]])]);
     store.upkeep();
     let copy = partition(&memory, &[&many]);
-    store.snapshot().changes().for_each(|change| copy.apply(&[change]));
+    store.snapshot().all_segments().for_each(|(cache, segment)| copy.adopt(cache, segment));
     for store in [store, copy] {
         assert!(store.bytes() < 70 * ROWS as u64, "{} bytes", store.bytes());
         let cells = rows_of(store.snapshot().scan(many.id, &[1, 400], Rows::All).unwrap().batches());

@@ -297,7 +297,7 @@ fn the_store_follows_plain_maps() {
         assert_eq!(memory.used(), store.bytes());
 
         let copy = partition(&memory, &model.defs());
-        store.snapshot().changes().for_each(|change| copy.apply(&[change]));
+        store.snapshot().all_segments().for_each(|(cache, segment)| copy.adopt(cache, segment));
         model.assert_matches(&copy.snapshot(), random);
         let moved = partition(&memory, &model.defs());
         for cache in model.defs() {

@@ -18,6 +18,7 @@ pub(crate) use self::damage::mutate;
 use super::*;
 
 const PARTITIONS: u32 = 3;
+const NOTE_BYTES: usize = 1000;
 
 type Rows = BTreeMap<i64, String>;
 
@@ -107,8 +108,19 @@ impl Writer {
     }
 
     async fn put(&mut self, number: u32, ids: std::ops::Range<i64>, note: &str) {
+        self.write(number, ids.map(|id| (id, note.to_owned()))).await;
+    }
+
+    /// Puts notes that no checkpoint makes smaller.
+    async fn fill(&mut self, number: u32, ids: std::ops::Range<i64>) {
+        let mut random = fastrand::Rng::with_seed(ids.start as u64);
+        let mut note = || (0..NOTE_BYTES).map(|_| char::from(random.u8(1..128))).collect();
+        self.write(number, ids.map(|id| (id, note()))).await;
+    }
+
+    async fn write(&mut self, number: u32, notes: impl Iterator<Item = (i64, String)>) {
         let state = &mut self.states[number as usize];
-        let entry = entry(state.last.1 + 1, ids.map(|id| (id, note.to_owned())));
+        let entry = entry(state.last.1 + 1, notes);
         state.apply(&entry);
         self.disk.reach(self.disk.append(at(number), entry, state.last.1)).await.unwrap();
     }
@@ -125,7 +137,7 @@ impl Writer {
     async fn checkpoint(&mut self, at: PartitionId) {
         let image = self.states[at.number as usize].image();
         self.checkpointed_bytes +=
-            image.snapshot.all_segments().map(|(_, segment)| segment.plain_bytes() as u64).sum::<u64>();
+            image.snapshot.all_segments().map(|(_, segment)| segment.bytes() as u64).sum::<u64>();
         let checkpoint = self.disk.write_checkpoints(vec![(at, image)]).await.unwrap().remove(0);
         let later = self.stuck.get(&at).map(|entry| vec![entry.clone()]);
         self.disk.reach(self.disk.rebase(checkpoint, later)).await.unwrap();
@@ -161,12 +173,12 @@ async fn entries_not_known_to_be_committed_come_back_pending() {
 #[tokio::test(start_paused = true)]
 async fn a_load_is_checkpointed_in_proportion_and_overwrites_level_off() {
     const ROWS: i64 = 4000;
-    let (drive, note) = (SimulatedDisk::new(1), "x".repeat(1000));
-    let live_bytes = ROWS as u64 * u64::from(PARTITIONS) * note.len() as u64;
+    let drive = SimulatedDisk::new(1);
+    let live_bytes = ROWS as u64 * u64::from(PARTITIONS) * NOTE_BYTES as u64;
     let mut writer = Writer::new(&drive).await;
     for round in 0..5 {
         for (first, number) in (0..ROWS).step_by(50).flat_map(|first| (0..PARTITIONS).map(move |n| (first, n))) {
-            writer.put(number, first..first + 50, &note).await;
+            writer.fill(number, first..first + 50).await;
             writer.keep_up().await;
             let used: u64 = drive.files().values().sum();
             assert!(used <= 3 * live_bytes, "{used} bytes on disk for {live_bytes} in round {round}");
@@ -199,10 +211,9 @@ async fn an_entry_that_cannot_commit_does_not_pin_the_log() {
 async fn room_runs_out_before_the_disk_does() {
     let drive = SimulatedDisk::new(1);
     drive.set_capacity(16 << 20);
-    let (mut writer, note) = (Writer::new(&drive).await, "x".repeat(1000));
-    let mut batches = 0;
+    let (mut writer, mut batches) = (Writer::new(&drive).await, 0);
     while writer.disk.room().0 > 100_000 {
-        writer.put(batches as u32 % PARTITIONS, batches * 50..batches * 50 + 50, &note).await;
+        writer.fill(batches as u32 % PARTITIONS, batches * 50..batches * 50 + 50).await;
         writer.keep_up().await;
         batches += 1;
     }
@@ -218,9 +229,9 @@ async fn room_runs_out_before_the_disk_does() {
 async fn deletes_leave_a_full_disk_the_room_to_checkpoint_and_then_free_it() {
     let drive = SimulatedDisk::new(1);
     drive.set_capacity(16 << 20);
-    let (mut writer, note, mut rows) = (Writer::new(&drive).await, "x".repeat(1000), 0);
+    let (mut writer, mut rows) = (Writer::new(&drive).await, 0);
     while writer.disk.room().0 > 100_000 {
-        writer.put(0, rows..rows + 50, &note).await;
+        writer.fill(0, rows..rows + 50).await;
         writer.keep_up().await;
         rows += 50;
     }
