@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use wasmgrid_model::{Memory, Reservation};
-use wasmgrid_record::{Column, Type, ValueRef};
+use wasmgrid_record::{Column, Type, ValueRef, Values};
 
 use crate::cell::spans;
 use crate::encoding::Packed;
@@ -12,6 +12,9 @@ use crate::picks::Picks;
 
 /// A cell of this size is kept apart, unless it is in the key.
 pub(crate) const LARGE_BYTES_MIN: usize = 2 << 10;
+
+/// This many cells are worth a second pass to gather.
+const MANY_ROWS: usize = 32;
 
 /// A column that is not encoded.
 pub(crate) struct Cells {
@@ -144,6 +147,11 @@ impl<'a> Stored<'a> {
     pub fn read_small(self, picks: &Picks<'_>, out: &mut Column) {
         match (self, picks) {
             (Self::Plain(column, _), Picks::Run(rows)) => out.extend_from(column, rows.clone()),
+            (Self::Plain(column, _), Picks::List { rows, base })
+                if rows.len() >= MANY_ROWS && column.nulls().is_empty() && spans(column).is_some() =>
+            {
+                gather_text(column, rows, *base, out);
+            }
             (Self::Plain(column, _), Picks::List { rows, base }) => {
                 out.gather(column, rows.iter().map(|row| (row - base) as usize));
             }
@@ -191,6 +199,44 @@ pub(crate) fn has_large(column: &Column, rows: Range<usize>) -> bool {
     let is_long = |ends: &[u32]| (ends[1] - ends[0]) as usize >= LARGE_BYTES_MIN;
     column.data_bytes(rows.clone()) >= LARGE_BYTES_MIN
         && spans(column).is_some_and(|(offsets, _)| offsets[rows.start..=rows.end].windows(2).any(is_long))
+}
+
+/// [`Column::gather`] for text or bytes without nulls. It copies a short cell as one word, which is several times faster.
+fn gather_text(source: &Column, rows: &[u32], base: u32, out: &mut Column) {
+    const WORD: usize = 16;
+    let (ends, cells) = spans(source).expect("the column has text or bytes");
+    let span = |&row: &u32| (ends[(row - base) as usize] as usize, ends[(row - base) as usize + 1] as usize);
+    let spans: Vec<(usize, usize)> = rows.iter().map(span).collect();
+    assert!(out.ty() == source.ty(), "columns of different types");
+    change_parts(out, |values, _| {
+        let (offsets, data) = match values {
+            // SAFETY: what is left once it is truncated is whole cells of a `String`.
+            Values::Text { offsets, data } => (offsets, unsafe { data.as_mut_vec() }),
+            Values::Bytes { offsets, data } => (offsets, data),
+            _ => unreachable!("a type has one layout"),
+        };
+        let (mut at, bytes) = (data.len(), spans.iter().map(|(start, end)| end - start).sum::<usize>());
+        assert!(at + bytes <= i32::MAX as usize, "a column holds at most 2 GiB; split the rows into batches");
+        data.resize(at + bytes + WORD, 0);
+        offsets.extend(spans.iter().map(|&(start, end)| {
+            match cells[start..].first_chunk::<WORD>() {
+                Some(word) if end - start <= WORD => data[at..at + WORD].copy_from_slice(word),
+                _ => data[at..at + end - start].copy_from_slice(&cells[start..end]),
+            }
+            at += end - start;
+            at as u32
+        }));
+        data.truncate(at);
+    });
+}
+
+/// Lets `change` add to a column's values and null bits.
+#[inline]
+pub(crate) fn change_parts(column: &mut Column, change: impl FnOnce(&mut Values, &mut Vec<u8>)) {
+    let (ty, none) = (column.ty(), Column::from_parts(Type::Bool, Values::Bool(Vec::new()), Vec::new()));
+    let (mut values, mut nulls) = std::mem::replace(column, none).into_parts();
+    change(&mut values, &mut nulls);
+    *column = Column::from_parts(ty, values, nulls);
 }
 
 fn is_large(column: &Column, row: usize) -> bool {

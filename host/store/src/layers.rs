@@ -119,15 +119,16 @@ impl<'a> Reader<'a> {
     /// The live row with this key.
     #[inline]
     pub fn find(&self, schema: &Schema, key: &[Cell<'_>]) -> Option<Place<'_>> {
-        self.find_where(schema, key, |_| true)
+        self.find_where(schema, key, &[], |_| true)
     }
 
-    /// The same, under one more table, which says whether it `sees` a row.
+    /// The same, under one more table, which says whether it `sees` a row. The `wanted` columns are about to be read.
     #[inline]
     pub fn find_where(
         &self,
         schema: &Schema,
         key: &[Cell<'_>],
+        wanted: &[u16],
         mut sees: impl FnMut(Place<'_>) -> bool,
     ) -> Option<Place<'_>> {
         for (table, extent) in &self.tables {
@@ -140,7 +141,7 @@ impl<'a> Reader<'a> {
         }
         for run in &self.runs.list {
             if let Some(held) = run.segments.get(run.segments_before(key))
-                && let Some(offset) = held.find(schema, key).filter(|&row| self.is_alive(held, row))
+                && let Some(offset) = held.find(schema, key, wanted).filter(|&row| self.is_alive(held, row))
                 && sees(Place { part: Part::Sealed(held), offset })
             {
                 return Some(Place { part: Part::Sealed(held), offset });
@@ -162,10 +163,7 @@ impl<'a> Reader<'a> {
     /// The rows of a part that the tables hide, in no order.
     pub fn hidden_in(&self, part: Part<'_>) -> impl Iterator<Item = usize> {
         let id = part.id();
-        self.tables.iter().flat_map(move |(table, extent)| {
-            let rows = table.hidden_in(id).into_iter().flatten();
-            rows.filter(|&(_, &before)| before < extent.hidden).map(|(&row, _)| usize::from(row))
-        })
+        self.tables.iter().flat_map(move |(table, extent)| table.hidden_in(id, extent.hidden).0).map(|&row| row.into())
     }
 
     /// The rows of a segment that are dead or hidden, if there are any.

@@ -31,7 +31,7 @@ impl Snapshot {
         // A large cell that is listed a thousand times would fill the node.
         schema.check_positions(columns).map_err(|_| not_its_columns(cache))?;
         let reader = layers.read();
-        let Some(place) = reader.find(schema, &key) else { return Ok(false) };
+        let Some(place) = reader.find_where(schema, &key, columns, |_| true) else { return Ok(false) };
         for &at in columns {
             place.with_value(at, |value| cells::push(out, value));
         }
@@ -77,7 +77,7 @@ impl Snapshot {
         for key_rows in key_rows.chunks(KEYS_PER_LOCK) {
             let reader = layers.read();
             for &row in key_rows {
-                let place = reader.find(schema, &keys.key(row as usize));
+                let place = reader.find_where(schema, &keys.key(row as usize), columns, |_| true);
                 if let Some(place) = place {
                     for (&at, out) in columns.iter().zip(&mut out.columns) {
                         place.with_value(at, |value| out.push(value))?;

@@ -1,4 +1,4 @@
-//! Wider vector instructions for the few loops that scans spend their time in.
+//! Instructions that not every processor has, for the few places where reads spend their time.
 
 /// Runs `work` compiled for AVX2 where the processor has that, as far as it is inlined.
 #[inline(always)]
@@ -13,4 +13,16 @@ pub(crate) fn widely<T>(work: impl FnOnce() -> T) -> T {
         return unsafe { with_avx2(work) };
     }
     work()
+}
+
+/// Starts bringing a byte into the processor's cache, without waiting for it.
+#[inline(always)]
+pub(crate) fn prefetch(byte: &u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction, and it changes nothing.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(std::ptr::from_ref(byte).cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    std::hint::black_box(*byte);
 }

@@ -232,7 +232,7 @@ impl Writer<'_, '_> {
     /// Hides the row beneath that has this key, if one is alive.
     #[inline]
     fn hide(&mut self, key: &[Cell<'_>]) -> Option<Place<'_>> {
-        let place = self.beneath.find_where(self.schema, key, |place| self.table.hide(place))?;
+        let place = self.beneath.find_where(self.schema, key, &[], |place| self.table.hide(place))?;
         *self.len -= 1;
         Some(place)
     }

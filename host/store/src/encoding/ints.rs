@@ -7,7 +7,7 @@ use wasmgrid_model::Result;
 
 use super::bytes::{Input, require};
 use crate::picks::{Picks, partition_point};
-use crate::vector::widely;
+use crate::vector::{prefetch, widely};
 
 const BLOCK: usize = BitPacker8x::BLOCK_LEN;
 /// A block's values are dealt out to this many lanes, each of which is packed into 32-bit words.
@@ -83,6 +83,17 @@ impl Ints {
         block.line(at).wrapping_add(rest.wrapping_mul(self.step.into()) as i64)
     }
 
+    /// Starts bringing a group of values into the processor's cache.
+    #[inline]
+    pub fn prefetch(&self, group: usize) {
+        let block = self.blocks[group * GROUP / BLOCK];
+        let byte =
+            |at: usize| (usize::from(block.start) + at / LANES * usize::from(block.width.min(32)) / 32) * STRIPE_BYTES;
+        let (first, last) =
+            (byte(group * GROUP % BLOCK), byte(group * GROUP % BLOCK + GROUP - 1) + 2 * STRIPE_BYTES - 1);
+        [first, first.midpoint(last), last].into_iter().filter_map(|at| self.data.get(at)).for_each(prefetch);
+    }
+
     /// Where a value lies, or would, in one group of values that are sorted. All are compared at once, since each step
     /// of a binary search would wait for the one before.
     pub fn search_group(&self, group: usize, value: i64) -> Range<usize> {
@@ -95,10 +106,11 @@ impl Ints {
             return below..partition_point(below..end, |row| self.get(row) == value);
         };
         let (width, step) = (usize::from(block.width), self.step);
-        let (below, up_to) = widely(
+        let counts = widely(
             #[inline(always)]
             || {
-                let (mut below, mut up_to) = ([0u32; LANES], [0u32; LANES]);
+                // Each lane counts those that are less in its low byte, and those that are not greater above that.
+                let mut counts = [0u32; LANES];
                 for at in (first..first + GROUP).step_by(LANES) {
                     let bit = at / LANES * width;
                     let stripes =
@@ -108,14 +120,13 @@ impl Ints {
                         let (low, high) = (u32::from_le_bytes(words[lane]), u32::from_le_bytes(words[LANES + lane]));
                         let rest = (low >> shift | high << 1 << (31 - shift)) & ((1 << width) - 1);
                         let own = (rest * step + ((block.slope * (at + lane) as u32) >> SLOPE_FRACTION_BITS)) as i32;
-                        below[lane] += u32::from(own < above);
-                        up_to[lane] += u32::from(own <= above);
+                        counts[lane] += u32::from(own < above) + (u32::from(own <= above) << 8);
                     }
                 }
-                (below.iter().sum::<u32>(), up_to.iter().sum::<u32>())
+                counts.iter().sum::<u32>() as usize
             },
         );
-        start + below as usize..start + up_to as usize
+        start + counts % 256..start + counts / 256
     }
 
     /// Appends what `map` makes of the picked values. A list of them must ascend.

@@ -16,7 +16,7 @@ use self::ints::Ints;
 pub(crate) use self::ints::{GROUP, extremes};
 use self::text::Text;
 use crate::cell::{Cell, bit, spans};
-use crate::cells::{Cells, Large};
+use crate::cells::{Cells, Large, change_parts};
 use crate::picks::Picks;
 
 /// Floats are tried as decimals with up to this many digits after the point.
@@ -127,6 +127,16 @@ impl Packed {
         }
     }
 
+    /// Starts bringing a [`GROUP`] of cells into the processor's cache.
+    #[inline]
+    pub fn prefetch(&self, group: usize) {
+        match &self.form {
+            Form::Ints(ints) | Form::Scaled { ints, .. } | Form::Halves { low: ints, .. } => ints.prefetch(group),
+            Form::Dictionary(dictionary) => dictionary.codes.prefetch(group),
+            Form::Text(text) => text.prefetch(group),
+        }
+    }
+
     /// How a cell that is neither null nor large compares with another.
     #[inline]
     pub fn compare(&self, row: usize, other: Cell<'_>) -> Ordering {
@@ -168,17 +178,18 @@ impl Packed {
     /// Appends the picked cells to a column of its type. The large ones are empty.
     pub fn read(&self, picks: &Picks<'_>, out: &mut Column) {
         assert!(out.ty() == self.ty, "columns of different types");
-        let (first, none) = (out.len(), Column::from_parts(self.ty, Values::Bool(Vec::new()), Vec::new()));
-        let (mut values, mut nulls) = std::mem::replace(out, none).into_parts();
-        self.read_values(picks, &mut values);
-        if !self.nulls.is_empty() {
+        let first = out.len();
+        change_parts(out, |values, nulls| {
+            self.read_values(picks, values);
+            if self.nulls.is_empty() {
+                return;
+            }
             for (at, _) in (first..).zip(picks.iter()).filter(|&(_, row)| bit(&self.nulls, row)) {
                 nulls.resize(nulls.len().max(at / 8 + 1), 0);
                 nulls[at / 8] |= 1 << (at % 8);
-                clear(&mut values, at);
+                clear(values, at);
             }
-        }
-        *out = Column::from_parts(self.ty, values, nulls);
+        });
     }
 
     fn read_values(&self, picks: &Picks<'_>, out: &mut Values) {

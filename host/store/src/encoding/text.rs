@@ -13,8 +13,10 @@ use crate::picks::Picks;
 
 /// Less than this cannot pay for a table of symbols.
 const COMPRESSED_BYTES_MIN: usize = 6 << 10;
-/// Symbols are learned from about this much, which takes as long as compressing fifty times more.
-const SAMPLE_BYTES: usize = 12 << 10;
+/// Symbols are learned from a sample of the cells, which takes as long as compressing this many times more,
+const SAMPLE_SHARE: usize = 32;
+/// and which has at least this much. The library takes no more than 16 KiB of it.
+const SAMPLE_BYTES_MIN: usize = 4 << 10;
 /// A hasty encoding compresses only where the learning is a small part of the work.
 const HASTY_BYTES_MIN: usize = 2 << 20;
 /// With this much room past its end, the decoder writes whole words.
@@ -71,6 +73,12 @@ impl Text {
             self.offsets.read(&Picks::Run(rows.start + 1..rows.end + 1), offsets, |end| (end + shift) as u32);
             self.append(rows, Some(decoded), data);
         });
+    }
+
+    /// Starts bringing the offsets of a group of cells into the processor's cache.
+    #[inline]
+    pub fn prefetch(&self, group: usize) {
+        self.symbols.as_ref().map_or(&self.offsets, |symbols| &symbols.offsets).prefetch(group);
     }
 
     /// Calls `look` with one cell.
@@ -211,7 +219,8 @@ fn checked_offsets(offsets: &Ints, rows: usize) -> Result<Vec<usize>> {
 fn compress(offsets: &[u32], data: &[u8]) -> Option<(Box<Symbols>, Box<[u8]>)> {
     let cells = || offsets.windows(2).map(|ends| &data[ends[0] as usize..ends[1] as usize]);
     // An odd stride does not fall in step with rows that alternate.
-    let compressor = Compressor::train(&cells().step_by((data.len() / SAMPLE_BYTES) | 1).collect());
+    let compressor =
+        Compressor::train(&cells().step_by((data.len() / SAMPLE_BYTES_MIN).min(SAMPLE_SHARE) | 1).collect());
     let (mut codes, mut ends) = (Vec::with_capacity(data.len()), Vec::with_capacity(offsets.len()));
     ends.push(0);
     for cell in cells() {

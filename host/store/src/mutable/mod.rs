@@ -1,5 +1,6 @@
 //! The mutable part of a cache: rows as they were written, with hash indexes.
 
+mod hidden;
 mod page;
 mod slots;
 mod table;

@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use parking_lot::RwLock;
 use wasmgrid_model::{Memory, Reservation, Schema};
 
+use super::hidden::Hidden;
 use super::page::Pages;
 use super::slots::Slots;
 use crate::cell::{Cell, Key, hash};
@@ -19,10 +20,9 @@ pub(crate) struct Table {
     keys: Slots<RowId>,
     /// Unused when the key is the affinity column alone.
     families: Slots<Family>,
-    /// The rows beneath it that it replaced or deleted, each with how many were hidden before it.
-    hidden: HashMap<PartId, HashMap<u16, u32>>,
-    /// The room in the inner maps of `hidden`.
-    hidden_slots: usize,
+    /// The rows beneath it that it replaced or deleted, and the memory of those lists.
+    hidden: HashMap<PartId, Hidden>,
+    hidden_heap_bytes: usize,
     /// The decoded size of those rows.
     pub hidden_bytes: usize,
     /// Room for the rows of a put, with the cells that they keep.
@@ -63,7 +63,7 @@ impl Version {
             keys: Slots::new(),
             families: Slots::new(),
             hidden: HashMap::default(),
-            hidden_slots: 0,
+            hidden_heap_bytes: 0,
             hidden_bytes: 0,
             scratch: Vec::new(),
             extent: Extent::default(),
@@ -90,8 +90,8 @@ impl Table {
             + self.pages.heap_bytes()
             + self.keys.heap_bytes()
             + self.families.heap_bytes()
-            + self.hidden.capacity() * (size_of::<(PartId, HashMap<u16, u32>)>() + 2)
-            + self.hidden_slots * (size_of::<(u16, u32)>() + 2)
+            + self.hidden.capacity() * (size_of::<(PartId, Hidden)>() + 2)
+            + self.hidden_heap_bytes
             + self.scratch.iter().map(|cells| size_of::<Cells>() + cells.heap_bytes()).sum::<usize>();
         self.reservation.set(bytes as u64);
     }
@@ -145,28 +145,27 @@ impl Table {
     #[inline]
     pub fn hides(&self, place: Place<'_>, extent: Extent) -> bool {
         extent.hidden > 0
-            && self
-                .hidden_in(place.part.id())
-                .is_some_and(|rows| rows.get(&(place.offset as u16)).is_some_and(|&before| before < extent.hidden))
+            && self.hidden.get(&place.part.id()).is_some_and(|rows| rows.has(place.offset as u16, extent.hidden))
     }
 
-    /// The rows of one part that it hides, each with how many were hidden before it.
+    /// The rows of one part that were among the first `count` that it hid, and those that it hid later.
     #[inline]
-    pub fn hidden_in(&self, part: PartId) -> Option<&HashMap<u16, u32>> {
-        self.hidden.get(&part)
+    pub fn hidden_in(&self, part: PartId, count: u32) -> (&[u16], &[u16]) {
+        self.hidden.get(&part).map_or((&[], &[]), |rows| rows.split_at(count))
     }
 
     /// Hides a row beneath it, and says whether it had not yet.
     pub fn hide(&mut self, place: Place<'_>) -> bool {
         let rows = self.hidden.entry(place.part.id()).or_default();
-        self.hidden_slots -= rows.capacity();
-        let is_new = *rows.entry(place.offset as u16).or_insert(self.extent.hidden) == self.extent.hidden;
-        self.hidden_slots += rows.capacity();
-        if is_new {
-            self.extent.hidden += 1;
-            self.hidden_bytes += place.bytes();
+        if rows.has(place.offset as u16, self.extent.hidden) {
+            return false;
         }
-        is_new
+        self.hidden_heap_bytes -= rows.heap_bytes();
+        rows.add(place.offset as u16, self.extent.hidden);
+        self.hidden_heap_bytes += rows.heap_bytes();
+        self.extent.hidden += 1;
+        self.hidden_bytes += place.bytes();
+        true
     }
 
     /// Removes the row with this key, and says whether there was one.

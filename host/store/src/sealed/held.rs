@@ -35,7 +35,8 @@ pub(crate) struct Fixed {
     pub last: Box<[Owned]>,
     /// The [`Cell::rank_above`] of the affinity key in the first of each [`GROUP`] of rows.
     fences: Box<[u64]>,
-    fences_per_rank: f64,
+    /// A fraction of 2^64.
+    fences_per_rank: u64,
     shared_bytes: usize,
     /// The decoded size of the cells that are not large, and of those that are.
     pub small_bytes: usize,
@@ -59,7 +60,7 @@ impl Held {
         let reservation = budget.take(size_of::<Fixed>() + segment.packed_bytes() + size_of_val(&*fences) + ends_bytes);
         let (small_bytes, large_bytes) = (segment.small_bytes(), segment.large_bytes());
         let row_bytes = small_bytes / segment.rows;
-        let fences_per_rank = (fences.len() - 1) as f64 / fences[fences.len() - 1].max(1) as f64;
+        let fences_per_rank = (u64::MAX / fences[fences.len() - 1].max(1)).saturating_mul(fences.len() as u64 - 1);
         let fixed = Fixed {
             first,
             last,
@@ -118,10 +119,14 @@ impl Held {
         key_at(schema, &self.segment, row)
     }
 
-    /// The row with this key, dead or alive.
+    /// The row with this key, dead or alive. The `wanted` columns are about to be read.
     #[inline]
-    pub fn find(&self, schema: &Schema, key: &[Cell<'_>]) -> Option<usize> {
-        let mut rows = self.family(schema, key[0]);
+    pub fn find(&self, schema: &Schema, key: &[Cell<'_>], wanted: &[u16]) -> Option<usize> {
+        // Most of a lookup's time goes in waiting for memory, so it asks for all that it will need at once.
+        let mut rows = self.family_after(schema, key[0], |group| {
+            let columns = schema.key.iter().chain(wanted).filter_map(|&at| self.segment.column(at));
+            columns.for_each(|column| column.prefetch(group));
+        });
         while !rows.is_empty() {
             let middle = rows.start + rows.len() / 2;
             match self.compare_rest(schema, middle, key) {
@@ -135,6 +140,12 @@ impl Held {
 
     /// The rows with this affinity key. If there are none, it is empty where they would be.
     pub fn family(&self, schema: &Schema, affinity: Cell<'_>) -> Range<usize> {
+        self.family_after(schema, affinity, |_| {})
+    }
+
+    /// The same, after it has told `near` in which group of rows the family ends.
+    #[inline]
+    fn family_after(&self, schema: &Schema, affinity: Cell<'_>, near: impl FnOnce(usize)) -> Range<usize> {
         let (fixed, rows) = (&*self.fixed, self.segment.rows);
         if affinity < fixed.first[0].cell() {
             return 0..0;
@@ -144,6 +155,7 @@ impl Held {
         }
         // The family starts in the group before the first of these, or with it, and ends in the one before their end.
         let ties = fixed.fences_at(affinity.rank_above(fixed.first[0].cell(), fixed.shared_bytes));
+        near(ties.end - 1);
         let column = self.segment.key_column(schema.affinity);
         if let (Some(ints), Cell::Number(value)) = (column.ints(), affinity) {
             let last = ints.search_group(ties.end - 1, value as i64);
@@ -201,14 +213,23 @@ impl Fixed {
     #[inline]
     fn fences_at(&self, rank: u64) -> Range<usize> {
         let fences = &self.fences[..];
-        let guess = ((rank as f64 * self.fences_per_rank) as usize).min(fences.len() - 1);
+        let guess =
+            ((u128::from(rank) * u128::from(self.fences_per_rank)) >> 64).min(fences.len() as u128 - 1) as usize;
         let mut near = guess.saturating_sub(GUESS_REACH)..fences.len().min(guess + GUESS_REACH);
         if fences[near.start] >= rank {
             near = 0..near.start;
         } else if fences[near.end - 1] < rank {
             near = near.end..fences.len();
         }
-        let below = near.start + fences[near].partition_point(|&fence| fence < rank);
+        let is_below = |fence: &u64| *fence < rank;
+        // Counting loads them all at once.
+        let few = near.len() <= 2 * GUESS_REACH;
+        let below = near.start
+            + if few {
+                fences[near].iter().filter(|at| is_below(at)).count()
+            } else {
+                fences[near].partition_point(is_below)
+            };
         match fences[below..] {
             [tie, next, ..] if tie == rank && next > rank => below..below + 1,
             [tie, ..] if tie == rank => below..below + fences[below..].partition_point(|&fence| fence == rank),

@@ -71,7 +71,7 @@ impl<'a> Rewrite<'a> {
         let mut dead: Vec<Option<Dead>> = vec![None; self.made.len()];
         let mut kill = |key: Key<'_>| {
             let at = self.made.partition_point(|held| held.fixed.last.iter().map(Owned::cell).lt(key.iter().copied()));
-            if let Some(row) = self.made.get(at).and_then(|held| held.find(schema, &key)) {
+            if let Some(row) = self.made.get(at).and_then(|held| held.find(schema, &key, &[])) {
                 dead[at].get_or_insert_with(|| self.made[at].dead()).add(row);
             }
         };
@@ -80,10 +80,7 @@ impl<'a> Rewrite<'a> {
         if let Some((table, _)) = now.tables.first().filter(|_| !is_closed) {
             let known =
                 self.before.tables.last().filter(|_| !self.step.seals).map_or(0, |version| version.extent.hidden);
-            let late = |id| {
-                let rows = table.hidden_in(id).filter(|_| table.extent.hidden > known).into_iter().flatten();
-                rows.filter(move |&(_, &before)| before >= known).map(|(&row, _)| usize::from(row))
-            };
+            let late = |id| table.hidden_in(id, known).1.iter().map(|&row| usize::from(row));
             for (held, _) in &self.step.takes {
                 late(held.id).for_each(|row| kill(held.key(schema, row).iter().map(Owned::cell).collect()));
             }
