@@ -51,15 +51,20 @@ impl Replication {
 
     async fn send_image(&self, image: Image, reply: &Reply) -> Result<()> {
         let mut segments = image.snapshot.all_segments();
-        loop {
+        // Counted, so that the many partitions that may be empty cost no trip to another thread.
+        let mut rows_left: u64 = image.snapshot.caches().iter().map(|cache| image.snapshot.len(cache.id)).sum();
+        while rows_left > 0 {
             // Off this thread, since rows that are not sealed yet are sealed here.
-            let encode = move || Ok((segments.next().map(|(cache, segment)| (cache, segment.to_bytes())), segments));
-            let (Some((cache, bytes)), rest) = self.0.env.run(Urgency::Background, encode).await? else { break };
+            let encode = move || {
+                let (cache, segment) = segments.next().expect("the segments have all the rows");
+                Ok((cache, segment.len() as u64, segment.to_bytes(), segments))
+            };
+            let (cache, rows, bytes, rest) = self.0.env.run(Urgency::Background, encode).await?;
             let mut held = self.memory().reservation();
             held.set(bytes.len() as u64);
             send_pieces(&bytes, reply).await?;
             reply.send(PeerResponse::Segment(cache)).await?;
-            segments = rest;
+            (segments, rows_left) = (rest, rows_left - rows);
         }
         send_pieces(&image.answers, reply).await?;
         send_pieces(&image.transactions, reply).await?;
