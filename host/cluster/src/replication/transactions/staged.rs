@@ -18,7 +18,7 @@ pub(in crate::replication) struct Staged {
     changes: Changes,
     locked_keys: usize,
     /// By a hash of its key, where a row was written: the change and the row in it. Only reads keep it up to date.
-    written: HashMap<(CacheId, u64), SmallVec<[(u32, u32); 2]>>,
+    written: HashMap<(CacheId, u64), Places>,
     /// How many rows of each change are in `written`.
     entered: Vec<usize>,
     /// The changes that have more.
@@ -27,6 +27,8 @@ pub(in crate::replication) struct Staged {
     memory: Memory,
     reserved: Reservation,
 }
+
+type Places = SmallVec<[(u32, u32); 2]>;
 
 impl Staged {
     pub fn new(memory: &Memory) -> Arc<Mutex<Self>> {
