@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use wasmgrid_model::let_others_run;
 
 use crate::endpoint::PACKET_BYTES_MAX;
-use crate::frame::{Context, Header};
+use crate::frame::{Context, Header, Kind};
 
 /// Senders that can wait do so past this.
 const WAITING_BYTES_MAX: usize = 256 << 10;
@@ -25,7 +25,7 @@ pub(crate) struct Outbox {
 #[derive(Default)]
 struct State {
     bytes: Vec<u8>,
-    /// How many frames those are, and how many the last write had.
+    /// How many frames those are, rows aside, and how many the last write had.
     frames: usize,
     frames_before: usize,
     /// The bytes of the last write, as a guess at those of the next.
@@ -46,11 +46,12 @@ impl Outbox {
     pub fn push(&self, header: Header, message: &[u8]) -> bool {
         self.update(|state| {
             if !state.closed {
-                if state.frames == 0 {
+                if state.bytes.is_empty() {
                     state.bytes.reserve(2 * state.bytes_before.min(PACKET_BYTES_MAX.into()));
                 }
                 header.write(message, &mut state.context, &mut state.bytes);
-                state.frames += 1;
+                // Gets are answered as their packet is read, so no more answers are about to follow.
+                state.frames += usize::from(header.kind != Kind::Row);
             }
             !state.closed
         })

@@ -15,10 +15,11 @@ use quinn::udp::{RecvMeta, Transmit, UdpSocketState};
 use quinn::{AsyncUdpSocket, UdpPoller};
 use tokio::io::Interest;
 
-/// Packets follow closely if no more than this is between them, and so this is how long the thread polls.
-const CLOSE: Duration = Duration::from_micros(300);
+/// Packets follow closely if no more than this is between them. A caller with several nodes comes to each only now and then.
+const CLOSE: Duration = Duration::from_millis(1);
+const POLL_TIME: Duration = Duration::from_micros(300);
 /// More at once is a burst, whose requests share the cost of waking. The cores then have better things to do.
-const LONE_BYTES_MAX: usize = 400;
+const LONE_BYTES_MAX: usize = 512;
 /// So many packets must have come closely before the thread polls. Heartbeats never do, so an idle node sleeps.
 const STREAK_MIN: u32 = 16;
 const BUFFER_BYTES: usize = 4 << 20;
@@ -87,8 +88,11 @@ impl Socket {
             return;
         };
         if !std::mem::take(&mut pace.fresh) {
+            if pace.last.elapsed() > POLL_TIME {
+                return;
+            }
             std::thread::yield_now();
-            // Also when other work took the core for long: a thread that sleeps can interrupt that, and this cannot.
+            // Other work wants the core. A thread that sleeps can interrupt such work, and one that polls cannot.
             if pace.last.elapsed() > CLOSE {
                 pace.streak = 0;
             }
