@@ -5,12 +5,13 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::oneshot;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 use wasmgrid_model::Error;
 
 use super::checkpoint::discard;
 use super::format::describe;
-use super::log::Log;
+use super::log::{EmptyFile, Log};
 use super::volume::{Urgency, blocking};
 use super::{LOG_FILE, Queue, Shared, Volume};
 
@@ -26,8 +27,8 @@ pub(super) async fn write_log(shared: Arc<Shared>, log: Log) {
     }
 }
 
-async fn write_until_closed(shared: &Shared, mut log: Log) -> io::Result<()> {
-    let mut oldest = 0;
+async fn write_until_closed(shared: &Arc<Shared>, mut log: Log) -> io::Result<()> {
+    let (mut oldest, mut making) = (0, None);
     loop {
         let closing = shared.closing.is_cancelled();
         let (writes, obsolete, last, file_bytes) = {
@@ -43,9 +44,17 @@ async fn write_until_closed(shared: &Shared, mut log: Log) -> io::Result<()> {
             shared.synced.send_replace(last);
             remove(shared, obsolete.iter().map(|checkpoint| checkpoint.name()).collect());
         }
-        if log.needs_trim(oldest, file_bytes) {
+        if making.is_none() {
+            making = log.next_file(file_bytes).map(|number| make_file(shared, number));
+        }
+        let made = making.take_if(|making| closing || !making.is_empty());
+        if made.is_some() || log.has_unneeded(oldest) {
+            let next = match made {
+                Some(made) => Some(made.await.map_err(io::Error::other)??),
+                None => None,
+            };
             let unneeded;
-            (log, unneeded) = with_log(shared, log, move |log, volume| log.trim(volume, oldest, file_bytes)).await?;
+            (log, unneeded) = with_log(shared, log, move |log, volume| log.trim(volume, oldest, next)).await?;
             remove(shared, unneeded);
         }
         if idle && closing {
@@ -54,6 +63,17 @@ async fn write_until_closed(shared: &Shared, mut log: Log) -> io::Result<()> {
             shared.closing.run_until_cancelled(shared.queued.notified()).await;
         }
     }
+}
+
+/// Makes the log's next file, which takes two syncs. Commits go on in the full one meanwhile.
+fn make_file(shared: &Arc<Shared>, number: u64) -> oneshot::Receiver<io::Result<EmptyFile>> {
+    let ((sender, made), owned, volume) = (oneshot::channel(), shared.clone(), shared.volume.clone());
+    shared.tasks.spawn(async move {
+        let create = blocking(&*owned.volume, Urgency::Now, move || EmptyFile::create(&*volume, number));
+        let _ = sender.send(unless_stalled(create).await);
+        owned.queued.notify_one();
+    });
+    made
 }
 
 /// Lends the log to a thread that may block.

@@ -20,6 +20,12 @@ const FRAME_BYTES: usize = 1 << 20;
 /// Small commits go over zeros that were written ahead, since a sync that changes a file's size costs much more.
 const PADDING_BYTES_MAX: u64 = 256 << 10;
 
+/// A file with no frames yet. Until the head lists it, a restart removes it.
+pub(in crate::storage) struct EmptyFile {
+    file: Arc<dyn VolumeFile>,
+    number: u64,
+}
+
 /// The file that is being written.
 pub(super) struct FileWriter {
     file: Arc<dyn VolumeFile>,
@@ -44,14 +50,21 @@ pub(super) struct FileReader {
     pub mark: u64,
 }
 
-impl FileWriter {
-    /// Makes an empty file, durably, for the steps after the ticket `last`.
-    pub fn create(volume: &dyn Volume, number: u64, last: Ticket) -> io::Result<Self> {
+impl EmptyFile {
+    /// Makes it, durably.
+    pub fn create(volume: &dyn Volume, number: u64) -> io::Result<Self> {
         let file = volume.create(&file_name(number))?;
         file.write_at(0, &[header(FOLDER_VERSION), seal(&START.to_le_bytes())].concat())?;
         file.sync()?;
         volume.sync()?;
-        Ok(Self { file, number, end: START, size: START, frame: vec![0; PREFIX_BYTES], last })
+        Ok(Self { file, number })
+    }
+}
+
+impl FileWriter {
+    /// Starts on the steps after the ticket `last`.
+    pub fn new(EmptyFile { file, number }: EmptyFile, last: Ticket) -> Self {
+        Self { file, number, end: START, size: START, frame: vec![0; PREFIX_BYTES], last }
     }
 
     /// Adds the steps that `encode` appends. A crash keeps all of them or none.

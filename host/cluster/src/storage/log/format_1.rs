@@ -7,7 +7,7 @@ use std::io;
 use redb::{ReadTransaction, ReadableTable, TableDefinition};
 use wasmgrid_model::{Change, Entry, EntryKind, PartitionId, Stamp, WriteId};
 
-use super::file::{FileWriter, START};
+use super::file::{EmptyFile, FileWriter, START};
 use super::step::Step;
 use super::{Closed, Contents, Log};
 use crate::storage::checkpoint::Stored;
@@ -38,7 +38,7 @@ struct OldEntry {
 }
 
 pub(super) fn migrate(volume: &dyn Volume) -> io::Result<()> {
-    let mut file = FileWriter::create(volume, 1, 0)?;
+    let mut file = FileWriter::new(EmptyFile::create(volume, 1)?, 0);
     let (mut contents, mark) = {
         let opened = Database::open(volume, LOG_FILE, |transaction| copy(transaction, &mut file))?;
         (opened.contents, opened.mark)

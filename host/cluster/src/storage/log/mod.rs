@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use wasmgrid_model::{Entry, PartitionId};
 
+pub(super) use self::file::EmptyFile;
 use self::file::{FileWriter, START, file_name, parse_name};
 pub(super) use self::read::{Contents, Entries, Fault, Logged};
 use self::step::Step;
@@ -82,7 +83,8 @@ impl Log {
     /// Makes `contents` the log, and goes on in a new file, so that a torn tail is never written over.
     pub fn start(volume: &dyn Volume, contents: &Contents) -> io::Result<Self> {
         let numbers: Vec<u64> = volume.list()?.iter().filter_map(|name| parse_name(name)).collect();
-        let file = FileWriter::create(volume, numbers.iter().max().map_or(1, |last| last + 1), contents.last)?;
+        let file =
+            FileWriter::new(EmptyFile::create(volume, numbers.iter().max().map_or(1, |last| last + 1))?, contents.last);
         let checkpoints = contents.copies.iter().filter_map(|(&at, logged)| Some((at, logged.checkpoint?))).collect();
         let head = Head { closed: contents.files.clone(), losses: contents.losses.clone(), ..Head::default() };
         let mut log = Self { head, file, checkpoints };
@@ -121,17 +123,22 @@ impl Log {
         self.file.sync(file_bytes)
     }
 
-    /// Whether [`Log::trim`] has work to do.
-    pub fn needs_trim(&self, oldest: Ticket, file_bytes: u64) -> bool {
-        self.is_full(file_bytes) || self.head.closed.first().is_some_and(|first| first.last < oldest)
+    /// The number of the next file, if this one is full.
+    pub fn next_file(&self, file_bytes: u64) -> Option<u64> {
+        (self.file.end - START > file_bytes).then_some(self.file.number + 1)
     }
 
-    /// Goes on in a new file if this one is full, and lets go of those from before the ticket `oldest`. Returns their
+    /// Whether it has a file from before the ticket `oldest`.
+    pub fn has_unneeded(&self, oldest: Ticket) -> bool {
+        self.head.closed.first().is_some_and(|first| first.last < oldest)
+    }
+
+    /// Goes on in the `next` file, if there is one, and lets go of those from before the ticket `oldest`. Returns their
     /// names, for the caller to remove.
-    pub fn trim(&mut self, volume: &dyn Volume, oldest: Ticket, file_bytes: u64) -> io::Result<Vec<String>> {
-        if self.is_full(file_bytes) {
+    pub fn trim(&mut self, volume: &dyn Volume, oldest: Ticket, next: Option<EmptyFile>) -> io::Result<Vec<String>> {
+        if let Some(next) = next {
             let FileWriter { number, end, last, .. } = self.file;
-            self.file = FileWriter::create(volume, number + 1, last)?;
+            self.file = FileWriter::new(next, last);
             self.head.closed.push(Closed { number, bytes: end, last });
             self.note_new_file();
         }
@@ -139,10 +146,6 @@ impl Log {
         let names = self.head.closed.drain(..unneeded).map(|closed| file_name(closed.number)).collect();
         self.save_head(volume)?;
         Ok(names)
-    }
-
-    fn is_full(&self, file_bytes: u64) -> bool {
-        self.file.end - START > file_bytes
     }
 
     fn note_new_file(&mut self) {

@@ -6,13 +6,18 @@ use super::*;
 async fn written(drive: &SimulatedDisk, close: bool) -> BTreeMap<u32, (u64, Rows)> {
     drive.claim_size(128 << 10);
     let mut writer = Writer::new(drive).await;
+    // A full file takes commits until the next is made, so each step waits for that.
+    let pause = || tokio::time::sleep(Duration::from_secs(1));
     for number in 0..PARTITIONS {
         writer.put(number, 0..20, "in the checkpoint").await;
+        pause().await;
         writer.checkpoint(at(number)).await;
+        pause().await;
         writer.put(number, 10..30, "in the log").await;
+        pause().await;
     }
     writer.put(0, 0..1, "in the last commit").await;
-    tokio::time::sleep(Duration::from_secs(1)).await;
+    pause().await;
     if close {
         writer.disk.close().await;
     }
