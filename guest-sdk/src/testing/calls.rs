@@ -81,13 +81,19 @@ impl Grid {
         self.call(J::ENTRY, cache, [Scope::key(key)], args)
     }
 
-    /// Runs the job `J` once, over the rows of all these affinity keys. Its writes are committed as one.
+    /// Runs the writer `J` once, over the rows of all these affinity keys. Its writes are committed as one.
     pub fn affinity_call_many<J: Job>(
         &self,
         cache: &str,
         keys: impl IntoIterator<Item = impl AsValue>,
         args: impl Serialize,
     ) -> Result<Results> {
+        let keys: Vec<_> = keys.into_iter().collect();
+        if keys.len() > 1 && !J::ENTRY.writes {
+            return Err(Error::refused(
+                "several affinity keys are for a job that writes; call this one once for each key",
+            ));
+        }
         self.call(J::ENTRY, cache, [Scope::keys(keys)], args)
     }
 

@@ -92,3 +92,12 @@ fn a_transaction_over_several_keys_commits_in_all_their_partitions_or_in_none() 
     assert_fails(grid.run("invoices", Scope::Keys(Vec::new()), bill_each), "at least one");
     Ok(())
 }
+
+#[test]
+fn only_a_writer_is_called_with_several_keys() {
+    #[wasmgrid_sdk::job]
+    fn look(_: &wasmgrid_sdk::Context) -> Result<()> {
+        Ok(())
+    }
+    assert_fails(shop(0).affinity_call_many::<look>("invoices", [1, 2], ()), "for a job that writes");
+}
