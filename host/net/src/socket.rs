@@ -15,7 +15,7 @@ use quinn::udp::{RecvMeta, Transmit, UdpSocketState};
 use quinn::{AsyncUdpSocket, UdpPoller};
 use tokio::io::Interest;
 
-/// Packets follow closely if no more than this is between them. A caller with several nodes comes to each only now and then.
+/// Packets follow closely if no more than this is between them. A caller comes to each node only now and then.
 const CLOSE: Duration = Duration::from_millis(1);
 const POLL_TIME: Duration = Duration::from_micros(300);
 /// More at once is a burst, whose requests share the cost of waking. The cores then have better things to do.

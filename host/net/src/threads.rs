@@ -2,10 +2,14 @@
 
 use std::io;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use tokio::runtime::{Builder, Handle};
 use tokio_util::sync::CancellationToken;
 use wasmgrid_model::number_thread;
+
+/// How long a thread that ends waits for its blocking work, which may still hold the node's folder.
+const SHUTDOWN_TIME_MAX: Duration = Duration::from_secs(2);
 
 /// Ends the threads when it is dropped.
 #[derive(Default)]
@@ -35,7 +39,7 @@ impl Running {
                 number_thread(number);
                 let _ = sender.send(Ok(runtime.handle().clone()));
                 runtime.block_on(stop.cancelled());
-                runtime.shutdown_background();
+                runtime.shutdown_timeout(SHUTDOWN_TIME_MAX);
             }
             Err(error) => drop(sender.send(Err(error))),
         };
