@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use futures::TryStreamExt;
 use indicatif::ProgressBar;
-use wasmgrid_client::{ColumnDef, Grid, QueryRows, Role};
-use wasmgrid_files::{self as files, Delimiter, Encoding, Input, Load, Progress, Stage};
+use wasmgrid_client::{CacheSpec, ColumnDef, Error, ErrorKind, Grid, Query, QueryRows, Role, Transaction};
+use wasmgrid_files::{self as files, CheckedLoad, Delimiter, Encoding, Input, Load, Progress, Stage};
 
 use crate::cache::Settings;
 use crate::exit::Usage;
@@ -17,6 +17,8 @@ use crate::output::{count, note, progress};
 use crate::session::Session;
 
 const QUERY_TIME_MAX: Duration = Duration::from_secs(3600);
+const IN_STEPS: &str = "nothing was written; to load more than one transaction holds, save the rows with `wasmgrid sql \
+                        --output FILE`, and load that file";
 
 /// Write the rows of a file or a query into a cache, once all of them are checked
 #[derive(clap::Args)]
@@ -98,33 +100,56 @@ pub async fn run(Args { cache, file, query, options, settings }: Args, session: 
         return Err(Usage("the flags that create a cache need --key as well".into()).into());
     }
     let (grid, start) = (session.connect().await?, Instant::now());
-    let load = Load::open(&grid, wanted).await?;
+    let (load, options) = (Load::open(&grid, wanted.clone()).await?, options.into());
     // Better now than after reading a large file.
     session.cluster()?.1.role().require(if load.creates() { Role::Admin } else { Role::Writer })?;
-    let input = match file {
+    let checked = match (file, query.unwrap_or_default()) {
         // A pipe may take long, and the runtime's one thread keeps the connections alive meanwhile.
-        Some(path) => tokio::task::spawn_blocking(|| file_input(path)).await??,
-        None => query_input(&grid, &query.unwrap_or_default()).await?,
+        (Some(path), _) => {
+            let input = tokio::task::spawn_blocking(|| file_input(path)).await??;
+            write(load, &cache, input, options).await?
+        }
+        // Nothing else writes a new cache, so it is filled from a snapshot, with no locks and at any size.
+        (None, query) if load.creates() => write(load, &cache, query_input(grid.sql(query)).await?, options).await?,
+        (None, query) => update(&grid, &wanted, &query, &options).await?,
     };
-    let checked = load.check(input, options.into(), bars()).await?;
+    checked.remarks().iter().for_each(note);
+    note(format_args!("Loaded {} into `{cache}` in {:.2?}.", count(checked.rows(), "row"), start.elapsed()));
+    Ok(())
+}
+
+async fn write(load: Load, cache: &str, input: Input, options: files::Options) -> Result<CheckedLoad> {
+    let checked = load.check(input, options, bars()).await?;
     if let Some(columns) = checked.new_columns() {
         let columns: Vec<String> = columns.iter().map(ColumnDef::to_string).collect();
         note(format_args!("Creating `{cache}` with the columns: {}", columns.join(", ")));
     }
     checked.write(bars()).await?;
-    checked.remarks().iter().for_each(note);
-    note(format_args!("Loaded {} into `{cache}` in {:.2?}.", count(checked.rows(), "row"), start.elapsed()));
-    Ok(())
+    Ok(checked)
+}
+
+/// Runs the query and writes its rows as one transaction.
+async fn update(grid: &Grid, wanted: &CacheSpec, query: &str, options: &files::Options) -> Result<CheckedLoad> {
+    let attempt = async |tx: Transaction| {
+        let load = Load::open(grid, wanted.clone()).await?;
+        let checked = load.check(query_input(tx.sql(query)).await?, options.clone(), bars()).await?;
+        checked.write_in(&tx, bars()).await.map_err(|error| match error.kind() {
+            ErrorKind::Refused => Error::refused(format!("{error}\n{IN_STEPS}")),
+            _ => error,
+        })?;
+        Ok(checked)
+    };
+    Ok(grid.transaction(attempt).await?)
 }
 
 fn file_input(path: PathBuf) -> wasmgrid_client::Result<Input> {
     if path.as_os_str() == "-" { Input::from_reader("standard input", io::stdin().lock()) } else { Input::open(&path) }
 }
 
-async fn query_input(grid: &Grid, text: &str) -> Result<Input> {
-    let stream = grid.sql(text).timeout(QUERY_TIME_MAX).stream().await?;
+async fn query_input(query: Query) -> wasmgrid_client::Result<Input> {
+    let stream = query.timeout(QUERY_TIME_MAX).stream().await?;
     let columns = stream.columns().to_vec();
-    Ok(Input::from_batches("the query's result", columns, stream.map_ok(QueryRows::into_batch), bars()).await?)
+    Input::from_batches("the query's result", columns, stream.map_ok(QueryRows::into_batch), bars()).await
 }
 
 /// Shows a bar for each stage, until it is dropped.

@@ -13,7 +13,7 @@ use wasmgrid_net::message::{Response, SqlQuery, SqlRequest, SqlResponse, unexpec
 use wasmgrid_record::{AsValue, Batch, Column, Field, Record, Source, Value, ValueError, cells};
 use wasmgrid_routing::{Attempt, Policy, Route};
 
-use crate::Grid;
+use crate::{Grid, Transaction};
 
 /// The most that [`Query::fetch`] gathers.
 const FETCH_BYTES_MAX: usize = 1 << 30;
@@ -23,15 +23,16 @@ const FETCH_BYTES_MAX: usize = 1 << 30;
 #[must_use = "a query runs at `fetch` or `stream`"]
 pub struct Query {
     grid: Grid,
-    request: SqlQuery,
+    pub(crate) request: SqlQuery,
+    pub(crate) within: Option<Transaction>,
 }
 
 /// A query's result, in parts as they arrive. Dropping it stops the query.
 ///
 /// The result is whole only if the stream ends without an error.
 pub struct QueryStream {
-    columns: Arc<[ColumnDef]>,
-    parts: BoxStream<'static, Result<Batch>>,
+    pub(crate) columns: Arc<[ColumnDef]>,
+    pub(crate) parts: BoxStream<'static, Result<Batch>>,
 }
 
 /// Some or all of a query's result.
@@ -57,10 +58,11 @@ impl Grid {
             timeout_micros: Query::TIMEOUT_DEFAULT.as_micros() as u64,
             memory_bytes: Query::MEMORY_BYTES_DEFAULT,
             assume_large: false,
+            locked: Vec::new(),
             as_of: self.router.as_of(),
             wants_one_answer: false,
         };
-        Query { grid: self.clone(), request }
+        Query { grid: self.clone(), request, within: None }
     }
 }
 
@@ -112,7 +114,14 @@ impl Query {
     }
 
     /// Runs it and returns once the first rows are there. Until then, a query that loses a node is run again.
-    pub async fn stream(self) -> Result<QueryStream> {
+    pub async fn stream(mut self) -> Result<QueryStream> {
+        match self.within.take() {
+            Some(transaction) => Box::pin(transaction.stream(self)).await,
+            None => self.start().await,
+        }
+    }
+
+    pub(crate) async fn start(self) -> Result<QueryStream> {
         let (running, mut may_be_short) = (Duration::from_micros(self.request.timeout_micros), true);
         let (homes, router, text) = (&self.grid.homes, &self.grid.router, &self.request.text);
         let (attempt, call, names, first) = loop {

@@ -85,3 +85,20 @@ fn a_load_that_stops_midway_is_finished_by_running_it_again() {
     grid.ok("load t t.csv");
     assert_eq!(grid.rows("scan t").len(), 1000);
 }
+
+#[cfg(feature = "sql")]
+#[test]
+fn a_query_is_loaded_as_one_transaction() {
+    let grid = Cluster::start(&[&[], &[], &[]]);
+    grid.write("t.csv", "id,n\n1,0\n2,0\n3,0\n");
+    grid.ok("load t t.csv --key id --partitions 4 --memory-only");
+    let mut commands = [(); 12].map(|()| grid.command(Role::Writer, "load t --query 'select id, n + 1 as n from t'"));
+    std::thread::scope(|scope| commands.iter_mut().for_each(|command| drop(scope.spawn(|| exits(0, command)))));
+    assert_eq!(grid.rows("scan t --columns n"), [json!({"n": 12}), json!({"n": 12}), json!({"n": 12})]);
+
+    grid.ok("cache create wide --columns 'id int, body text' --key id --partitions 1 --backups 0 --memory-only");
+    let mut large = grid.command(Role::Writer, "load wide --query");
+    large.arg("with recursive n(id) as (select 1 union all select id + 1 from n where id < 45) select id, repeat('x', 1000000) as body from n");
+    exits(1, &mut large).says("limit of 40 MiB").says("--output FILE");
+    assert_eq!(grid.rows("scan wide --columns id").len(), 0);
+}

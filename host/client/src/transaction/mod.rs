@@ -1,6 +1,7 @@
 //! Transactions over any caches.
 
 mod parts;
+mod query;
 
 use std::borrow::Borrow;
 use std::fmt;

@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
 use wasmgrid_model::{CacheId, Change, Changes, Error, PartitionId, Result, TransactionId, affinity_hash};
-use wasmgrid_net::message::{Act, LockedRead, Share, Step, Ticket, TransactionResponse, unexpected};
+use wasmgrid_net::message::{Act, LockedRead, Share, SqlLock, Step, Ticket, TransactionResponse, unexpected};
 use wasmgrid_record::Batch;
 use wasmgrid_routing::{Policy, Presence};
 
@@ -21,7 +21,7 @@ const RIDING_BYTES_MAX: usize = 1 << 20;
 
 pub(super) struct Parts {
     pub id: TransactionId,
-    grid: Grid,
+    pub grid: Grid,
     state: Mutex<State>,
 }
 
@@ -107,6 +107,12 @@ impl Parts {
             found.into_iter().next().map(|row| row.rows).ok_or_else(unexpected)
         })
         .await
+    }
+
+    /// Sends a partition its writes, and locks what a query reads there.
+    pub async fn lock(&self, SqlLock { at, keys }: SqlLock) -> Result<()> {
+        let mut part = self.part(at).await?;
+        self.step(at, &mut part, None, Some(keys.map_or(LockedRead::Partition, LockedRead::Keys))).await.map(drop)
     }
 
     /// Keeps a checked change, which has the affinity key at this position of its schema.

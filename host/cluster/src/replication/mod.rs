@@ -92,6 +92,10 @@ impl Replication {
                 let replication = self.clone();
                 tokio::spawn(async move { reply.finish(replication.commit_point(at, stamp).await) });
             }
+            PeerRequest::Staged(id, at) => {
+                let replication = self.clone();
+                tokio::spawn(async move { reply.finish(Participant(&replication).serve_staged(id, at).await) });
+            }
             other => return Some((other, reply)),
         }
         None

@@ -9,10 +9,10 @@ use wasmgrid_net::message::{AsOf, Hold, PeerRequest, PeerResponse, Response, une
 use wasmgrid_net::{Reply, Target};
 use wasmgrid_store::Snapshot;
 
-use super::Replication;
 use super::driver::Driven;
 use super::holds::View;
 use super::reads::{POLL_INTERVAL_MAX, Patience, SERVICE_WAIT_MAX, WRITER_WAIT_MAX};
+use super::{Participant, Replication};
 use crate::peer::ask;
 
 /// How long a snapshot is kept.
@@ -42,8 +42,8 @@ pub struct Wanted<'a> {
 pub struct Pinned {
     /// The rows.
     pub rows: Snapshot,
-    /// Its last entry, and how many prepared transactions are laid over that.
-    version: ((u64, u64), usize),
+    /// Its last entry, and how many prepared transactions are laid over that. A transaction's own rows have none.
+    version: Option<((u64, u64), usize)>,
 }
 
 /// The rows at some stamp, and the stamp of the newest write that may have been acknowledged before they were asked for.
@@ -52,7 +52,7 @@ type Found<T> = (Result<T>, Stamp);
 impl Pinned {
     /// Whether nothing was written to the partition between the two.
     pub fn is_same(&self, other: &Self) -> bool {
-        self.version == other.version
+        self.version.is_some() && self.version == other.version
     }
 }
 
@@ -62,6 +62,10 @@ impl Replication {
         match as_of {
             AsOf::Now => self.pin_now(wanted).await,
             AsOf::At(stamp) => self.pin_at(self.checked(stamp)?, wanted).await?.0,
+            AsOf::Within(id) => {
+                let rows = Box::pin(Participant(self).pin_within(id, wanted)).await?;
+                Ok(rows.into_iter().map(|rows| Pinned { rows, version: None }).collect())
+            }
             AsOf::Latest(stamp) => {
                 let _held = self.0.holds.take(Hold::At(self.checked(stamp)?));
                 match self.pin_at(stamp, wanted).await? {
@@ -135,7 +139,7 @@ impl Replication {
             && let Some(view) = self.if_serving(*at, |_, driven| counted(driven).replica.view())
             && view.prepared.is_empty()
         {
-            return Ok(vec![Pinned { rows: view.rows, version: (view.last, 0) }]);
+            return Ok(vec![Pinned { rows: view.rows, version: Some((view.last, 0)) }]);
         }
         let held = self.0.holds.take(Hold::FromNow);
         // The first reading finds the newest entry of each replicated cache, and the second every transaction that was
@@ -169,7 +173,7 @@ impl Replication {
                     (rows, laid) = (rows.overlaid(&prepared.changes), laid + 1);
                 }
             }
-            pinned.push(Pinned { rows, version: (last, laid) });
+            pinned.push(Pinned { rows, version: Some((last, laid)) });
         }
         Ok((Ok(pinned), newest))
     }
@@ -216,12 +220,21 @@ impl Replication {
         let (target, request) = (Target::member(primary, map.index), PeerRequest::CommitPoint(at, stamp));
         let answer = ask(&self.0.pool, target, request, SERVICE_WAIT_MAX).await?;
         let Some(PeerResponse::CommitPoint { epoch, seq, newest }) = answer else { return Err(unexpected()) };
-        let look =
-            |driven: &mut Driven| driven.replica.reach(epoch, seq).then(|| counted(driven).replica.view_at(stamp));
-        let view = self.copy(at).and_then(|copy| self.drive(&copy, look)).ok_or_else(|| {
-            Error::transient(format!("node `{}` is still copying {}", self.0.membership.name(), map.describe(at)))
-        })?;
-        Ok((view, newest))
+        Ok((self.caught_up(at, (epoch, seq), |driven| driven.replica.view_at(stamp))?, newest))
+    }
+
+    /// Looks at this node's copy of a replicated cache, once it has applied what its primary has committed.
+    pub(super) fn caught_up<T>(
+        &self,
+        at: PartitionId,
+        (epoch, seq): (u64, u64),
+        look: impl FnOnce(&mut Driven) -> T,
+    ) -> Result<T> {
+        let look = |driven: &mut Driven| driven.replica.reach(epoch, seq).then(|| look(counted(driven)));
+        self.copy(at).and_then(|copy| self.drive(&copy, look)).ok_or_else(|| {
+            let (name, partition) = (self.0.membership.name(), self.map().describe(at));
+            Error::transient(format!("node `{name}` is still copying {partition}"))
+        })
     }
 
     /// Looks at a partition that this node leads, once it has committed all of a snapshot.

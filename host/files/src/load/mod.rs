@@ -3,8 +3,9 @@
 mod lookups;
 pub(crate) mod prepare;
 
-use wasmgrid_client::{Grid, UntypedCache};
+use wasmgrid_client::{Grid, Transaction, UntypedCache};
 use wasmgrid_model::{CacheSpec, ChangeKind, ColumnDef, Error, ErrorKind, Result, Schema};
+use wasmgrid_record::Batch;
 
 use self::lookups::Lookups;
 use self::prepare::{Prepared, prepare, respell};
@@ -102,6 +103,27 @@ impl CheckedLoad {
         }
     }
 
+    /// Writes the rows as part of a transaction. The cache must exist.
+    pub async fn write_in(&self, transaction: &Transaction, progress: Progress) -> Result<()> {
+        let Load { spec, existing, .. } = &self.load;
+        let absent = || Error::not_found(format!("`{}` does not exist, and a transaction creates no cache", spec.name));
+        let (cache, Checked { columns, rows, .. }) = (existing.as_ref().ok_or_else(absent)?, &self.checked);
+        let mut meter = progress.start(Stage::Writing, Some(rows.bytes));
+        for rows in rows.iter() {
+            let batch = rows.map_err(plain)?.into_owned().batch;
+            meter.add(batch.bytes());
+            transaction.write(cache, ChangeKind::Put, columns, self.widened(cache, batch)).await?;
+        }
+        Ok(())
+    }
+
+    /// Adds the columns that the input first had after these rows.
+    fn widened(&self, cache: &UntypedCache, mut batch: Batch) -> Batch {
+        let (rows, late) = (batch.len(), &self.checked.columns[batch.columns.len()..]);
+        batch.columns.extend(late.iter().map(|&at| nulls(cache.schema().column(at).ty, rows)));
+        batch
+    }
+
     async fn fill(&self, cache: &UntypedCache, progress: &Progress) -> Result<()> {
         self.send_all(cache, progress).await.map_err(|error| match error {
             _ if is_partial(&error) => {
@@ -116,15 +138,13 @@ impl CheckedLoad {
         let mut meter = progress.start(Stage::Writing, Some(rows.bytes));
         let mut loader = cache.loader(ChangeKind::Put, columns);
         for rows in rows.iter() {
-            let mut batch = match rows {
+            let batch = match rows {
                 Ok(rows) => rows.into_owned().batch,
                 Err(error) if loader.flush().await? > 0 => return Err(plain(error).with_kind(ErrorKind::Partial)),
                 Err(error) => return Err(plain(error)),
             };
             meter.add(batch.bytes());
-            let (rows, late) = (batch.len(), &columns[batch.columns.len()..]);
-            batch.columns.extend(late.iter().map(|&at| nulls(cache.schema().column(at).ty, rows)));
-            loader.send(batch).await?;
+            loader.send(self.widened(cache, batch)).await?;
         }
         loader.finish().await.map(drop)
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wasmgrid_model::{CacheId, Entry, NodeId, PartitionId, Stamp};
+use wasmgrid_model::{CacheId, Change, Entry, NodeId, PartitionId, Stamp, TransactionId};
 
 /// A request that only a node may send.
 #[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
@@ -52,6 +52,8 @@ pub enum PeerRequest {
     Follow(Vec<(Joining, u64)>),
     /// Asks a primary to commit all of the snapshot with this stamp. Answered by [`PeerResponse::CommitPoint`].
     CommitPoint(PartitionId, Stamp),
+    /// Asks a primary what a transaction sees there. Answered by [`PeerResponse::Staged`].
+    Staged(TransactionId, PartitionId),
 }
 
 /// The answer to a [`PeerRequest`].
@@ -109,6 +111,15 @@ pub enum PeerResponse {
         seq: u64,
         /// No entry that it had committed when it was asked has a higher stamp.
         newest: Stamp,
+    },
+    /// What a transaction sees.
+    Staged {
+        /// The primary's epoch.
+        epoch: u64,
+        /// The last entry committed.
+        seq: u64,
+        /// The transaction's changes.
+        changes: Vec<Change>,
     },
 }
 

@@ -1,6 +1,6 @@
 //! The moment at which a read sees the cluster.
 
-use wasmgrid_model::Stamp;
+use wasmgrid_model::{Stamp, TransactionId};
 
 /// Which state of its partitions a request reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
@@ -13,6 +13,8 @@ pub enum AsOf {
     /// The snapshot with this stamp, which is a guess that nothing has a higher one. If something has, the read fails
     /// with [`Retry::Anew`](wasmgrid_model::Retry::Anew).
     Latest(Stamp),
+    /// The rows that this transaction has locked, with its own changes.
+    Within(TransactionId),
 }
 
 /// Has a node keep the old states that a reader may want, until the call is dropped. Answered by `Done` once it does,

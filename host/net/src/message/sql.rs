@@ -6,11 +6,13 @@ use wasmgrid_record::Batch;
 use super::{AsOf, CallId, Response, unexpected};
 use crate::Role;
 
-/// A request about queries. Clients send the first; the node that gets it coordinates, and sends the others.
+/// A request about queries. Clients send the first two; the node that gets it coordinates, and sends the others.
 #[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub enum SqlRequest {
     /// Runs a query. Answered by one or more [`SqlResponse::Rows`].
     Query(SqlQuery),
+    /// Asks what a transaction must lock to run a query. Answered by [`SqlResponse::Locks`].
+    Locks(SqlQuery),
     /// Pins the node's partitions of a query, and answers `Done`. The node's part in the query lasts until this call
     /// is dropped.
     Join(SqlTerms),
@@ -48,6 +50,8 @@ pub enum SqlResponse {
     Long,
     /// The next bytes of an Arrow IPC stream.
     Arrow(Vec<u8>),
+    /// In the order of their partitions.
+    Locks(Vec<SqlLock>),
     /// What a node has done for a query.
     Work {
         /// The rows that it took from its snapshots, before filtering.
@@ -70,6 +74,8 @@ pub struct SqlQuery {
     pub memory_bytes: u64,
     /// Plans as if every cache were large, so that tests reach the shuffles with few rows.
     pub assume_large: bool,
+    /// Within a transaction, what has been locked for it.
+    pub locked: Vec<SqlLock>,
     /// The moment at which it sees the rows.
     pub as_of: AsOf,
     /// Set where the call has no back-pressure.
@@ -110,11 +116,20 @@ pub struct SqlTerms {
     pub as_of: AsOf,
 }
 
+/// What a query reads in one partition.
+#[derive(Clone, Debug, PartialEq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct SqlLock {
+    /// The partition.
+    pub at: PartitionId,
+    /// The hashes of the affinity keys, or none if it may read any row.
+    pub keys: Option<Vec<u64>>,
+}
+
 impl SqlRequest {
     /// The least role that may send it.
     pub fn role_needed(&self) -> Role {
         match self {
-            Self::Query(_) => Role::Reader,
+            Self::Query(_) | Self::Locks(_) => Role::Reader,
             _ => Role::Node,
         }
     }

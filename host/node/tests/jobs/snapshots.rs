@@ -67,3 +67,25 @@ async fn a_read_only_transaction_sees_no_later_write_in_any_way() {
     let later = bank.grid.create::<Account>(CacheConfig::new("later")).await.unwrap();
     assert_fails(snapshot.len(&later).await, ErrorKind::Unavailable, "of `later`");
 }
+
+#[tokio::test]
+async fn a_writer_runs_again_if_a_replicated_cache_that_it_read_is_written_before_it_commits() {
+    let bank = Bank::open().await;
+    let rates = bank.grid.create::<Account>(CacheConfig::new("rates").replicated()).await.unwrap();
+    let ((compute, mut lines), job) = (bank.logging(), bank.job("copy_rate"));
+    // The first call on a node opens the cache as it runs, and the second finds it pinned.
+    for rate in [1, 3] {
+        rates.put(&Account { id: 0, balance: rate.into() }).await.unwrap();
+        while lines.try_recv().is_ok() {}
+        let change = async {
+            lines.recv().await.unwrap();
+            rates.put(&Account { id: 0, balance: (rate + 1).into() }).await.unwrap();
+            let snapshot = bank.grid.snapshot().await.unwrap();
+            snapshot.get(&bank.accounts, 50).await.unwrap().unwrap().balance
+        };
+        let (copied, seen) = tokio::join!(compute.affinity_call::<Decimal>(50, &job, &1500), change);
+        // On a slow machine the job may commit first. Then the snapshot that has the new rate has its write too.
+        let copied = copied.unwrap();
+        assert!(copied == Decimal::from(rate + 1) || seen == copied, "copied {copied}, and a snapshot had {seen}");
+    }
+}

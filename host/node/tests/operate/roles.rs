@@ -49,11 +49,12 @@ fn requests() -> Vec<(Role, Request)> {
         timeout_micros: 1000,
         memory_bytes: 1 << 20,
         assume_large: false,
+        locked: Vec::new(),
         as_of,
         wants_one_answer: false,
     };
 
-    let reader: [Request; 13] = [
+    let reader: [Request; 14] = [
         Hold::FromNow.into(),
         DataRequest::Get { cache, columns: vec![0], keys: Batch::default(), as_of }.into(),
         ScanRequest::Rows { caches: vec![(cache, vec![0])], partitions: vec![0], as_of }.into(),
@@ -66,7 +67,8 @@ fn requests() -> Vec<(Role, Request)> {
         JobRequest::Describe(module).into(),
         JobRequest::Module(Vec::new()).into(),
         JobRequest::List.into(),
-        SqlRequest::Query(query).into(),
+        SqlRequest::Query(query.clone()).into(),
+        SqlRequest::Locks(query).into(),
     ];
     let writer: [Request; 2] =
         [DataRequest::Write { id: write(), changes: Vec::new() }.into(), JobRequest::Cancel(id).into()];

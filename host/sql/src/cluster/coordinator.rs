@@ -45,7 +45,7 @@ pub async fn coordinate(engine: &Arc<Engine>, id: CallId, query: &SqlQuery, repl
         router = router.at_snapshot().await?;
         terms.as_of = router.as_of();
     }
-    let share = Joined::new(engine, terms, plan.plan.clone(), map.clone(), plan.needs_joins)?;
+    let share = Joined::new(engine, terms, plan.plan.clone(), map.clone(), plan.has_joins(query.as_of))?;
     let run = async {
         let measures = match plan.mode {
             Mode::Run => {
@@ -67,8 +67,9 @@ pub async fn coordinate(engine: &Arc<Engine>, id: CallId, query: &SqlQuery, repl
 
 /// The query's rows, and the calls that keep the other nodes in it.
 async fn start<'a>(plan: &'a Planned, share: &Arc<Share>) -> Result<(Rows<'a>, Vec<Responses>)> {
-    let nodes = if plan.needs_joins { others(share) } else { Vec::new() };
-    let pin = async { if plan.needs_joins || plan.reads_on_coordinator { share.pin().await } else { Ok(()) } };
+    let has_joins = plan.has_joins(share.terms.as_of);
+    let nodes = if has_joins { others(share) } else { Vec::new() };
+    let pin = async { if has_joins || plan.reads_on_coordinator { share.pin().await } else { Ok(()) } };
     let (joins, ()) = tokio::try_join!(try_join_all(nodes.into_iter().map(|node| join(share, node))), pin)?;
     Ok((plan.output.open(&plan.plan, &super::lane::Lane::env(share, None)).await?, joins))
 }

@@ -4,6 +4,7 @@ mod coordinator;
 mod explain;
 mod lane;
 mod layout;
+mod locks;
 mod outlet;
 mod piecewise;
 mod place;
@@ -123,6 +124,7 @@ impl Engine {
     async fn answer(self: &Arc<Self>, request: SqlRequest, reply: &Reply) -> Result<Response> {
         match request {
             SqlRequest::Query(_) => Err(Error::refused("a client's query is coordinated, not served")),
+            SqlRequest::Locks(query) => Ok(SqlResponse::Locks(locks::of(self, &query)?).into()),
             SqlRequest::Join(terms) => {
                 let joined = Joined::sent(self, terms, true)?;
                 joined.pin().await?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use wasmgrid_expr::Expr;
 use wasmgrid_model::{CacheDef, ClusterMap, ColumnDef, GroupId, NodeId, PartitionId, Result};
-use wasmgrid_net::message::{CallId, Response, SqlHome, SqlQuery, SqlResponse, SqlTerms};
+use wasmgrid_net::message::{AsOf, CallId, Response, SqlHome, SqlQuery, SqlResponse, SqlTerms};
 use wasmgrid_record::Batch;
 use wasmgrid_store::Snapshot;
 
@@ -41,7 +41,7 @@ pub struct Planned {
     /// A line about each join.
     pub joins: Vec<String>,
     /// Whether some node is asked more than once, and so must hold its share between requests.
-    pub needs_joins: bool,
+    needs_joins: bool,
     /// Whether the coordinator reads a replicated cache outside any stage.
     pub reads_on_coordinator: bool,
     pub shortness: Shortness,
@@ -142,6 +142,12 @@ impl Planned {
         })
     }
 
+    /// Whether the nodes pin their rows before any is read. Within a transaction they must, since its caller may write
+    /// as soon as it has the first.
+    pub fn has_joins(&self, as_of: AsOf) -> bool {
+        self.needs_joins || matches!(as_of, AsOf::Within(_))
+    }
+
     /// Whether more than one node reads rows under these terms, so that they must agree on a snapshot.
     pub fn is_spread(&self, terms: &SqlTerms) -> bool {
         let reads_elsewhere = terms.nodes.iter().any(|(node, _)| *node != terms.coordinator);
@@ -173,9 +179,10 @@ impl Planned {
                 }
             }
         }
+        super::locks::check(self, map, query, parameters, now_micros)?;
         let mut nodes = wasmgrid_routing::primaries(map, partitions)?;
         // It may need its queue of a broadcast.
-        if self.needs_joins || nodes.is_empty() {
+        if self.has_joins(query.as_of) || nodes.is_empty() {
             nodes.entry(here).or_default();
         }
         Ok(SqlTerms {

@@ -12,6 +12,7 @@ mod short;
 mod sizes;
 mod snapshots;
 mod tpch;
+mod transactions;
 
 use wasmgrid_client::{Batch, CacheSpec, ColumnDef, Error, Grid, Query, UntypedCache, Value};
 use wasmgrid_node::testing::TestCluster;

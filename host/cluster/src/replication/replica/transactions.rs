@@ -127,6 +127,12 @@ impl Replica {
         }
     }
 
+    /// The changes of a `working` transaction. An attempt enters a partition only once, so its id is enough.
+    pub fn staged(&self, id: TransactionId) -> Result<Arc<Mutex<Staged>>, Broken> {
+        let Role::Primary(primary) = &self.role else { return Err(Broken::Gone) };
+        Ok(self.working(id, primary.stays.open.get(&id).ok_or(Broken::Gone)?.ticket())?.1)
+    }
+
     /// Asks for a lock for a `working` turn. Gives how many keys are new to it, and whether it has the lock already.
     /// If not, an [`Action::Proceed`] will say so.
     pub fn lock(&mut self, turn: TurnId, mode: Mode, keys: Keys) -> (usize, bool) {

@@ -2,6 +2,7 @@
 
 mod commit;
 mod staged;
+mod within;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -59,13 +60,6 @@ impl Participant<'_> {
         let (wanted, ticket) = (self.keys_of(at, keys)?, self.enter(id, at).await?);
         let locked = self.lock(id, at, ticket, (Mode::Exclusive, wanted)).await;
         locked.map(|locked| (locked.ticket, locked.committed)).map_err(|error| self.give_up(id, at, error))
-    }
-
-    /// The partition with a transaction's changes. Only what it has locked may be read there.
-    pub async fn pin_within(self, id: TransactionId, at: PartitionId, ticket: Ticket) -> Result<Snapshot> {
-        let locked = self.lock(id, at, ticket, (Mode::Shared, Keys::of(std::iter::empty()))).await?;
-        let staged = locked.staged.lock();
-        Ok(locked.committed.overlaid(staged.changes()))
     }
 
     /// Notes that a transaction's caller is still there.
