@@ -2,7 +2,7 @@
 
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{CacheDef, Error, Result};
 use wasmgrid_record::{Batch, Key};
 
 use crate::{Cache, CacheRow, Compute, Found, Grid, Query, UntypedCache, Verification};
@@ -91,9 +91,14 @@ impl Snapshot {
     }
 
     fn untyped(&self, cache: &UntypedCache) -> Result<UntypedCache> {
+        let CacheDef { id, name, .. } = &**cache.definition();
         if cache.grid.map().cluster != self.grid.map().cluster {
-            let name = &cache.definition().name;
             return Err(Error::refused(format!("`{name}` was opened in another cluster than the snapshot is of")));
+        }
+        if self.grid.map().cache(*id).is_err() {
+            return Err(Error::unavailable(format!(
+                "the snapshot has nothing of `{name}`, which was created later or has been dropped; take a new one"
+            )));
         }
         let mut cache = cache.clone();
         cache.grid = self.grid.clone();
