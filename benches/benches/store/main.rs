@@ -115,7 +115,7 @@ fn reading(criterion: &mut Criterion) {
         ("scan two columns", Rows::All, 3_000_000),
         ("scan two columns by customer", Rows::Grouped, 3_000_000),
         ("ten rows by index", between(INVOICE_ID, 5_000_001, 5_000_031), 10),
-        ("nine rows by filter", between(CUSTOMER_ID, 500_000, 500_002), 9),
+        ("nine rows by their affinity keys", between(CUSTOMER_ID, 500_000, 500_002), 9),
     ] {
         assert_eq!(read(&store, &rows), found);
         group.bench_function(name, |bencher| bencher.iter(|| read(&store, &rows)));

@@ -116,11 +116,11 @@ impl Ints {
                     let stripes =
                         &self.data[(usize::from(block.start) + bit / 32) * STRIPE_BYTES..][..2 * STRIPE_BYTES];
                     let (words, shift) = (stripes.as_chunks().0, bit as u32 % 32);
-                    for lane in 0..LANES {
+                    for (lane, count) in counts.iter_mut().enumerate() {
                         let (low, high) = (u32::from_le_bytes(words[lane]), u32::from_le_bytes(words[LANES + lane]));
                         let rest = (low >> shift | high << 1 << (31 - shift)) & ((1 << width) - 1);
                         let own = (rest * step + ((block.slope * (at + lane) as u32) >> SLOPE_FRACTION_BITS)) as i32;
-                        counts[lane] += u32::from(own < above) + (u32::from(own <= above) << 8);
+                        *count += u32::from(own < above) + (u32::from(own <= above) << 8);
                     }
                 }
                 counts.iter().sum::<u32>() as usize
@@ -339,8 +339,8 @@ fn append<T>(out: &mut Vec<T>, numbers: &[u32], mut map: impl FnMut(u32) -> T) {
     widely(
         #[inline(always)]
         move || {
-            for at in 0..room.len().min(numbers.len()) {
-                room[at].write(map(numbers[at]));
+            for (slot, &number) in room.iter_mut().zip(numbers) {
+                slot.write(map(number));
             }
         },
     );

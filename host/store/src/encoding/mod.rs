@@ -167,8 +167,8 @@ impl Packed {
             (Form::Scaled { ints, digits }, _) => look(ValueRef::Float(unscale(ints.get(row), *digits))),
             (Form::Dictionary(Dictionary { values, codes }), _) => look(values.get(codes.get(row) as usize)),
             (Form::Ints(ints), Type::Int) => look(ValueRef::Int(ints.get(row))),
-            // SAFETY: as in `read_values`.
             (Form::Text(text), Type::Text) => {
+                // SAFETY: as in `read_values`.
                 text.with_cell(row, |cell| look(ValueRef::Text(unsafe { str::from_utf8_unchecked(cell) })))
             }
             _ => self.with_cell(row, |cell| look(cell.value(self.ty))),

@@ -29,15 +29,15 @@ impl Cursor {
         let sealed = if let Feed::Stream(stream) = &self.feed { stream.sealed(&self.scope, count) } else { None };
         let arrays = if let Some((held, picks)) = sealed {
             self.dictionaries.0.resize(forms.len(), None);
-            let wanted = self.columns.iter().zip(forms).zip(columns).zip(&mut self.dictionaries.0);
-            let array = |(((&at, form), mut column), last): (((&u16, &Form), Column), &mut _)| {
+            let array = |(number, mut column): (usize, Column)| {
+                let (at, form, last) = (self.columns[number], forms[number], &mut self.dictionaries.0[number]);
                 let packed = held.segment.column(at).filter(|_| form.dictionary);
                 packed.and_then(|packed| coded(packed, &picks, last)).unwrap_or_else(|| {
                     Part::Sealed(held).read(at, &picks, &mut column);
                     to_array_in(column, form.narrow)
                 })
             };
-            wanted.map(array).collect()
+            columns.into_iter().enumerate().map(array).collect()
         } else {
             self.read(count, &mut columns);
             columns.into_iter().zip(forms).map(|(column, form)| to_array_in(column, form.narrow)).collect()

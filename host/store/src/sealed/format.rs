@@ -1,4 +1,6 @@
-//! A segment as bytes, for files and for other machines. docs/architecture.md describes them.
+//! A segment as bytes, for files and for other machines: a version, the count of rows, a bit for each dead one if any
+//! is, and each column that is not all null after its position. Stored data must stay readable, so any change to these
+//! bytes, or to those of `encoding`, needs a new version.
 
 use std::sync::Arc;
 
