@@ -8,6 +8,7 @@ mod oracle;
 mod placement;
 mod random;
 mod scripts;
+mod sealed;
 mod short;
 mod sizes;
 mod snapshots;
