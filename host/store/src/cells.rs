@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use wasmgrid_model::{Memory, Reservation};
-use wasmgrid_record::{Column, Type, ValueRef, Values};
+use wasmgrid_record::{Batch, Column, Type, ValueRef, Values};
 
 use crate::cell::spans;
 use crate::encoding::Packed;
@@ -190,6 +190,13 @@ impl<'a> Stored<'a> {
         let mut bytes = 0;
         self.for_each_large(picks, |_, large| bytes += large.len());
         bytes
+    }
+}
+
+/// As [`Batch::gather_from`], but faster for short text.
+pub fn gather(source: &Batch, rows: &[u32], out: &mut Batch) {
+    for (source, out) in source.columns.iter().zip(&mut out.columns) {
+        Stored::Plain(source, &[]).read_small(&Picks::list(rows), out);
     }
 }
 

@@ -27,6 +27,7 @@ mod upkeep;
 mod vector;
 mod write;
 
+pub use cells::gather;
 pub use draft::Draft;
 pub use part::PART_ROWS_MAX as SEGMENT_ROWS;
 pub use partition::Partition;

@@ -91,9 +91,9 @@ pub(crate) fn java_random(seed: i64) -> impl FnMut() -> i64 {
 /// These customers, in all the columns of `customers`.
 pub fn customers(ids: impl IntoIterator<Item = i64>) -> Batch {
     let mut rows = empty(&customers_spec());
-    let mut name = String::new();
+    let mut name = String::from("Customer-");
     for id in ids {
-        name.replace_range(.., "Customer-");
+        name.truncate("Customer-".len());
         name.push_str(itoa::Buffer::new().format(id));
         let home = home_country(id);
         push(
@@ -114,10 +114,10 @@ pub fn invoices(customers: RangeInclusive<i64>) -> Batch {
 pub(crate) fn invoices_with(invoices: impl Iterator<Item = (i64, i64, i64)>) -> Batch {
     use ValueRef::{Int, Text};
     let mut rows = empty(&invoices_spec());
-    let mut description = String::new();
+    let mut description = String::from("Invoice ");
     for (customer, seq, total) in invoices {
         let id = 10 * customer + seq;
-        description.replace_range(.., "Invoice ");
+        description.truncate("Invoice ".len());
         description.push_str(itoa::Buffer::new().format(id));
         let media = MEDIA_TYPES[(3 * customer + seq) as usize % MEDIA_TYPES.len()];
         push(

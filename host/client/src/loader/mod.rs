@@ -168,7 +168,7 @@ impl UntypedLoader {
         if queue.rows.columns.is_empty() {
             queue.rows = source.empty_like();
         }
-        queue.rows.gather_from(source, rows);
+        wasmgrid_store::gather(source, rows, &mut queue.rows);
         let bytes = queue.rows.bytes();
         self.waiting_bytes += bytes - queue.bytes;
         queue.bytes = bytes;

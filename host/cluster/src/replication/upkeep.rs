@@ -14,8 +14,12 @@ use super::driver::LocalCopy;
 use crate::storage::Urgency;
 
 const UPKEEP_INTERVAL: Duration = Duration::from_millis(100);
-/// A store settles once it has not been written for this long. Merging in the midst of a load would be done again.
+/// A store settles once it has not been written for this long.
 const QUIET_TIME: Duration = Duration::from_millis(200);
+/// The same while a load reaches the node, which comes back to each partition in turn and would undo the work.
+const QUIET_TIME_IN_A_LOAD: Duration = Duration::from_secs(5);
+/// The batches of a load that a store takes before they are merged. They are sealed, so nothing else is urgent.
+const LOADS_UNMERGED_MAX: u32 = 12;
 const CHECKPOINTS_AT_ONCE: usize = 2;
 /// A checkpoint holds a segment's bytes, and for rows that are not sealed, those and their segment.
 const CHECKPOINT_SEGMENTS: u64 = 3;
@@ -27,7 +31,7 @@ impl Replication {
     /// Seals and merges the stores' rows and builds their indexes, one store at a time.
     pub(super) async fn keep_up(self) {
         // When each copy that has yet to settle was last seen written.
-        let mut unsettled = BTreeMap::new();
+        let (mut unsettled, mut loading_until) = (BTreeMap::new(), Duration::ZERO);
         loop {
             // A store compacts sooner when memory is short, which it may become without being written.
             let short = self.memory().room_for_writes() < self.memory().max() / 10;
@@ -37,7 +41,11 @@ impl Replication {
             let (mut worked, now) = (false, self.clock().now());
             let written = self.copies_where(|copy| copy.written.swap(false, Relaxed) || short);
             unsettled.extend(written.iter().map(|copy| (copy.at, now)));
-            let quiet = unsettled.extract_if(.., |_, &mut since| now - since >= QUIET_TIME);
+            if written.iter().any(|copy| copy.driven.lock().replica.state.loads > 0) {
+                loading_until = now + QUIET_TIME;
+            }
+            let wait = if now < loading_until { QUIET_TIME_IN_A_LOAD } else { QUIET_TIME };
+            let quiet = unsettled.extract_if(.., |_, &mut since| now - since >= wait);
             let quiet: Vec<_> = quiet.filter_map(|(at, _)| Some((self.copy(at)?, true))).collect();
             for (copy, settles) in written.into_iter().map(|copy| (copy, short)).chain(quiet) {
                 match self.keep_up_copy(&copy, short, settles).await {
@@ -72,6 +80,10 @@ impl Replication {
                 replica.forget_history();
                 replica.count_memory();
             }
+            if !settles && (1..LOADS_UNMERGED_MAX).contains(&replica.state.loads) {
+                return Ok(false);
+            }
+            replica.state.loads = 0;
             replica.state.store.clone()
         };
         let live_bytes = store.live_bytes();

@@ -14,6 +14,8 @@ pub(crate) struct State {
     pub transactions: Transactions,
     /// The epoch and number of the last entry applied.
     pub last: (u64, u64),
+    /// How many entries in a row were batches of a load, since its store last had upkeep.
+    pub loads: u32,
 }
 
 /// A [`State`] at one moment, for a checkpoint or another node.
@@ -29,7 +31,7 @@ impl State {
     pub fn new(memory: &Memory, caches: &[Arc<CacheDef>]) -> Self {
         let store = Arc::new(Partition::new(memory));
         store.set_caches(caches);
-        Self { store, answers: Answers::default(), transactions: Transactions::default(), last: (0, 0) }
+        Self { store, answers: Answers::default(), transactions: Transactions::default(), last: (0, 0), loads: 0 }
     }
 
     pub fn apply(&mut self, entry: &Entry) {
@@ -69,6 +71,7 @@ impl State {
             }
         }
         self.last = entry.position();
+        self.loads = if entry.sealed().is_some() { self.loads.saturating_add(1) } else { 0 };
     }
 
     pub fn image(&self) -> Image {
