@@ -137,7 +137,7 @@ async fn replicate(pool: Pool, address: String, mut puts: mpsc::UnboundedReceive
         tokio::spawn(async move {
             let held = answers.next().await;
             batch.into_iter().for_each(|(_, reply)| {
-                reply.finish(held.as_ref().map(|_| DataResponse::WroteOne(1)).map_err(Clone::clone))
+                reply.finish(held.as_ref().map(|_| DataResponse::Written(1)).map_err(Clone::clone))
             });
         });
     }

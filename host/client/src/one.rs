@@ -1,12 +1,13 @@
 //! Reads and writes of one row. Its cells are packed straight from the caller's values, with no batch of columns.
 
 use wasmgrid_model::limits::ROW_BYTES_MAX;
-use wasmgrid_model::{Change, ChangeKind, ColumnDef, Error, ErrorKind, PackedRow, PartitionId, Result, partition_of};
+use wasmgrid_model::{Change, ChangeKind, ColumnDef, Error, PackedRow, PartitionId, Result, partition_of};
 use wasmgrid_net::message::{AsOf, DataRequest, DataResponse, OneGet, Response, unexpected};
 use wasmgrid_record::{Batch, Decimal, Key, Type, ValueRef, cells};
 use wasmgrid_routing::{Policy, Route};
 
 use crate::UntypedCache;
+use crate::untyped::rows_written;
 
 impl UntypedCache {
     /// The packed cells of these columns of the row with `key`, if there is one.
@@ -44,10 +45,7 @@ impl UntypedCache {
             let cells = columns.iter().enumerate().map(|(n, &column)| (column, schema.column(column).ty, cell(n)));
             DataRequest::WriteOne { id, row: PackedRow::new(self.definition().id, kind, cells) }
         };
-        match self.grid.router.call(Route::Primary(at), Policy::WRITE, request).await? {
-            Response::Data(DataResponse::WroteOne(rows)) => Ok(rows),
-            _ => Err(unexpected().with_kind(ErrorKind::OutcomeUnknown)),
-        }
+        rows_written(self.grid.router.call(Route::Primary(at), Policy::WRITE, request).await?)
     }
 
     pub(crate) async fn delete_one<K: Key + ?Sized>(&self, key: &K) -> Result<bool> {

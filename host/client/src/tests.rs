@@ -53,8 +53,6 @@ struct Stage {
 struct Write {
     node: NodeId,
     id: WriteId,
-    /// None for a write of one row.
-    partitions: Vec<u32>,
     reply: Reply,
 }
 
@@ -105,24 +103,16 @@ impl Stage {
     }
 
     async fn write(&mut self) -> Write {
-        match self.requests.recv().await.unwrap() {
-            (node, Request::Data(DataRequest::Write { id, changes }), reply) => {
-                Write { node, id, partitions: changes.iter().map(|(number, _)| *number).collect(), reply }
-            }
-            (node, Request::Data(DataRequest::WriteOne { id, .. }), reply) => {
-                Write { node, id, partitions: vec![], reply }
-            }
-            _ => panic!("not a write"),
-        }
+        let Some((node, Request::Data(DataRequest::WriteOne { id, .. }), reply)) = self.requests.recv().await else {
+            panic!("not a write");
+        };
+        Write { node, id, reply }
     }
 }
 
 impl Write {
-    fn answer(self, outcome: impl Fn(u32) -> Result<u64>) {
-        if self.partitions.is_empty() {
-            return self.reply.finish(outcome(0).map(DataResponse::WroteOne));
-        }
-        self.reply.finish(Ok(DataResponse::Written(self.partitions.into_iter().map(outcome).collect())));
+    fn answer(self, outcome: Result<u64>) {
+        self.reply.finish(outcome.map(DataResponse::Written));
     }
 
     fn stamp(&self) -> (u64, u64) {
@@ -155,7 +145,7 @@ async fn a_silent_primary_is_left_once_the_map_says_so_and_the_write_keeps_its_i
 
     let second = stage.write().await;
     assert_eq!((&second.id, second.node == first.node), (&first.id, false));
-    second.answer(|_| Ok(1));
+    second.answer(Ok(1));
     assert_eq!(put.await.unwrap(), Ok(1));
 
     // The first attempt may still arrive, so its caller is not used again.
@@ -168,7 +158,7 @@ async fn a_refusal_after_a_silence_is_of_unknown_outcome() {
     let mut stage = Stage::start().await;
     let put = stage.put([47]);
     drop(stage.write().await);
-    stage.write().await.answer(|_| Err(Error::refused("out of memory")));
+    stage.write().await.answer(Err(Error::refused("out of memory")));
     let error = put.await.unwrap().unwrap_err();
     assert_eq!((error.kind(), error.message().contains("out of memory")), (ErrorKind::OutcomeUnknown, true));
 }
@@ -177,10 +167,10 @@ async fn a_refusal_after_a_silence_is_of_unknown_outcome() {
 async fn a_stamp_that_is_refused_is_replaced_and_then_rises() {
     let mut stage = Stage::start().await;
     let (put, later) = (stage.put([47]), 2 * CLUSTER_TIME);
-    stage.write().await.answer(|_| Err(Error::unavailable("too old").with_retry(Retry::Restamp(later))));
+    stage.write().await.answer(Err(Error::unavailable("too old").with_retry(Retry::Restamp(later))));
     let second = stage.write().await;
     let (caller, stamp) = second.stamp();
-    second.answer(|_| Ok(1));
+    second.answer(Ok(1));
     assert_eq!((put.await.unwrap(), stamp), (Ok(1), later));
 
     let _put = stage.put([47]);
@@ -200,7 +190,7 @@ async fn slow_callers_share_their_polls_and_an_idle_client_makes_none() {
     while stage.asked.load(Relaxed) < before + 6 {
         sleep(Duration::from_millis(20)).await;
     }
-    writes.into_iter().for_each(|write| write.answer(|_| Ok(1)));
+    writes.into_iter().for_each(|write| write.answer(Ok(1)));
     futures::future::try_join_all(puts).await.unwrap();
     sleep(Duration::from_millis(300)).await;
 
@@ -226,7 +216,7 @@ async fn another_cluster_at_the_same_addresses_is_an_error() {
     stage.change(|map| map.cluster = 2);
     assert!(stage.grid.refresh().await.unwrap_err().message().contains("another cluster"));
     let put = stage.put([47]);
-    stage.write().await.answer(|_| Err(Error::transient("another node listens here")));
+    stage.write().await.answer(Err(Error::transient("another node listens here")));
     assert_eq!(put.await.unwrap().unwrap_err().kind(), ErrorKind::Refused);
     assert_eq!(stage.grid.map().cluster, 1);
 }

@@ -129,7 +129,7 @@ impl UntypedCache {
         }
         let placed = self.place(affinity, 0..all.rows.len());
         if placed.len() == 1 {
-            return self.write_with(kind, columns, || Ok(all.rows.clone())).await;
+            return self.write_together(kind, columns, &all.rows).await;
         }
         let write = |tx: Transaction| {
             let rows = all.rows.clone();
@@ -148,23 +148,18 @@ impl UntypedCache {
         self.delete_one(key).await
     }
 
-    /// Writes at least one row, all of one partition. They are made anew for a retry.
-    pub(crate) async fn write_with(
-        &self,
-        kind: ChangeKind,
-        columns: &[u16],
-        rows: impl Fn() -> Result<Batch>,
-    ) -> Result<u64> {
-        let change = || rows().map(|rows| Change { cache: self.def.id, kind, columns: columns.to_vec(), rows });
-        let first = change()?;
+    /// Writes at least one row, all of one partition.
+    pub(crate) async fn write_together(&self, kind: ChangeKind, columns: &[u16], rows: &Batch) -> Result<u64> {
+        let change = || Change { cache: self.def.id, kind, columns: columns.to_vec(), rows: rows.clone() };
+        let first = change();
         first.check(&self.def)?;
         let at = self.route(first.column(self.schema().affinity).expect("a checked change has its key").get(0));
         let mut first = Some(first);
         let send = |attempt: Attempt| {
-            let change = first.take().map_or_else(change, Ok);
-            async move { send_changes(&attempt, vec![(at.number, change?)]).await?.swap_remove(0) }
+            let (id, change) = (attempt.write_id(), first.take().unwrap_or_else(change));
+            async move { attempt.call(DataRequest::Write { id, partition: at.number, change }).await }
         };
-        self.grid.router.retry(Route::Primary(at), Policy::WRITE, send).await
+        rows_written(self.grid.router.retry(Route::Primary(at), Policy::WRITE, send).await?)
     }
 
     pub(crate) fn keys(&self, keys: impl IntoIterator<Item = impl Key>) -> Result<Batch> {
@@ -254,11 +249,9 @@ pub(crate) fn gather(source: &Batch, rows: &[u32]) -> Batch {
     batch
 }
 
-/// Returns an outcome for each change.
-async fn send_changes(attempt: &Attempt, changes: Vec<(u32, Change)>) -> Result<Vec<Result<u64>>> {
-    let count = changes.len();
-    match attempt.call(DataRequest::Write { id: attempt.write_id(), changes }).await? {
-        Response::Data(DataResponse::Written(outcomes)) if outcomes.len() == count => Ok(outcomes),
+pub(crate) fn rows_written(answer: Response) -> Result<u64> {
+    match answer {
+        Response::Data(DataResponse::Written(rows)) => Ok(rows),
         _ => Err(unexpected().with_kind(ErrorKind::OutcomeUnknown)),
     }
 }

@@ -3,10 +3,8 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use futures::future::join_all;
 use wasmgrid_cluster::Cluster;
-use wasmgrid_model::limits::PARTITIONS_MAX;
-use wasmgrid_model::{CacheId, Change, Error, PartitionId, Result, WriteId};
+use wasmgrid_model::{CacheId, Error, PartitionId, Result};
 use wasmgrid_net::message::{AsOf, DataRequest, DataResponse, OneGet, Response};
 use wasmgrid_net::{FRAME_BYTES_MAX, Reply};
 use wasmgrid_record::{Batch, ValueRef, cells};
@@ -37,9 +35,11 @@ pub(crate) fn serve(cluster: &Cluster, request: DataRequest, reply: Reply) {
             let cluster = cluster.clone();
             tokio::spawn(async move { reply.finish(cluster.load(partition, id, rows).await.map(|()| Response::Done)) });
         }
-        DataRequest::Write { id, changes } => {
+        DataRequest::Write { id, partition, change } => {
             let cluster = cluster.clone();
-            tokio::spawn(async move { reply.finish(write(&cluster, id, changes).await) });
+            tokio::spawn(
+                async move { reply.finish(cluster.write(partition, id, change).await.map(DataResponse::Written)) },
+            );
         }
     }
 }
@@ -98,17 +98,4 @@ impl Get {
         let (group, affinity) = (map.group(cache.group)?.clone(), &self.keys.columns[cache.schema.affinity_in_key()]);
         Ok((cache.schema.batch(&self.columns)?, move |key| (group.locate(affinity.get(key)), affinity.get(key))))
     }
-}
-
-async fn write(cluster: &Cluster, id: WriteId, changes: Vec<(u32, Change)>) -> Result<DataResponse> {
-    let outcomes = match <[_; 1]>::try_from(changes) {
-        Ok([(number, change)]) => vec![cluster.write(number, id, change).await],
-        Err(changes) if changes.len() > PARTITIONS_MAX as usize => {
-            return Err(Error::refused(format!("a write names more than {PARTITIONS_MAX} partitions")));
-        }
-        Err(changes) => {
-            join_all(changes.into_iter().map(|(number, change)| cluster.write(number, id.clone(), change))).await
-        }
-    };
-    Ok(DataResponse::Written(outcomes))
 }

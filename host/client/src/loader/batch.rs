@@ -85,7 +85,7 @@ impl Writer {
     }
 
     async fn write_plain(&self, rows: &Batch) -> Result<Written> {
-        let written = self.cache.write_with(self.kind, &self.columns, || Ok(rows.clone())).await?;
+        let written = self.cache.write_together(self.kind, &self.columns, rows).await?;
         Ok(Written { rows: written, sent_bytes: rows.bytes() })
     }
 

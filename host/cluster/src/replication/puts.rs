@@ -139,7 +139,7 @@ impl Replication {
         let replication = self.clone();
         tokio::spawn(async move {
             let write = async { replication.write(at.number, id, row.to_change()?).await };
-            reply.finish(write.await.map(DataResponse::WroteOne));
+            reply.finish(write.await.map(DataResponse::Written));
         });
     }
 }
@@ -174,7 +174,7 @@ impl Gathered {
 impl Callers {
     /// Tells them that their writes have committed.
     pub fn answer(self) {
-        self.0.into_iter().for_each(|(reply, count)| reply.finish(Ok(DataResponse::WroteOne(count))));
+        self.0.into_iter().for_each(|(reply, count)| reply.finish(Ok(DataResponse::Written(count))));
     }
 
     pub fn fail(self, error: &Error) {

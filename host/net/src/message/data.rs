@@ -28,14 +28,16 @@ pub enum DataRequest {
     },
     /// Looks up one key, as [`OneGet::pack`] packs it. Answered by [`DataResponse::Row`].
     GetOne(Vec<u8>),
-    /// Applies one change to each of some partitions, each by itself. Answered by [`DataResponse::Written`].
+    /// Applies a change to some rows of one partition. Answered by [`DataResponse::Written`].
     Write {
         /// The same on every attempt.
         id: WriteId,
-        /// Each partition's number, and its change.
-        changes: Vec<(u32, Change)>,
+        /// The partition's number.
+        partition: u32,
+        /// The change.
+        change: Change,
     },
-    /// Applies a change to one row. Answered by [`DataResponse::WroteOne`].
+    /// Applies a change to one row. Answered by [`DataResponse::Written`].
     WriteOne {
         /// The same on every attempt.
         id: WriteId,
@@ -65,10 +67,8 @@ pub enum DataResponse {
     },
     /// The row's [`cells`], or none if there is no such row.
     Row(Vec<u8>),
-    /// For each change, how many rows it wrote or removed.
-    Written(Vec<Result<u64, Error>>),
     /// How many rows it wrote or removed.
-    WroteOne(u64),
+    Written(u64),
 }
 
 /// A get of one row. It says where the row is, so that a node answers it without looking at the map.

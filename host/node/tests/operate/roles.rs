@@ -1,7 +1,9 @@
 //! Every kind of request under every role.
 
 use wasmgrid_client::{Batch, CacheSpec, Column, Role, Type};
-use wasmgrid_model::{CacheId, GroupId, NodeId, PartitionId, Stamp, TransactionId, WriteId};
+use wasmgrid_model::{
+    CacheId, Change, ChangeKind, GroupId, NodeId, PackedRow, PartitionId, Stamp, TransactionId, WriteId,
+};
 use wasmgrid_net::message::*;
 use wasmgrid_net::{StreamChoice, Target};
 
@@ -61,6 +63,7 @@ fn requests() -> Vec<(Role, Request)> {
         ScanRequest::Len { cache, partitions: vec![0], as_of }.into(),
         ScanRequest::Verify { child: cache, column: 0, parent: cache, partitions: vec![0], as_of }.into(),
         ScanRequest::Lacking { cache, values: Vec::new(), as_of }.into(),
+        OneGet::pack(at, cache, &[0], std::iter::empty()),
         AdminRequest::Map { known: 0 }.into(),
         AdminRequest::Report.into(),
         AdminRequest::Copies(None).into(),
@@ -70,8 +73,12 @@ fn requests() -> Vec<(Role, Request)> {
         SqlRequest::Query(query.clone()).into(),
         SqlRequest::Locks(query).into(),
     ];
-    let writer: [Request; 2] =
-        [DataRequest::Write { id: write(), changes: Vec::new() }.into(), JobRequest::Cancel(id).into()];
+    let change = Change { cache, kind: ChangeKind::Put, columns: Vec::new(), rows: Batch::default() };
+    let writer: [Request; 3] = [
+        DataRequest::WriteOne { id: write(), row: PackedRow::of(&change) }.into(),
+        DataRequest::Write { id: write(), partition: 0, change }.into(),
+        JobRequest::Cancel(id).into(),
+    ];
     let admin = [
         AdminRequest::Init,
         AdminRequest::CreateCache(CacheSpec::default()),
