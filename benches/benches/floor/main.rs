@@ -23,6 +23,8 @@ const NODES: usize = 3;
 const CUSTOMERS: i64 = 100_000;
 const CALLERS: [usize; 2] = [64, 1];
 const ROW_TIME: Duration = Duration::from_millis(600);
+/// After a load the nodes encode its rows, which is no cost of the requests.
+const SEAL_TIME: Duration = Duration::from_secs(4);
 const ECHOES: [&str; 2] = ["one-hop", "two-hop"];
 const REQUESTS: [&str; 3] = ["get", "call", "put"];
 
@@ -90,6 +92,7 @@ impl Table<'_> {
     async fn requests(&self, grid: &Grid) -> Result<()> {
         workload::create(grid, true).await?;
         workload::load(grid, 1..=CUSTOMERS).await?;
+tokio::time::sleep(SEAL_TIME).await;
         let ([get, call, put], customers) = (REQUESTS, grid.cache::<Customer>("customers").await?);
         self.rows(get, async |id| assert_eq!(customers.get(id).await.expect("a get").map(|row| row.id), Some(id)))
             .await;
