@@ -92,7 +92,7 @@ impl Table<'_> {
     async fn requests(&self, grid: &Grid) -> Result<()> {
         workload::create(grid, true).await?;
         workload::load(grid, 1..=CUSTOMERS).await?;
-tokio::time::sleep(SEAL_TIME).await;
+        tokio::time::sleep(SEAL_TIME).await;
         let ([get, call, put], customers) = (REQUESTS, grid.cache::<Customer>("customers").await?);
         self.rows(get, async |id| assert_eq!(customers.get(id).await.expect("a get").map(|row| row.id), Some(id)))
             .await;

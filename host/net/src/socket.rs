@@ -15,9 +15,9 @@ use quinn::udp::{RecvMeta, Transmit, UdpSocketState};
 use quinn::{AsyncUdpSocket, UdpPoller};
 use tokio::io::Interest;
 
-/// Packets follow closely if no more than this is between them. A caller comes to each node only now and then.
+/// Packets follow closely if no more than this is between them, and so this is how long the thread polls. It spans
+/// several requests, since a caller comes to each node only now and then.
 const CLOSE: Duration = Duration::from_millis(1);
-const POLL_TIME: Duration = Duration::from_micros(300);
 /// More at once is a burst, whose requests share the cost of waking. The cores then have better things to do.
 const LONE_BYTES_MAX: usize = 512;
 /// So many packets must have come closely before the thread polls. Heartbeats never do, so an idle node sleeps.
@@ -88,11 +88,8 @@ impl Socket {
             return;
         };
         if !std::mem::take(&mut pace.fresh) {
-            if pace.last.elapsed() > POLL_TIME {
-                return;
-            }
             std::thread::yield_now();
-            // Other work wants the core. A thread that sleeps can interrupt such work, and one that polls cannot.
+            // Also when other work took the core for long: a thread that sleeps can interrupt that, and this cannot.
             if pace.last.elapsed() > CLOSE {
                 pace.streak = 0;
             }

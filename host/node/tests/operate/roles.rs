@@ -56,7 +56,7 @@ fn requests() -> Vec<(Role, Request)> {
         wants_one_answer: false,
     };
 
-    let reader: [Request; 14] = [
+    let reader: [Request; 15] = [
         Hold::FromNow.into(),
         DataRequest::Get { cache, columns: vec![0], keys: Batch::default(), as_of }.into(),
         ScanRequest::Rows { caches: vec![(cache, vec![0])], partitions: vec![0], as_of }.into(),
