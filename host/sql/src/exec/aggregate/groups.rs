@@ -154,10 +154,9 @@ impl Combinations {
             self.values = keys.iter().map(|key| key.values().clone()).collect();
             self.groups = vec![UNKNOWN; count];
         }
-        let (combined, mut any_new) = (combine(keys), false);
-        assigned.clear();
-        assigned.extend(combined.iter().map(|&at| self.groups[at as usize]).inspect(|&it| any_new |= it == UNKNOWN));
-        if !any_new {
+        let combined = combine(keys);
+        assigned.resize(combined.len(), 0);
+        if look_up(&self.groups, &combined, assigned) {
             return Ok(());
         }
         let mut firsts = Vec::new();
@@ -173,9 +172,19 @@ impl Combinations {
         for (&row, group) in firsts.values().iter().zip(new) {
             self.groups[combined[row as usize] as usize] = group;
         }
-        assigned.iter_mut().zip(combined).for_each(|(group, at)| *group = self.groups[at as usize]);
+        look_up(&self.groups, &combined, assigned);
         Ok(())
     }
+}
+
+/// Gives each row the group of its combination, and says whether all had one.
+fn look_up(groups: &[usize], combined: &[u32], assigned: &mut [usize]) -> bool {
+    let mut bits = 0;
+    for (group, &at) in assigned.iter_mut().zip(combined) {
+        *group = groups[at as usize];
+        bits |= *group;
+    }
+    bits != UNKNOWN
 }
 
 /// Each row's codes as the digits of one number.

@@ -132,20 +132,42 @@ impl Index {
 
 /// The first place of each key in `own`, looking onward from that of the key before it.
 fn merge(own: &[i64], keys: &[i64]) -> Vec<u32> {
-    let (mut at, mut before, rows) = (0, i64::MIN, own.len() - 1);
-    let place = |&key: &i64| {
+    // A step waits for the one before it, so the two halves of the keys are walked side by side.
+    let (mut places, half) = (vec![NONE; keys.len()], keys.len() / 2);
+    let ((early, late), (early_places, late_places)) = (keys.split_at(half), places.split_at_mut(half));
+    let (mut first, mut second) = (Walk { at: 0, before: i64::MIN }, Walk { at: 0, before: i64::MIN });
+    for ((early, late), (early_place, late_place)) in
+        early.iter().zip(late).zip(early_places.iter_mut().zip(&mut *late_places))
+    {
+        (*early_place, *late_place) = (first.step(own, *early), second.step(own, *late));
+    }
+    if let Some(&last) = late.get(half) {
+        late_places[half] = second.step(own, last);
+    }
+    places
+}
+
+/// Where the last key was, or would have been, among keys in order.
+struct Walk {
+    at: usize,
+    before: i64,
+}
+
+impl Walk {
+    #[inline(always)]
+    fn step(&mut self, own: &[i64], key: i64) -> u32 {
         // Most steps are of one or none, and which is seldom predictable.
-        at += usize::from(own[at] < key);
-        if own[at] < key || key < before {
-            at = seek(own, if key < before { 0 } else { at }, key);
+        self.at += usize::from(own[self.at] < key);
+        if own[self.at] < key || key < self.before {
+            self.at = seek(own, if key < self.before { 0 } else { self.at }, key);
         }
-        before = key;
-        std::hint::select_unpredictable((own[at] == key) & (at < rows), at as u32, NONE)
-    };
-    keys.iter().map(place).collect()
+        self.before = key;
+        std::hint::select_unpredictable((own[self.at] == key) & (self.at + 1 < own.len()), self.at as u32, NONE)
+    }
 }
 
 /// The first place from `start` on whose key is at least this one. It takes longer the further that is.
+#[cold]
 fn seek(own: &[i64], mut start: usize, key: i64) -> usize {
     let mut step = 4;
     while own.get(start + step).is_some_and(|&other| other < key) {
