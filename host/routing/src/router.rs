@@ -96,11 +96,6 @@ impl Router {
         Arc::ptr_eq(&self.shared, &other.shared)
     }
 
-    /// The cluster's time as a client has heard it, in microseconds since 1970.
-    pub fn micros(&self) -> u64 {
-        self.shared.ids.micros(Instant::now())
-    }
-
     /// The connections, for requests that need no routing.
     pub fn pool(&self) -> &Pool {
         &self.shared.pool

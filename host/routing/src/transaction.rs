@@ -18,6 +18,7 @@ use wasmgrid_net::Target;
 use wasmgrid_net::message::{Act, Response, Step, Ticket, TransactionRequest, TransactionResponse, unexpected};
 
 use crate::retry::POLL_EVERY;
+use crate::write_ids::random_id;
 use crate::{Attempt, Policy, Route, Router};
 
 const KEEP_EVERY: Duration = Duration::from_millis(500);
@@ -113,6 +114,11 @@ impl Attempts {
     /// For a transaction that is tried for `timeout` from its first conflict.
     pub fn new(call: u64, began_micros: u64, timeout: Duration) -> Self {
         Self { id: TransactionId { began: began_micros, call, attempt: 0 }, timeout, first_lost: None }
+    }
+
+    /// The same for a client, under a new id.
+    pub fn of_client(router: &Router) -> Self {
+        Self::new(random_id(), router.shared.ids.micros(Instant::now()), router.timeout())
     }
 
     /// The current attempt.

@@ -26,9 +26,7 @@ struct State {
 impl Stamp {
     /// The first stamp of a new caller.
     pub(crate) fn new(micros: u64) -> Self {
-        // Not `fastrand`: two programs that seed it alike would be taken for one caller.
-        let caller = getrandom::u64().expect("TLS has used the system's random source");
-        Self { caller, micros }
+        Self { caller: random_id(), micros }
     }
 
     pub(crate) fn id(self) -> WriteId {
@@ -67,6 +65,11 @@ impl State {
     fn micros(&self, now: Instant) -> u64 {
         self.heard.map_or(0, |(micros, at)| micros.saturating_add((now - at).as_micros() as u64))
     }
+}
+
+/// Not from `fastrand`: two programs that seed it alike would be taken for one caller.
+pub(crate) fn random_id() -> u64 {
+    getrandom::u64().expect("TLS has used the system's random source")
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ use wasmgrid_routing::Attempts;
 
 use self::parts::{Parts, STEPS_AT_ONCE};
 use crate::untyped::gather;
-use crate::{Cache, CacheRow, Grid, UntypedCache, random_bytes};
+use crate::{Cache, CacheRow, Grid, UntypedCache};
 
 /// One attempt at a transaction, which [`Grid::transaction`] hands to its closure. Clones are the same attempt.
 ///
@@ -57,7 +57,7 @@ impl Grid {
     where
         F: Future<Output = Result<T>>,
     {
-        let mut attempts = Attempts::new(u64::from_le_bytes(random_bytes()), self.router.micros(), self.timeout());
+        let mut attempts = Attempts::of_client(&self.router);
         loop {
             let parts = Arc::new(Parts::new(self.clone(), attempts.id()));
             let _ended = parts.end_on_drop();

@@ -98,7 +98,9 @@ fn deleting_nearly_all_rows_frees_the_disk() {
         files.map(|(_, bytes)| bytes).sum()
     };
     sim.nodes().into_iter().for_each(|node| sim.disk(node).claim_size(1 << 20));
-    write(&mut sim, &table, ChangeKind::Put, (0..30_000).map(|id| [id, id]));
+    // Random, so that they take room on the disk.
+    let mut values = sim.random.fork();
+    write(&mut sim, &table, ChangeKind::Put, (0..30_000).map(|id| [id, values.i64(..)]));
     sim.pass(SECOND);
     let full = used(&sim);
     for part in 0..33 {

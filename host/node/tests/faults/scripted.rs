@@ -145,12 +145,14 @@ fn a_damaged_file_is_named_and_its_rows_are_copied_again() {
     for prefix in ["checkpoint", "log", "log-"] {
         let (mut sim, table) = cluster();
         let rows = fill(&mut sim, &table);
-        sim.crash(1);
-        let file = sim.disk(1).files().into_keys().find(|name| name.starts_with(prefix)).unwrap();
-        sim.disk(1).damage(&file, |bytes| bytes.truncate(20));
+        // Not a power cut, which could bring back a file that was removed.
+        sim.kill(1);
+        let files = sim.disk(1).files();
+        let file = files.keys().find(|name| name.starts_with(prefix)).unwrap();
+        sim.disk(1).damage(file, |bytes| bytes.truncate(20));
         sim.start(1);
         sim.settle();
-        assert!(crate::journal::text().contains(&format!("{file} is corrupt")));
+        assert!(crate::journal::text().contains(&format!("{file} is corrupt")), "{file} of {files:?}");
         let copies = sim.run(|grid| async move { grid.copies(None).await }).unwrap();
         assert_eq!(copies.iter().flat_map(|(_, copies)| copies).map(|copy| copy.rows[0].1).sum::<u64>(), 300);
         assert_eq!(sim.scan(&table).unwrap(), rows);
