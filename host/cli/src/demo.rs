@@ -20,6 +20,8 @@ const CUSTOMERS_MAX: i64 = 10_000_000;
 const WARM_RUNS: usize = 3;
 /// Timed runs, of which the median is shown.
 const TIMED_RUNS: usize = 9;
+/// Nodes seal a load once it pauses. Without a rest, a small one would be measured plain and a large one compressed.
+const REST_TIME: Duration = Duration::from_secs(1);
 
 /// Start three nodes, load sample data, and compare pulling the rows with shipping a job
 #[derive(clap::Args)]
@@ -67,6 +69,7 @@ async fn measure_all(sizes: &[i64]) -> Result<Vec<Measurement>> {
         note(format_args!("Loading {customers} customers and {} invoices", customers * INVOICES_EACH));
         wasmgrid_workload::load(grid, loaded + 1..=customers).await?;
         loaded = customers;
+        tokio::time::sleep(REST_TIME).await;
         for approach in [Approach::Pull, Approach::Broadcast, Approach::Partitions] {
             measurements.push(measure(grid, &top_ten, customers, approach).await?);
         }
