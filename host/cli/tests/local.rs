@@ -2,11 +2,18 @@
 
 use std::io::{BufRead, BufReader, Lines};
 use std::process::{Child, ChildStderr, Command, Output, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::TempDir;
+
+/// Every `dev` wants the same few ports, and one that is stopped expects to find its own free again.
+fn take_dev_ports() -> MutexGuard<'static, ()> {
+    static PORTS: Mutex<()> = Mutex::new(());
+    PORTS.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// A home and a folder for temporary files, in one.
 struct Home(TempDir);
@@ -91,7 +98,8 @@ fn the_demo_agrees_three_ways_and_leaves_nothing() {
         assert_eq!(row["top"], json!(wasmgrid_workload::top_customers(customers, 10)));
     }
     let bytes = |at: usize| rows[at]["bytes"].as_u64().unwrap();
-    assert!(bytes(3) > 2000 * 3 * 16 && (1..=1000).contains(&bytes(4)), "{rows:?}");
+    // A pull gets sealed rows, which are a few bytes each. What a broadcast gets does not grow with them.
+    assert!(bytes(3) > bytes(0) + 2000 * 3 * 2 && (1..=1000).contains(&bytes(4)), "{rows:?}");
     assert_eq!((home.files(), home.processes()), (0, 0));
     home.refuses("demo --customers 0", "--customers");
 }
@@ -110,7 +118,7 @@ fn a_demo_that_is_interrupted_or_killed_leaves_nothing() {
 
 #[test]
 fn dev_starts_a_memory_only_cache_empty_and_says_so() {
-    let home = Home::new();
+    let (_ports, home) = (take_dev_ports(), Home::new());
     std::fs::write(home.0.path().join("ids.csv"), "id\n47\n").unwrap();
     let dev = home.start("dev", "Ready");
     for line in ["kept", "logins --memory-only", "codes --memory-only --replicated"] {
@@ -127,7 +135,7 @@ fn dev_starts_a_memory_only_cache_empty_and_says_so() {
 
 #[test]
 fn dev_is_found_with_no_flags_and_keeps_its_data_and_ports() {
-    let home = Home::new();
+    let (_ports, home) = (take_dev_ports(), Home::new());
     let addresses = || home.rows("status").iter().map(|node| node["address"].clone()).collect::<Vec<_>>();
     home.refuses("status", "wasmgrid dev");
 
