@@ -4,6 +4,8 @@ use std::fmt;
 
 use wasmgrid_record::ValueError;
 
+use crate::SqlState;
+
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -14,6 +16,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     retry: Retry,
+    state: Option<SqlState>,
     message: String,
 }
 
@@ -78,7 +81,7 @@ pub enum Retry {
 impl Error {
     /// A final error of this kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, retry: Retry::No, message: message.into() }
+        Self { kind, retry: Retry::No, state: None, message: message.into() }
     }
 
     /// See [`ErrorKind::NotFound`].
@@ -129,6 +132,26 @@ impl Error {
     /// Whether the client's own retry loop may repeat the request.
     pub fn retry(&self) -> Retry {
         self.retry
+    }
+
+    /// PostgreSQL's code for it: the one that it was given, or else the nearest to its kind.
+    pub fn state(&self) -> SqlState {
+        match (self.kind, self.state) {
+            // These two say what became of the data, which matters more than why.
+            (ErrorKind::Conflict, _) => SqlState::SERIALIZATION_FAILURE,
+            (ErrorKind::OutcomeUnknown | ErrorKind::Partial, _) => SqlState::STATEMENT_COMPLETION_UNKNOWN,
+            (_, Some(state)) => state,
+            (ErrorKind::NotFound, None) => SqlState::UNDEFINED_OBJECT,
+            (ErrorKind::AlreadyExists, None) => SqlState::DUPLICATE_OBJECT,
+            (ErrorKind::Refused, None) => SqlState::SYNTAX_ERROR_OR_ACCESS_RULE_VIOLATION,
+            (ErrorKind::JobFailed, None) => SqlState::DATA_EXCEPTION,
+            (ErrorKind::Unavailable, None) => SqlState::INSUFFICIENT_RESOURCES,
+        }
+    }
+
+    /// The same error, with this code for PostgreSQL's clients.
+    pub fn with_state(self, state: SqlState) -> Self {
+        Self { state: Some(state), ..self }
     }
 
     /// The same error, retried differently.
