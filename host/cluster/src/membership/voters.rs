@@ -100,10 +100,10 @@ fn choose_voters(map: &ClusterMap, voters: &BTreeSet<NodeId>, leader: NodeId) ->
         (member.absent, !voters.contains(&member.id), !member.up, member.id != leader, &member.name)
     });
     let staying = map.members.values().filter(|member| !member.leaving).count();
-    let count = [5, 3, 1].into_iter().find(|&count| count <= fit.len());
-    match count {
-        // A node that is down for now is no reason to have fewer voters.
-        Some(count) if count >= voters.len() || staying < voters.len() => {
+    let count_among = |nodes: usize| [5, 3, 1].into_iter().find(|&count| count <= nodes);
+    match count_among(fit.len()) {
+        // A node that is down for now is no reason to have fewer voters. A change that was cut short leaves too many.
+        Some(count) if count >= voters.len() || staying < voters.len() || Some(count) == count_among(staying) => {
             fit[..count].iter().map(|member| member.id).collect()
         }
         _ => voters.clone(),
@@ -145,5 +145,12 @@ mod tests {
         assert_eq!(choose("LUUu"), [1, 2, 3]);
         assert_eq!(choose("UULd"), [0, 1, 2]);
         assert_eq!(choose("UUL"), [0]);
+    }
+
+    #[test]
+    fn a_change_of_voters_that_was_cut_short_still_ends_without_the_node_that_leaves() {
+        assert_eq!(choose("UULUu"), [0, 1, 3]);
+        assert_eq!(choose("UUUULUu"), [0, 1, 2, 3, 5]);
+        assert_eq!(choose("UUUU"), [0, 1, 2]);
     }
 }
