@@ -27,6 +27,8 @@ pub struct TransactionId {
     pub call: u64,
     /// How many attempts came before.
     pub attempt: u32,
+    /// Whether its caller cannot simply run it again, as after SQL's `BEGIN`. It then gives way only in a deadlock.
+    pub interactive: bool,
 }
 
 /// A transaction's place among those that want the same lock. The lower is the older, and goes first.
@@ -62,6 +64,11 @@ pub struct Changes {
 }
 
 impl TransactionId {
+    /// The first attempt at a transaction that can be run again.
+    pub const fn new(began: u64, call: u64) -> Self {
+        Self { began, call, attempt: 0, interactive: false }
+    }
+
     /// Its age, which a retry keeps, so that it comes to be the oldest.
     pub fn age(self) -> Age {
         /// One whose clock ran ahead would stay young, so this many lost attempts outrank any time. Were it each
@@ -140,8 +147,7 @@ mod tests {
 
     #[test]
     fn a_transaction_that_keeps_losing_outranks_one_from_any_earlier_time() {
-        let (early, mut late) =
-            (TransactionId { began: 0, call: 1, attempt: 0 }, TransactionId { began: u64::MAX, call: 2, attempt: 0 });
+        let (early, mut late) = (TransactionId::new(0, 1), TransactionId::new(u64::MAX, 2));
         assert!(early.age() < late.next().age() && late.next().age() < late.age());
         (0..8).for_each(|_| late = late.next());
         assert!(late.age() < early.age());

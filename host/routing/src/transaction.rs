@@ -113,7 +113,7 @@ impl Router {
 impl Attempts {
     /// For a transaction that is tried for `timeout` from its first conflict.
     pub fn new(call: u64, began_micros: u64, timeout: Duration) -> Self {
-        Self { id: TransactionId { began: began_micros, call, attempt: 0 }, timeout, first_lost: None }
+        Self { id: TransactionId::new(began_micros, call), timeout, first_lost: None }
     }
 
     /// The same for a client, under a new id.

@@ -20,6 +20,7 @@ mod writes;
 
 use std::sync::Arc;
 
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use wasmgrid_model::{ClusterMap, LogicalClock, Memory, NodeId};
 use wasmgrid_net::message::PeerRequest;
@@ -48,6 +49,8 @@ struct Parts {
     pool: Pool,
     copies: Copies,
     holds: Holds,
+    /// Told when a transaction comes to wait for a younger one.
+    spared: Notify,
     /// Ends the readers' holds.
     stopping: CancellationToken,
 }
@@ -64,7 +67,18 @@ impl Replication {
     ) -> Self {
         let (lanes, copies) = (Pool::for_each_thread(endpoint).into_iter().map(Lane::new).collect(), Copies::default());
         let (holds, stopping) = (Holds::new(endpoint.logical_clock()), CancellationToken::new());
-        let replication = Self(Arc::new(Parts { membership, env, memory, disk, lanes, pool, copies, holds, stopping }));
+        let replication = Self(Arc::new(Parts {
+            membership,
+            env,
+            memory,
+            disk,
+            lanes,
+            pool,
+            copies,
+            holds,
+            spared: Notify::new(),
+            stopping,
+        }));
         replication.adopt(recovered);
         replication.start_lanes();
         replication.spawn_in(0, "following the map", replication.clone().follow_map());

@@ -148,10 +148,10 @@ mod tests {
 
     use super::*;
 
-    const ID: TransactionId = TransactionId { began: 7, call: 8, attempt: 9 };
+    const ID: TransactionId = TransactionId { began: 7, call: 8, attempt: 9, interactive: true };
     const STAMP: Stamp = Stamp { map_index: 3, counter: 4 };
     const OTHER: PartitionId = PartitionId { group: GroupId(10), number: 11 };
-    const PREPARATION: [u8; 11] = [7, 8, 9, 10, 11, 1, 1, 12, 1, 13, 0];
+    const PREPARATION: [u8; 12] = [7, 8, 9, 1, 10, 11, 1, 1, 12, 1, 13, 0];
 
     fn preparation() -> Preparation {
         let locks = Locks { scanned: true, shared: vec![12], exclusive: vec![13] };
@@ -164,9 +164,9 @@ mod tests {
         let commit = Commit { id: ID, others: vec![OTHER], write, answer: vec![16], changes: Vec::new() };
         for (kind, bytes) in [
             (EntryKind::Prepare(preparation().into()), [&[1][..], &PREPARATION].concat()),
-            (EntryKind::Commit(commit.into()), vec![2, 7, 8, 9, 1, 10, 11, 0, 14, 15, 1, 16, 0]),
-            (EntryKind::Finish { id: ID, committed: Some(STAMP) }, vec![3, 7, 8, 9, 1, 3, 4]),
-            (EntryKind::Forget(vec![ID]), vec![4, 1, 7, 8, 9]),
+            (EntryKind::Commit(commit.into()), vec![2, 7, 8, 9, 1, 1, 10, 11, 0, 14, 15, 1, 16, 0]),
+            (EntryKind::Finish { id: ID, committed: Some(STAMP) }, vec![3, 7, 8, 9, 1, 1, 3, 4]),
+            (EntryKind::Forget(vec![ID]), vec![4, 1, 7, 8, 9, 1]),
         ] {
             assert_eq!(postcard::from_bytes::<EntryKind>(&bytes).unwrap(), kind);
         }
@@ -174,7 +174,7 @@ mod tests {
 
     #[test]
     fn open_transactions_keep_their_form_in_a_checkpoint() {
-        let bytes = [&[1][..], &PREPARATION, &[100, 1, 7, 8, 9, 3, 4, 1, 10, 11]].concat();
+        let bytes = [&[1][..], &PREPARATION, &[100, 1, 7, 8, 9, 1, 3, 4, 1, 10, 11]].concat();
         let transactions = Transactions::decode(&bytes).unwrap();
         assert_eq!(***transactions.find_prepared(ID).unwrap(), preparation());
         let Decision { stamp, others } = &transactions.decided()[&ID];

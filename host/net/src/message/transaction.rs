@@ -45,6 +45,10 @@ pub enum Act {
     Finish(Option<Stamp>),
     /// Asks the home, which aborts what it is not deciding. Answered by [`TransactionResponse::Outcome`].
     Ask,
+    /// Asks a node who waits for whom in all its partitions. Answered by [`TransactionResponse::Waits`].
+    Waits,
+    /// Rolls it back here to end a deadlock, unless it is committing. Answered by `Done`.
+    Deadlocked,
 }
 
 /// Locks and keeps changes, and then locks and reads.
@@ -113,6 +117,26 @@ pub enum TransactionResponse {
     Verdict(Result<u64, Error>),
     /// The stamp of the commit, or none if there never will be one.
     Outcome(Option<Stamp>),
+    /// The waits for locks on a node.
+    Waits(Vec<Wait>),
+}
+
+/// One transaction's wait for another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct Wait {
+    /// The one that waits.
+    pub waiter: TransactionId,
+    /// The one that has the lock, or will have it first. It is not committing.
+    pub holder: TransactionId,
+    /// Where.
+    pub at: PartitionId,
+}
+
+impl Wait {
+    /// Whether it could be part of a deadlock that this partition's node must find.
+    pub fn is_for_younger(&self) -> bool {
+        self.holder.age() > self.waiter.age()
+    }
 }
 
 impl TransactionRequest {
@@ -120,7 +144,7 @@ impl TransactionRequest {
     pub fn role_needed(&self) -> Role {
         match self.act {
             Act::Step(_) | Act::Keep(_) | Act::Release(_) | Act::Commit { .. } => Role::Writer,
-            Act::Prepare { .. } | Act::Finish(_) | Act::Ask => Role::Node,
+            Act::Prepare { .. } | Act::Finish(_) | Act::Ask | Act::Waits | Act::Deadlocked => Role::Node,
         }
     }
 }

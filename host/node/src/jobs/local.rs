@@ -75,8 +75,8 @@ impl Running<'_> {
         match write {
             Some(id) if each => self.write_each(numbers, id).await,
             Some(_) => Err(Error::refused(format!(
-                "job `{}` writes, and a write is atomic only within a partition, so it cannot be broadcast; run it \
-                 with --each-partition",
+                "job `{}` writes, so it cannot be broadcast; run it with --each-partition, or with the affinity keys \
+                 that it writes",
                 self.call.export().name
             ))),
             None => self.read_all(numbers, each, reduce && self.call.export().reduces).await,

@@ -1,6 +1,7 @@
 //! Serves transactions: their steps in this node's partitions, and the commits of which it is the home.
 
 mod commit;
+mod deadlocks;
 mod sweep;
 
 use std::collections::BTreeSet;
@@ -11,6 +12,7 @@ use wasmgrid_net::Reply;
 use wasmgrid_net::message::{Act, Response, Share, TransactionRequest, TransactionResponse};
 
 pub(crate) use self::commit::Commit;
+pub(crate) use self::deadlocks::break_deadlocks;
 pub(crate) use self::sweep::sweep;
 use crate::Services;
 
@@ -41,6 +43,11 @@ async fn answer(services: &Services, TransactionRequest { id, at, act }: Transac
         }
         Act::Prepare { home, share } => TransactionResponse::Verdict(participant.prepare(id, at, home, share).await),
         Act::Finish(committed) => return participant.finish(id, at, committed).await.map(|()| Response::Done),
+        Act::Waits => TransactionResponse::Waits(participant.waits()),
+        Act::Deadlocked => {
+            participant.break_deadlock(id, at);
+            return Ok(Response::Done);
+        }
         Act::Ask => TransactionResponse::Outcome(participant.outcome(id, at).await?),
     };
     Ok(response.into())

@@ -2,6 +2,7 @@
 
 mod caches;
 mod colocation;
+mod deadlocks;
 mod failover;
 mod loading;
 mod opening;

@@ -107,7 +107,7 @@ fn requests() -> Vec<(Role, Request)> {
     let needing = |role| move |request| (role, request);
     let mut all: Vec<_> = reader.into_iter().chain(jobs(&|| None)).map(needing(Role::Reader)).collect();
     all.extend(writer.into_iter().chain(jobs(&|| Some(write()))).map(needing(Role::Writer)));
-    let (ticket, attempt) = (Ticket { epoch: 0, turn: 0 }, TransactionId { began: 0, call: 0, attempt: 0 });
+    let (ticket, attempt) = (Ticket { epoch: 0, turn: 0 }, TransactionId::new(0, 0));
     let (share, acting) =
         (|| Share { ticket, changes: Vec::new() }, |act| Request::from(TransactionRequest { id: attempt, at, act }));
     let commit = Act::Commit { write: write(), own: share(), others: Vec::new() };
@@ -115,7 +115,9 @@ fn requests() -> Vec<(Role, Request)> {
     let over = JobRequest::RunOver { call: call(), keys: Column::new(Type::Int), write: write(), finish: false };
     all.extend(acts.map(acting).into_iter().chain([over.into()]).map(needing(Role::Writer)));
     all.extend(
-        [Act::Prepare { home: at, share: share() }, Act::Finish(None), Act::Ask].map(acting).map(needing(Role::Node)),
+        [Act::Prepare { home: at, share: share() }, Act::Finish(None), Act::Ask, Act::Waits, Act::Deadlocked]
+            .map(acting)
+            .map(needing(Role::Node)),
     );
     all.extend(admin.map(Request::from).map(needing(Role::Admin)));
     all.extend(peer.map(needing(Role::Node)));

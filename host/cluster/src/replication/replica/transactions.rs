@@ -58,6 +58,7 @@ enum Phase {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(in crate::replication) enum Broken {
     Wounded,
+    Deadlocked,
     /// The primary knows nothing of it, or does not serve.
     Gone,
     /// It needs a lock that it cannot wait for.
@@ -109,7 +110,7 @@ impl Replica {
         if primary.stays.open.len() >= OPEN_MAX {
             return Err(Broken::TooMany);
         }
-        primary.turns.open(turn, id.age(), holder(id));
+        primary.turns.open(turn, id, holder(id));
         primary.stays.open.insert(id, Stay { turn, epoch, phase: Phase::Working, began: now, heard: now, staged });
         Ok(Ticket { epoch, turn: turn.0 })
     }
@@ -155,6 +156,21 @@ impl Replica {
     /// Stops the attempts of a transaction that are not committing, and says whether there were any.
     pub fn cancel(&mut self, call: CallId) -> bool {
         self.stop_stays(Broken::Cancelled, |id, _| id.call == call.0)
+    }
+
+    /// Stops one attempt, which is the youngest in a deadlock.
+    pub fn break_deadlock(&mut self, victim: TransactionId) {
+        self.stop_stays(Broken::Deadlocked, |id, _| *id == victim);
+    }
+
+    /// Whether a turn waits for a younger transaction.
+    pub fn has_spared(&self, turn: TurnId) -> bool {
+        matches!(&self.role, Role::Primary(primary) if primary.turns.has_spared(turn))
+    }
+
+    /// Which transaction waits for which.
+    pub fn waits(&self) -> Vec<(TransactionId, TransactionId)> {
+        if let Role::Primary(primary) = &self.role { primary.turns.waits() } else { Vec::new() }
     }
 
     pub fn list_transactions(&self, now: Duration) -> Vec<Listed> {

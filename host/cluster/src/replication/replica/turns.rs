@@ -4,13 +4,15 @@
 //! Those who wait are in order of age, and an older transaction *wounds* a younger one that is in its way: the younger
 //! loses all its locks here. A plain write, or a transaction that is committing, is never wounded, and waits for no
 //! more locks. So everyone waits only for the older or for those who will end, and there is no deadlock.
+//!
+//! The exception is an interactive transaction, which is *spared*. The nodes look for deadlocks while one is waited for.
 
 use std::borrow::Cow;
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
-use wasmgrid_model::{Age, Locks};
+use wasmgrid_model::{Age, Locks, TransactionId};
 
 use super::Action;
 use super::keys::{Keys, Mode, Taken};
@@ -29,8 +31,8 @@ pub(super) struct Turns {
 
 struct Owner {
     holder: Cow<'static, str>,
-    /// Set while it can be wounded.
-    age: Option<Age>,
+    /// Set for a transaction that is not committing.
+    working: Option<TransactionId>,
     held: SmallVec<[(Mode, Keys); 1]>,
     waits: bool,
 }
@@ -52,10 +54,10 @@ impl Turns {
             self.taken.insert(turn, mode, &keys);
             held.push((mode, keys));
         } else {
-            let age = self.owners.values().map(|owner| owner.age).chain(self.waiting.back().map(|last| last.age)).max();
+            let age = self.owners.values().map(Owner::age).chain(self.waiting.back().map(|last| last.age)).max();
             self.waiting.push_back(Waiter { turn, age: age.flatten(), mode, keys });
         }
-        self.owners.insert(turn, Owner { holder, age: None, held, waits: !free });
+        self.owners.insert(turn, Owner { holder, working: None, held, waits: !free });
         free
     }
 
@@ -65,14 +67,15 @@ impl Turns {
     }
 
     /// Begins a transaction's turn, with no locks.
-    pub fn open(&mut self, turn: TurnId, age: Age, holder: String) {
-        self.owners.insert(turn, Owner { holder: holder.into(), age: Some(age), held: SmallVec::new(), waits: false });
+    pub fn open(&mut self, turn: TurnId, id: TransactionId, holder: String) {
+        self.owners
+            .insert(turn, Owner { holder: holder.into(), working: Some(id), held: SmallVec::new(), waits: false });
     }
 
     /// Adds a lock to a transaction's turn, wounding the younger in its way. Says whether it has the lock already.
     pub fn lock(&mut self, turn: TurnId, mode: Mode, keys: Keys, actions: &mut VecDeque<Action>) -> bool {
         let Some(keys) = self.taken.lacking(turn, mode, keys) else { return true };
-        let age = self.owners[&turn].age;
+        let age = self.owners[&turn].age();
         // It goes ahead of a write that counts as its equal, and may well be waiting for it.
         let place = self.waiting.partition_point(|waiter| waiter.age < age);
         if self.is_free(turn, mode, &keys, place) {
@@ -80,7 +83,7 @@ impl Turns {
             return true;
         }
         let mut wounded = self.taken.blockers(turn, mode, &keys);
-        wounded.retain(|other| self.owners[other].age > age);
+        wounded.retain(|other| self.owners[other].yields_to(age));
         self.waiting.insert(place, Waiter { turn, age, mode, keys });
         self.owners.entry(turn).and_modify(|owner| owner.waits = true);
         self.wound(wounded, actions);
@@ -90,23 +93,23 @@ impl Turns {
     /// Takes a transaction's last locks, after which it cannot be wounded. It never waits, since it may be committing
     /// elsewhere already; so it fails unless it can wound all in its way.
     pub fn bind(&mut self, turn: TurnId, keys: Keys, actions: &mut VecDeque<Action>) -> bool {
-        let (mode, age) = (Mode::Exclusive, self.owners[&turn].age);
+        let (mode, age) = (Mode::Exclusive, self.owners[&turn].age());
         if let Some(keys) = self.taken.lacking(turn, mode, keys) {
             let wounded = self.taken.blockers(turn, mode, &keys);
             let passes_older = |waiter: &Waiter| waiter.age < age && waiter.keys.overlap(&keys);
-            if wounded.iter().any(|other| self.owners[other].age <= age) || self.waiting.iter().any(passes_older) {
+            if wounded.iter().any(|other| !self.owners[other].yields_to(age)) || self.waiting.iter().any(passes_older) {
                 return false;
             }
             self.grant(turn, mode, keys);
             self.wound(wounded, actions);
         }
-        self.owners.entry(turn).and_modify(|owner| owner.age = None);
+        self.owners.entry(turn).and_modify(|owner| owner.working = None);
         true
     }
 
     /// Gives a prepared transaction its locks back, before anyone else has any.
     pub fn restore(&mut self, turn: TurnId, locks: &Locks, holder: String) {
-        self.owners.insert(turn, Owner { holder: holder.into(), age: None, held: SmallVec::new(), waits: false });
+        self.owners.insert(turn, Owner { holder: holder.into(), working: None, held: SmallVec::new(), waits: false });
         self.grant(turn, Mode::Shared, if locks.scanned { Keys::All } else { Keys::of(locks.shared.iter().copied()) });
         self.grant(turn, Mode::Exclusive, Keys::of(locks.exclusive.iter().copied()));
     }
@@ -163,6 +166,37 @@ impl Turns {
         let holders = self.taken.blockers(turn, *mode, keys);
         let ahead = self.waiting.range(..place).filter(|other| other.excludes(*mode, keys));
         if holders.is_empty() { ahead.map(|other| other.turn).collect() } else { holders }
+    }
+
+    /// Whether a transaction waits for a younger one, which it has spared.
+    pub fn has_spared(&self, turn: TurnId) -> bool {
+        self.blockers(turn).iter().any(|other| self.owners[other].age() > self.owners[&turn].age())
+    }
+
+    /// Each transaction that waits, with one that must end first and may itself come to wait. It leaves out what follows
+    /// from other pairs, so that a long queue gives few.
+    pub fn waits(&self) -> Vec<(TransactionId, TransactionId)> {
+        let (mut waits, mut awaited) = (Vec::new(), Vec::<BTreeSet<TransactionId>>::new());
+        for (place, Waiter { turn, mode, keys, .. }) in self.waiting.iter().enumerate() {
+            let holders = self.taken.blockers(*turn, *mode, keys);
+            let mut others: BTreeSet<_> = holders.iter().filter_map(|other| self.owners[other].working).collect();
+            let ahead = self.waiting.range(..place).zip(&awaited).rev();
+            for (other, theirs) in ahead.filter(|(other, _)| other.excludes(*mode, keys)) {
+                match self.owners[&other.turn].working {
+                    Some(id) => others.extend([id]),
+                    None => others.extend(theirs),
+                }
+                // That one waits for all further ahead that want the key.
+                if other.mode == Mode::Exclusive && matches!(keys, Keys::One(_)) {
+                    break;
+                }
+            }
+            if let Some(id) = self.owners[turn].working {
+                waits.extend(others.iter().filter(|&&other| other != id).map(|&other| (id, other)));
+            }
+            awaited.push(others);
+        }
+        waits
     }
 
     /// Who has a turn, for messages.
@@ -223,6 +257,17 @@ impl Turns {
     }
 }
 
+impl Owner {
+    fn age(&self) -> Option<Age> {
+        self.working.map(TransactionId::age)
+    }
+
+    /// Whether a transaction of this age wounds it.
+    fn yields_to(&self, age: Option<Age>) -> bool {
+        self.working.is_some_and(|id| !id.interactive && Some(id.age()) > age)
+    }
+}
+
 impl Waiter {
     fn excludes(&self, mode: Mode, keys: &Keys) -> bool {
         self.mode.excludes(mode) && self.keys.overlap(keys)
@@ -237,10 +282,6 @@ impl TurnId {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
-    use wasmgrid_model::TransactionId;
-
     use super::*;
 
     const KEYS: u64 = 5000;
@@ -277,13 +318,13 @@ mod tests {
     }
 
     #[test]
-    fn locks_never_clash_and_nobody_waits_for_a_younger_transaction() {
+    fn locks_never_clash_and_nobody_waits_for_a_younger_transaction_that_can_run_again() {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
             let (mut turns, mut actions) = (Turns::default(), VecDeque::new());
             for new in (0..80).map(TurnId) {
                 let keys = Keys::of((0..random.usize(1..3)).map(|_| random.u64(..6)));
-                let running = turns.all().filter(|&turn| turns.is_held(turn) && turns.owners[&turn].age.is_some());
+                let running = turns.all().filter(|&turn| turns.is_held(turn) && turns.owners[&turn].working.is_some());
                 match (random.u8(..8), random.choice(running.collect::<Vec<_>>())) {
                     (0, _) => _ = turns.claim(new, keys, "a write".into()),
                     (1, _) => turns.release(TurnId(random.u64(..=new.0)), &mut actions),
@@ -292,8 +333,12 @@ mod tests {
                     (4, Some(turn)) => _ = turns.lock(turn, Mode::Shared, keys, &mut actions),
                     (5, Some(turn)) => _ = turns.lock(turn, Mode::Exclusive, keys, &mut actions),
                     _ => {
-                        let id = TransactionId { began: random.u64(..), call: 0, attempt: 0 };
-                        turns.open(new, id.age(), String::new());
+                        let interactive = seed % 2 == 1 && random.bool();
+                        turns.open(
+                            new,
+                            TransactionId { interactive, ..TransactionId::new(random.u64(..), 0) },
+                            String::new(),
+                        );
                     }
                 }
                 for (turn, owner) in &turns.owners {
@@ -304,7 +349,10 @@ mod tests {
                 for waiter in &turns.waiting {
                     assert!(!turns.blockers(waiter.turn).is_empty(), "seed {seed}");
                     let holders = turns.taken.blockers(waiter.turn, waiter.mode, &waiter.keys);
-                    assert!(holders.iter().all(|other| turns.owners[other].age <= waiter.age), "seed {seed}");
+                    assert!(holders.iter().all(|other| !turns.owners[other].yields_to(waiter.age)), "seed {seed}");
+                }
+                for (waiter, holder) in turns.waits() {
+                    assert!(holder.interactive || holder.age() < waiter.age(), "seed {seed}");
                 }
             }
         }

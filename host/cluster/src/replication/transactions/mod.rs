@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use wasmgrid_model::limits::{LOCK_WAIT_MAX, TRANSACTION_AGE_MAX, TRANSACTION_SILENCE_MAX, WRITE_BYTES_MAX};
 use wasmgrid_model::{Change, ChangeKind, Error, PartitionId, Result, TransactionId, affinity_hash};
-use wasmgrid_net::message::{CallId, CallInfo, CallKind, LockedRead, Step, Ticket};
+use wasmgrid_net::message::{CallId, CallInfo, CallKind, LockedRead, Step, Ticket, Wait};
 use wasmgrid_record::Column;
 use wasmgrid_store::{Rows, Snapshot};
 
@@ -99,6 +99,28 @@ impl Participant<'_> {
         self.busy_copies().iter().map(cancel).fold(false, |any, cancelled| any | cancelled)
     }
 
+    /// Returns once a transaction has come to wait for a younger one, which only an interactive one makes it do.
+    pub async fn until_one_is_spared(self) {
+        self.0.0.spared.notified().await;
+    }
+
+    /// Which transaction waits for which on this node.
+    pub fn waits(self) -> Vec<Wait> {
+        let mut waits = Vec::new();
+        for copy in self.busy_copies() {
+            let pairs = copy.driven.lock().replica.waits();
+            waits.extend(pairs.into_iter().map(|(waiter, holder)| Wait { waiter, holder, at: copy.at }));
+        }
+        waits
+    }
+
+    /// Rolls back the youngest transaction of a deadlock in one partition, unless it is committing.
+    pub fn break_deadlock(self, id: TransactionId, at: PartitionId) {
+        if let Some(copy) = self.0.copy(at) {
+            self.0.drive(&copy, |driven| driven.replica.break_deadlock(id));
+        }
+    }
+
     async fn enter(self, id: TransactionId, at: PartitionId) -> Result<Ticket> {
         let copy = self.0.when_serving(at, |copy, _| copy.clone()).await?;
         self.0.drive(&copy, |driven| driven.replica.enter(self.0.clock().now(), id)).map_err(|broken| match broken {
@@ -116,10 +138,13 @@ impl Participant<'_> {
             let (new_keys, held) = driven.replica.lock(turn, mode, keys);
             let committed = if held { Ok(driven.replica.state.store.snapshot()) } else { Err(driven.wait(turn)) };
             driven.reads += 1;
-            Ok((turn, staged, new_keys, committed))
+            Ok((turn, staged, new_keys, committed, !held && driven.replica.has_spared(turn)))
         };
         let (copy, asked) = self.change(at, ask).await?;
-        let (turn, staged, new_keys, committed) = asked.map_err(|broken| self.explain(at, broken))?;
+        let (turn, staged, new_keys, committed, has_spared) = asked.map_err(|broken| self.explain(at, broken))?;
+        if has_spared {
+            self.0.0.spared.notify_one();
+        }
         staged.lock().add(Vec::new(), new_keys)?;
         let wait = match committed {
             Ok(committed) => return Ok(Locked { ticket, staged, committed }),
@@ -210,6 +235,7 @@ impl Participant<'_> {
         let conflict = |cause: &str| Error::conflict(format!("the transaction {cause}; run it again"));
         match broken {
             Broken::Wounded => conflict(&format!("lost its locks in {partition} to an older one")),
+            Broken::Deadlocked => conflict(&format!("was rolled back to end a deadlock over rows of {partition}")),
             Broken::Outrun => conflict(&format!("wrote rows of {partition} that another was using")),
             Broken::Gone => conflict(&format!(
                 "lost its locks in {partition}, whose primary changed or did not hear from it for \
