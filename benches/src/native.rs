@@ -144,5 +144,5 @@ pub fn split(cache: &CacheDef, batches: impl Iterator<Item = Batch>) -> impl Ite
 
 fn definition(id: u32, spec: &CacheSpec, parent: Option<CacheId>) -> CacheDef {
     let (name, schema) = (spec.name.clone(), spec.schema().expect("the workload's schemas are valid"));
-    CacheDef { id: CacheId(id), group: GroupId(1), name, schema, parent, allow_orphans: false }
+    CacheDef { parent, ..CacheDef::new(CacheId(id), GroupId(1), name, schema) }
 }

@@ -43,7 +43,9 @@ impl Lane {
         let moved = |nulls| Self { nulls, ..empty(Column::new(Type::Int)) };
         match column.into_parts() {
             (Values::I64(numbers), nulls) if ty != Type::Timestamp => Self { numbers, ..moved(nulls) },
-            (Values::I128(wide), nulls) if wide.iter().all(|&number| i64::try_from(number).is_ok()) => {
+            (Values::I128(wide), nulls)
+                if ty != Type::Uuid && wide.iter().all(|&number| i64::try_from(number).is_ok()) =>
+            {
                 Self { numbers: wide.iter().map(|&number| number as i64).collect(), ..moved(nulls) }
             }
             (Values::Text { offsets, data }, nulls) => Self { texts: Some((offsets, Rc::new(data))), ..moved(nulls) },

@@ -55,7 +55,7 @@ pub use sql::Query;
 pub use text::Text;
 pub use wasmgrid_macros::{SdkRecord as Record, job};
 pub use wasmgrid_record as record;
-pub use wasmgrid_record::{AffinityKey, AsValue, Date, Decimal, Field, Key, Record, Timestamp, Value, ValueRef};
+pub use wasmgrid_record::{AffinityKey, AsValue, Date, Decimal, Field, Key, Record, Timestamp, Uuid, Value, ValueRef};
 
 /// The standard map with a faster hasher. Make one with `HashMap::default()`.
 pub type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;

@@ -47,8 +47,7 @@ fn measure(name: &str, key: &[&str], (columns, rows): (Vec<ColumnDef>, Batch)) {
     let schema = Schema::new(&columns, &key, Some(&key[0])).unwrap();
     let (id, all, count) = (CacheId(1), schema.all(), rows.len());
     let keys = Batch { columns: schema.key.iter().map(|&at| rows.columns[usize::from(at)].clone()).collect() };
-    let cache =
-        Arc::new(CacheDef { id, group: GroupId(1), name: name.into(), schema, parent: None, allow_orphans: false });
+    let cache = Arc::new(CacheDef::new(id, GroupId(1), name, schema));
     let mut order: Vec<u32> = (0..count as u32).collect();
     fastrand::Rng::with_seed(1).shuffle(&mut order);
     let change = |listed: &[u32]| {

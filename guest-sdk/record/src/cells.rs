@@ -2,7 +2,7 @@
 //!
 //! The comments of `cells` in the WIT give the layout.
 
-use crate::{Date, Decimal, Timestamp, ValueError, ValueRef};
+use crate::{Date, Decimal, Timestamp, Uuid, ValueError, ValueRef};
 
 /// Adds a value.
 #[inline]
@@ -22,6 +22,7 @@ pub fn push(cells: &mut Vec<u8>, value: ValueRef<'_>) {
         ValueRef::Decimal(number) => push_fixed(cells, [4, number.scale()], number.mantissa().to_le_bytes()),
         ValueRef::Date(date) => push_fixed(cells, [7], date.days().to_le_bytes()),
         ValueRef::Timestamp(time) => push_fixed(cells, [8], time.micros().to_le_bytes()),
+        ValueRef::Uuid(id) => push_fixed(cells, [9], id.to_bytes()),
     }
 }
 
@@ -58,6 +59,7 @@ impl<'a> Reader<'a> {
             [6] => ValueRef::Bytes(self.take_sized()?),
             [7] => ValueRef::Date(Date::from_days(i32::from_le_bytes(self.take()?))?),
             [8] => ValueRef::Timestamp(Timestamp::from_micros(i64::from_le_bytes(self.take()?))?),
+            [9] => ValueRef::Uuid(Uuid::from_bytes(self.take()?)),
             _ => return None,
         })
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Date, Decimal, Timestamp, Type, ValueError, ValueRef};
+use crate::{Date, Decimal, Timestamp, Type, Uuid, ValueError, ValueRef};
 
 /// A typed vector of cells, laid out as Arrow lays out its values.
 ///
@@ -25,7 +25,7 @@ pub enum Values {
     I32(Vec<i32>),
     /// `int`, `timestamp` in microseconds, and the mantissas of decimals of up to 18 digits.
     I64(Vec<i64>),
-    /// The mantissas of wider decimals.
+    /// The mantissas of wider decimals, and the [`Uuid::rank`] of `uuid`s.
     I128(Vec<i128>),
     /// `float`.
     F64(Vec<f64>),
@@ -68,6 +68,7 @@ impl Column {
                 Values::I128(Vec::with_capacity(rows))
             }
             Type::Int | Type::Timestamp | Type::Decimal { .. } => Values::I64(Vec::with_capacity(rows)),
+            Type::Uuid => Values::I128(Vec::with_capacity(rows)),
             Type::Float => Values::F64(Vec::with_capacity(rows)),
             Type::Text => Values::Text { offsets: offsets(), data: String::new() },
             Type::Bytes => Values::Bytes { offsets: offsets(), data: Vec::new() },
@@ -207,7 +208,7 @@ impl Column {
             (Values::I64(v), Type::Timestamp) => ValueRef::Timestamp(Timestamp(v[row])),
             (Values::I64(v), _) => ValueRef::Int(v[row]),
             (Values::I128(v), Type::Decimal { scale, .. }) => ValueRef::Decimal(Decimal::new(v[row], scale)),
-            (Values::I128(v), _) => ValueRef::Decimal(Decimal::new(v[row], 0)),
+            (Values::I128(v), _) => ValueRef::Uuid(Uuid::from_rank(v[row])),
             (Values::Bool(v), _) => ValueRef::Bool(v[row]),
             (Values::I32(v), _) => ValueRef::Date(Date(v[row])),
             (Values::F64(v), _) => ValueRef::Float(v[row]),
@@ -234,6 +235,7 @@ impl Column {
                 data.extend_from_slice(x);
                 offsets.push(data.len() as u32);
             }
+            (Values::I128(v), Type::Uuid, ValueRef::Uuid(x)) => v.push(x.rank()),
             (_, _, ValueRef::Null) => self.push_null(),
             (Values::I64(v), Type::Decimal { precision, scale }, _) => {
                 v.push(mantissa(value, precision, scale).ok_or_else(|| misfit(value, ty))? as i64);
@@ -355,6 +357,7 @@ impl Column {
         let narrow = |precision| precision <= Type::NARROW_DECIMAL_DIGITS_MAX;
         let sound = match (&self.values, self.ty.check()?) {
             (Values::Bool(_), Type::Bool) | (Values::I64(_), Type::Int) | (Values::F64(_), Type::Float) => true,
+            (Values::I128(_), Type::Uuid) => true,
             (Values::I32(v), Type::Date) => v.iter().all(|&days| Date::from_days(days).is_some()),
             (Values::I64(v), Type::Timestamp) => v.iter().all(|&micros| Timestamp::from_micros(micros).is_some()),
             (Values::I64(v), Type::Decimal { precision, .. }) if narrow(precision) => {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use crate::{Column, Date, Decimal, FieldType, Timestamp, Type, Value, ValueRef, Values};
+use crate::{Column, Date, Decimal, FieldType, Timestamp, Type, Uuid, Value, ValueRef, Values};
 
 /// Something that can be written to a column, or be part of a key or a query's parameter.
 pub trait AsValue {
@@ -15,7 +15,7 @@ pub trait AsValue {
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be a record's field",
     label = "no column holds this type",
-    note = "use bool, an integer, f64, Decimal, String, Vec<u8>, Date, Timestamp or Value, or an Option of one"
+    note = "use bool, an integer, f64, Decimal, String, Vec<u8>, Date, Timestamp, Uuid or Value, or an Option of one"
 )]
 pub trait Field: AsValue + Sized {
     /// The columns that it can stand for.
@@ -110,6 +110,7 @@ fields! {
     Vec<u8> => Bytes, |bytes| bytes, |Values::Bytes { offsets, data }, row| data[span(offsets, row)].to_vec();
     Date => Date, |date| *date, |Values::I32(cells), row| Date(cells[row]);
     Timestamp => Timestamp, |time| *time, |Values::I64(cells), row| Timestamp(cells[row]);
+    Uuid => Uuid, |id| *id, |Values::I128(cells), row| Uuid::from_rank(cells[row]);
 }
 
 #[inline]
@@ -226,7 +227,7 @@ macro_rules! into_values {
     )*};
 }
 
-into_values!(bool, i8, i16, i32, i64, u8, u16, u32, u64, usize, f64, Decimal, Date, Timestamp);
+into_values!(bool, i8, i16, i32, i64, u8, u16, u32, u64, usize, f64, Decimal, Date, Timestamp, Uuid);
 into_values!(&str, String, &[u8], Vec<u8>, ValueRef<'_>);
 
 impl<T: Into<Value>> From<Option<T>> for Value {

@@ -1,6 +1,6 @@
 //! What can be given as a row's key.
 
-use crate::{AsValue, Date, Decimal, Timestamp, Value, ValueRef};
+use crate::{AsValue, Date, Decimal, Timestamp, Uuid, Value, ValueRef};
 
 /// A value per key column, in key order: `47`, `"US"`, `(471, 47)`, an [`AffinityKey`], or a slice of values.
 #[diagnostic::on_unimplemented(
@@ -80,7 +80,7 @@ macro_rules! single_keys {
     )*};
 }
 
-single_keys!(bool, i8, i16, i32, i64, u8, u16, u32, u64, usize, Decimal, Date, Timestamp);
+single_keys!(bool, i8, i16, i32, i64, u8, u16, u32, u64, usize, Decimal, Date, Timestamp, Uuid);
 single_keys!(str, String, [u8], Vec<u8>, Value, ValueRef<'_>);
 
 macro_rules! list_keys {

@@ -10,6 +10,7 @@ mod record;
 mod serial;
 mod time;
 mod types;
+mod uuid;
 mod value;
 
 pub use batch::Batch;
@@ -20,4 +21,5 @@ pub use key::{AffinityKey, Key};
 pub use record::{FieldDef, FieldType, Record, Source};
 pub use time::{Date, Timestamp};
 pub use types::Type;
+pub use uuid::Uuid;
 pub use value::{Value, ValueError, ValueRef};

@@ -114,6 +114,7 @@ impl<'a> FieldDef<'a> {
             (_, Type::Bytes) => "make it a `Vec<u8>`",
             (_, Type::Date) => "make it a `Date`",
             (_, Type::Timestamp) => "make it a `Timestamp`",
+            (_, Type::Uuid) => "make it a `Uuid`",
         };
         Err(ValueError::new(format!("field `{}` is {}, but its column is {column}; {fix}", self.name, self.ty)))
     }

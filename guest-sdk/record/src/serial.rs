@@ -5,7 +5,7 @@ use std::fmt;
 use serde::de::{self, Deserialize, Deserializer};
 use serde::{Serialize, Serializer};
 
-use crate::{Date, Decimal, Timestamp, Value, ValueRef, cells};
+use crate::{Date, Decimal, Timestamp, Uuid, Value, ValueRef, cells};
 
 macro_rules! serde_as_text {
     ($($ty:ty),*) => {$(
@@ -23,7 +23,7 @@ macro_rules! serde_as_text {
     )*};
 }
 
-serde_as_text!(Date, Timestamp);
+serde_as_text!(Date, Timestamp, Uuid);
 
 impl Serialize for ValueRef<'_> {
     /// In JSON, what is not null, a bool or a finite int or float is a string of its text form.

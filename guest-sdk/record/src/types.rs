@@ -30,13 +30,16 @@ pub enum Type {
     Date,
     /// An instant in UTC, in microseconds, in the years 1 to 9999.
     Timestamp,
+    /// A universally unique identifier of 128 bits.
+    Uuid,
 }
 
 impl Type {
     /// Decimals of up to this many digits are held as `i64`.
     pub const NARROW_DECIMAL_DIGITS_MAX: u8 = 18;
 
-    const PLAIN: [Self; 7] = [Self::Bool, Self::Int, Self::Float, Self::Text, Self::Bytes, Self::Date, Self::Timestamp];
+    const PLAIN: [Self; 8] =
+        [Self::Bool, Self::Int, Self::Float, Self::Text, Self::Bytes, Self::Date, Self::Timestamp, Self::Uuid];
 
     /// Refuses a decimal whose precision or scale is out of range.
     pub fn check(self) -> Result<Self, ValueError> {
@@ -65,6 +68,7 @@ impl Type {
             Self::Bytes => (6, 0, 0),
             Self::Date => (7, 0, 0),
             Self::Timestamp => (8, 0, 0),
+            Self::Uuid => (9, 0, 0),
         }
     }
 
@@ -89,6 +93,7 @@ impl fmt::Display for Type {
             Self::Bytes => "bytes",
             Self::Date => "date",
             Self::Timestamp => "timestamp",
+            Self::Uuid => "uuid",
         })
     }
 }
@@ -105,7 +110,7 @@ impl FromStr for Type {
         let found = Self::PLAIN.into_iter().find(|ty| ty.to_string() == name).or_else(decimal);
         found.map(Self::check).unwrap_or_else(|| {
             Err(ValueError::new(format!(
-                "{text:?} is not a type; use bool, int, float, decimal(p,s), text, bytes, date or timestamp"
+                "{text:?} is not a type; use bool, int, float, decimal(p,s), text, bytes, date, timestamp or uuid"
             )))
         })
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Date, Decimal, Timestamp, Type};
+use crate::{Date, Decimal, Timestamp, Type, Uuid};
 
 /// One cell.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,6 +17,7 @@ pub enum Value {
     Bytes(Vec<u8>),
     Date(Date),
     Timestamp(Timestamp),
+    Uuid(Uuid),
 }
 
 /// One cell, borrowed from a column or a [`Value`].
@@ -32,6 +33,7 @@ pub enum ValueRef<'a> {
     Bytes(&'a [u8]),
     Date(Date),
     Timestamp(Timestamp),
+    Uuid(Uuid),
 }
 
 /// Why a value cannot be read, or does not fit. The caller adds which column it was for.
@@ -55,6 +57,7 @@ impl Value {
             Type::Bytes => Self::Bytes(parse_hex(text).ok_or_else(|| bad("bytes in hexadecimal, such as 0x00ff"))?),
             Type::Date => Self::Date(text.parse()?),
             Type::Timestamp => Self::Timestamp(text.parse()?),
+            Type::Uuid => Self::Uuid(text.parse()?),
         })
     }
 
@@ -71,6 +74,7 @@ impl Value {
             Self::Bytes(v) => ValueRef::Bytes(v),
             Self::Date(v) => ValueRef::Date(*v),
             Self::Timestamp(v) => ValueRef::Timestamp(*v),
+            Self::Uuid(v) => ValueRef::Uuid(*v),
         }
     }
 }
@@ -88,6 +92,7 @@ impl ValueRef<'_> {
             Self::Bytes(v) => Value::Bytes(v.to_owned()),
             Self::Date(v) => Value::Date(v),
             Self::Timestamp(v) => Value::Timestamp(v),
+            Self::Uuid(v) => Value::Uuid(v),
         }
     }
 
@@ -113,6 +118,7 @@ impl fmt::Display for ValueRef<'_> {
             Self::Bytes(v) => f.write_str("0x").and_then(|()| v.iter().try_for_each(|byte| write!(f, "{byte:02x}"))),
             Self::Date(v) => v.fmt(f),
             Self::Timestamp(v) => v.fmt(f),
+            Self::Uuid(v) => v.fmt(f),
         }
     }
 }

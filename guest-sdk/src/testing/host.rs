@@ -50,7 +50,7 @@ impl Host for Native {
     fn describe(&self, cache: u32) -> Result<Vec<ColumnInfo>> {
         let cache = self.call(|session| session.describe(cache).cloned())?;
         let schema = &cache.schema;
-        let columns = (0..).zip(&schema.columns).map(|(at, column)| {
+        let columns = schema.shown().map(|(at, column)| {
             let affinity_part = (at == schema.affinity).then(|| schema.affinity_in_key());
             ColumnInfo { name: column.name.clone(), ty: column.ty, affinity_part }
         });

@@ -72,7 +72,7 @@ impl<'a> NewCache<'a> {
             Arc::new(Group { id: group, name, replicated, backups: 0, memory_only: true, label: None, partitions })
         });
         let (parent, allow_orphans) = (parent.map(|parent| parent.id), spec.allow_orphans);
-        map.caches.insert(Arc::new(CacheDef { id, group, name: spec.name, schema, parent, allow_orphans }));
+        map.caches.insert(Arc::new(CacheDef { parent, allow_orphans, ..CacheDef::new(id, group, spec.name, schema) }));
 
         let caches: Vec<_> = map.caches_of(group).cloned().collect();
         let empty = || partitions.map(|_| Partition::new(&grid.memory)).collect();

@@ -64,7 +64,7 @@ pub async fn put(args: PutArgs, session: &Session) -> Result<()> {
 pub async fn get(args: KeyArgs, session: &Session) -> Result<()> {
     let (cache, key) = args.open(session).await?;
     let row: Batch = cache.get(&key, &cache.schema().all()).await?.ok_or_else(|| Negative(no_row(&cache, &key)))?;
-    let mut output = session.output(cache.schema().columns.iter().map(|column| &column.name));
+    let mut output = session.output(cache.schema().shown().map(|(_, column)| &column.name));
     output.batch(&row)?;
     Ok(output.finish()?)
 }

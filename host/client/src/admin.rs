@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
 use tokio::time::{Instant, sleep, timeout};
-use wasmgrid_model::{CacheDef, CacheSpec, ClusterMap, Error, ErrorKind, GroupId, Member, NodeId, Result};
+use wasmgrid_model::{CacheDef, CacheSpec, ClusterMap, Definition, Error, ErrorKind, GroupId, Member, NodeId, Result};
 use wasmgrid_net::Target;
 use wasmgrid_net::message::{AdminRequest, AdminResponse, Alteration, CopyReport, NodeReport, Response, unexpected};
 use wasmgrid_routing::{Policy, Route};
@@ -69,10 +69,16 @@ impl Grid {
         self.change(AdminRequest::DropCache(cache.id)).await.map(drop)
     }
 
-    /// Adds a column to a cache, or adds or drops an index. Handles that are open keep the columns they know.
+    /// Changes a cache's columns, indexes, name or settings. Handles that are open keep the columns they know, under
+    /// their old names; a request for one that was dropped fails.
     pub async fn alter_cache(&self, name: &str, alteration: Alteration) -> Result<()> {
         let cache = self.definition(name).await?;
-        self.change(AdminRequest::AlterCache(cache.id, alteration)).await.map(drop)
+        self.define(vec![Definition::AlterCache(cache.id, alteration)]).await
+    }
+
+    /// Makes all these changes to the catalog, in order, or none.
+    pub async fn define(&self, steps: Vec<Definition>) -> Result<()> {
+        self.change(AdminRequest::Define(u64::from_le_bytes(crate::random_bytes()), steps)).await.map(drop)
     }
 
     /// Restarts the unavailable partitions of a cache's group from the best copies left, which may lose rows.

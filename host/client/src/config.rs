@@ -84,6 +84,26 @@ impl CacheConfig {
         Self(CacheSpec { on_nodes: Some(label.into()), ..self.0 })
     }
 
+    /// The `Timestamp` column that says when each row expires. A null is never.
+    pub fn expire_column(self, column: impl Into<String>) -> Self {
+        Self(CacheSpec { expire_column: Some(column.into()), ..self.0 })
+    }
+
+    /// Has a write that does not name the expiry column set it this far ahead.
+    pub fn expire_after(self, time: Duration) -> Self {
+        Self(CacheSpec { expire_after: Some(time), ..self.0 })
+    }
+
+    /// Keeps the rows of a memory-only cache under this size, by dropping those least recently used.
+    pub fn evict_above(self, bytes: u64) -> Self {
+        Self(CacheSpec { evict_above: Some(bytes), ..self.0 })
+    }
+
+    /// Keeps the cache's changes for this long, so that it can be watched.
+    pub fn keep_changes(self, time: Duration) -> Self {
+        Self(CacheSpec { keep_changes: Some(time), ..self.0 })
+    }
+
     /// These settings together with those that the fields' marks make, still without columns.
     fn settings(&self, fields: &[FieldDef<'_>]) -> CacheSpec {
         let marked = |mark: fn(&FieldDef<'_>) -> bool| {
@@ -104,7 +124,7 @@ impl CacheConfig {
             let untyped =
                 || Error::refused(format!("field `{}` has no one type for its column; give it one", field.name));
             let ty = field.ty.for_new_column().ok_or_else(untyped)?;
-            Ok(ColumnDef { name: field.name.into(), ty, nullable: field.nullable })
+            Ok(ColumnDef { nullable: field.nullable, ..ColumnDef::new(field.name, ty) })
         };
         let spec = CacheSpec { columns: fields.iter().map(column).collect::<Result<_>>()?, ..self.settings(fields) };
         if spec.key.is_empty() {
@@ -114,7 +134,7 @@ impl CacheConfig {
             )));
         }
         let (id, group, name, schema) = (CacheId::default(), GroupId::default(), spec.name.clone(), spec.schema()?);
-        CacheDef { id, group, name, schema, parent: None, allow_orphans: false }.bind(fields)?;
+        CacheDef::new(id, group, name, schema).bind(fields)?;
         Ok(spec)
     }
 }

@@ -64,14 +64,16 @@ pub use untyped::{Found, Owners, UntypedCache};
 pub use verify::*;
 pub use wasmgrid_macros::ClientRecord as Record;
 pub use wasmgrid_model::{
-    CacheDef, CacheSpec, ChangeKind, ClusterMap, ColumnDef, Error, ErrorKind, Member, Result, Schema,
+    CacheDef, CacheSpec, ChangeKind, ClusterMap, ColumnDef, ColumnDefault, Declared, Definition, Error, ErrorKind,
+    IndexDef, Member, Result, Schema,
 };
 pub use wasmgrid_net::message::{Alteration, CopyReport, NodeReport};
 pub use wasmgrid_net::{Credentials, Role};
 #[doc(hidden)]
 pub use wasmgrid_record as record;
 pub use wasmgrid_record::{
-    AffinityKey, AsValue, Batch, Column, Date, Decimal, Field, FieldType, Key, Record, Timestamp, Type, Value, ValueRef,
+    AffinityKey, AsValue, Batch, Column, Date, Decimal, Field, FieldType, Key, Record, Timestamp, Type, Uuid, Value,
+    ValueRef,
 };
 pub use wasmgrid_store::Segment;
 

@@ -119,6 +119,7 @@ fn fit<'a>(value: ValueRef<'a>, column: &ColumnDef) -> Option<ValueRef<'a>> {
         | (ValueRef::Text(_), Type::Text)
         | (ValueRef::Bytes(_), Type::Bytes)
         | (ValueRef::Date(_), Type::Date)
+        | (ValueRef::Uuid(_), Type::Uuid)
         | (ValueRef::Timestamp(_), Type::Timestamp) => return Some(value),
         (ValueRef::Decimal(decimal), _) => decimal,
         (ValueRef::Int(whole), _) => whole.into(),

@@ -4,7 +4,7 @@ use wasmgrid_model::{CacheDef, CacheSpec, ClusterMap, Result};
 
 /// Each setting in which `cache` differs from `wanted`, in words.
 ///
-/// A key, partition count or backup count that `wanted` leaves open matches any, and the cache may have further indexes and
+/// A key, count or setting that `cache alter` can change, if `wanted` leaves it open, matches any, and the cache may have further indexes and
 /// columns. Whether the columns agree is for the record type to say.
 pub(crate) fn differences(wanted: &CacheSpec, cache: &CacheDef, map: &ClusterMap) -> Result<Vec<String>> {
     let actual = cache.spec(map)?;
@@ -30,6 +30,11 @@ pub(crate) fn differences(wanted: &CacheSpec, cache: &CacheDef, map: &ClusterMap
     compare("backups", count(wanted.backups.or(actual.backups)), count(actual.backups));
     compare("memory_only", wanted.memory_only.to_string(), actual.memory_only.to_string());
     compare("on_nodes", name(&wanted.on_nodes), name(&actual.on_nodes));
+    for ((setting, wanted), (_, actual)) in wanted.lifetimes().into_iter().zip(actual.lifetimes()) {
+        if wanted.is_some() {
+            compare(setting, name(&wanted), name(&actual));
+        }
+    }
     for index in &wanted.indexes {
         if !actual.indexes.iter().any(|other| other.eq_ignore_ascii_case(index)) {
             compare("index", format!("one on `{index}`"), "none there".into());

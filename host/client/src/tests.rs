@@ -128,8 +128,7 @@ fn add_cache(map: &mut ClusterMap) {
     };
     let (name, partitions) = ("ids".to_owned(), (0..PARTITIONS).map(owners).collect());
     let schema = Schema::new(&[ColumnDef::new("id", Type::Int)], &["id".into()], None).unwrap();
-    let cache =
-        CacheDef { id: CacheId(1), group: GROUP, name: name.clone(), schema, parent: None, allow_orphans: false };
+    let cache = CacheDef::new(CacheId(1), GROUP, name.clone(), schema);
     let group = Group { id: GROUP, name, replicated: false, backups: 2, memory_only: true, label: None, partitions };
     map.caches.insert(Arc::new(cache));
     map.groups.insert(GROUP, Arc::new(group));

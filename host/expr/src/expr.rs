@@ -190,6 +190,7 @@ impl Expr {
             ),
             ValueRef::Text(text) => (Constant::Text(text.into()), SqlType::Unknown),
             ValueRef::Bytes(bytes) => (Constant::Bytes(bytes.into()), SqlType::Bytes),
+            ValueRef::Uuid(id) => (Constant::Bytes(id.to_bytes()[..].into()), SqlType::Bytes),
             ValueRef::Date(date) => (Constant::Date(date.days()), SqlType::Date),
             ValueRef::Timestamp(time) => (Constant::Micros(time.micros()), SqlType::TimestampTz),
         };

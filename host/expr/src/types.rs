@@ -127,7 +127,7 @@ impl SqlType {
             Type::Float => Self::Float,
             Type::Decimal { precision, scale } => Self::Numeric(Numeric { precision, scale, places: Places::Fixed }),
             Type::Text => Self::Text,
-            Type::Bytes => Self::Bytes,
+            Type::Bytes | Type::Uuid => Self::Bytes,
             Type::Date => Self::Date,
             Type::Timestamp => Self::TimestampTz,
         }

@@ -166,6 +166,7 @@ impl ColumnReader {
             Type::Date => evidence.read(text, line, Moment::read)?.date().map(ValueRef::Date),
             Type::Timestamp => Some(ValueRef::Timestamp(evidence.read(text, line, Moment::read)?.timestamp)),
             Type::Bool => boolean(text).map(ValueRef::Bool),
+            Type::Uuid => text.parse().ok().map(ValueRef::Uuid),
             Type::Text | Type::Bytes => None,
         };
         value.ok_or(Misread::Unreadable)
@@ -191,6 +192,7 @@ impl ColumnReader {
                 "a time with a four-digit year, to the microsecond at most, such as 2024-03-25T09:30:00Z"
             }
             Type::Bytes => "bytes in hexadecimal, such as 0x00ff",
+            Type::Uuid => "a uuid, such as a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11",
             _ => "true or false",
         };
         let hint = if may_mean_null(text) && self.is_csv {

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 /// | int, bool (0 or 1), date (days), timestamp (microseconds) | the number as 8 bytes, little-endian |
 /// | decimal that is a whole number of at most 64 bits | as that int |
 /// | other decimal | without trailing zeros: the mantissa as 16 bytes, little-endian, then the scale |
-/// | text, bytes | as they are |
+/// | text, bytes, uuid | as they are |
 #[inline]
 pub fn affinity_hash(value: ValueRef<'_>) -> u64 {
     let int = |number: i64| xxh3_64(&number.to_le_bytes());
@@ -21,6 +21,7 @@ pub fn affinity_hash(value: ValueRef<'_>) -> u64 {
         ValueRef::Timestamp(time) => int(time.micros()),
         ValueRef::Text(text) => xxh3_64(text.as_bytes()),
         ValueRef::Bytes(bytes) => xxh3_64(bytes),
+        ValueRef::Uuid(id) => xxh3_64(&id.to_bytes()),
         ValueRef::Decimal(decimal) => {
             let decimal = decimal.normalize();
             match i64::try_from(decimal.mantissa()) {

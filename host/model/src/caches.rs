@@ -70,10 +70,9 @@ mod tests {
     use crate::{ColumnDef, GroupId, Schema};
 
     fn cache(id: u32, name: &str) -> Arc<CacheDef> {
-        let column = ColumnDef { name: "id".into(), ty: Type::Int, nullable: false };
+        let column = ColumnDef::new("id", Type::Int);
         let schema = Schema::new(&[column], &["id".to_owned()], None).unwrap();
-        let (id, group, name) = (CacheId(id), GroupId(id), name.into());
-        Arc::new(CacheDef { id, group, name, schema, parent: None, allow_orphans: false })
+        Arc::new(CacheDef::new(CacheId(id), GroupId(id), name, schema))
     }
 
     #[test]

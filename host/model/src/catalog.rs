@@ -1,8 +1,10 @@
 //! Caches: what a user asks for, and what the cluster keeps.
 
+use std::time::Duration;
+
 use crate::limits::{BACKUPS_MAX, CACHES_MAX, CLUSTER_PARTITIONS_MAX, PARTITIONS_MAX};
 use crate::names::check_name;
-use crate::{CacheId, ClusterMap, ColumnDef, Error, ErrorKind, GroupId, Result, Schema, unknown_name};
+use crate::{CacheId, ClusterMap, ColumnDef, Error, GroupId, IndexDef, Result, Schema, Visibility, unknown_name};
 
 /// A request for a cache.
 #[derive(
@@ -42,6 +44,27 @@ pub struct CacheSpec {
     pub memory_only: bool,
     /// The label of the nodes that the new group keeps to.
     pub on_nodes: Option<String>,
+    /// Whether a hidden column tells the rows apart. `key` then has at most the affinity column.
+    #[serde(default)]
+    pub hidden_key: bool,
+    /// The name of the key's constraint, if SQL gave it one.
+    #[serde(default)]
+    pub key_name: Option<String>,
+    /// The indexes that have names of their own.
+    #[serde(default)]
+    pub named_indexes: Vec<IndexDef>,
+    /// The timestamp column that says when a row expires.
+    #[serde(default)]
+    pub expire_column: Option<String>,
+    /// How far ahead a write that does not name that column sets it.
+    #[serde(default)]
+    pub expire_after: Option<Duration>,
+    /// The bytes of rows above which the least recently used are dropped.
+    #[serde(default)]
+    pub evict_above: Option<u64>,
+    /// How long changes are kept for watchers.
+    #[serde(default)]
+    pub keep_changes: Option<Duration>,
 }
 
 /// A cache as the catalog holds it.
@@ -61,6 +84,27 @@ pub struct CacheDef {
     pub parent: Option<CacheId>,
     /// Whether a row may lack a parent row.
     pub allow_orphans: bool,
+    /// The name of the key's constraint, if SQL gave it one.
+    #[serde(default)]
+    pub key_name: Option<String>,
+    /// The indexes that have names of their own.
+    #[serde(default)]
+    pub named_indexes: Vec<IndexDef>,
+    /// The timestamp column that says when a row expires.
+    #[serde(default)]
+    pub expire_column: Option<u16>,
+    /// How far ahead a write that does not name that column sets it.
+    #[serde(default)]
+    pub expire_after: Option<Duration>,
+    /// The bytes of rows above which the least recently used are dropped.
+    #[serde(default)]
+    pub evict_above: Option<u64>,
+    /// How long changes are kept for watchers.
+    #[serde(default)]
+    pub keep_changes: Option<Duration>,
+    /// Rises whenever the kept changes start afresh, so that a watcher cannot go on across the gap.
+    #[serde(default)]
+    pub feed_generation: u32,
 }
 
 impl CacheSpec {
@@ -71,8 +115,15 @@ impl CacheSpec {
 
     /// The schema that it asks for.
     pub fn schema(&self) -> Result<Schema> {
-        let mut schema = Schema::new(&self.columns, &self.key, self.affinity.as_deref())?;
-        schema.indexes = self.indexes.iter().map(|name| schema.position(name)).collect::<Result<_>>()?;
+        let mut columns = self.columns.clone();
+        if self.hidden_key && columns.iter().all(|column| column.visibility != Visibility::Hidden) {
+            columns.push(ColumnDef::hidden_key());
+        }
+        // All rows of a replicated cache are in one partition, whichever column places them.
+        let affinity = self.affinity.as_ref().or(self.key.first().filter(|_| self.replicated));
+        let mut schema = Schema::new(&columns, &self.key, affinity.map(String::as_str))?;
+        let named = self.named_indexes.iter().map(|index| index.leading(&schema));
+        schema.indexes = self.indexes.iter().map(|name| schema.position(name)).chain(named).collect::<Result<_>>()?;
         schema.indexes.sort_unstable();
         schema.indexes.dedup();
         Ok(schema)
@@ -80,20 +131,38 @@ impl CacheSpec {
 
     /// Its schema, if the cache can be added to `map`.
     pub fn check(&self, map: &ClusterMap) -> Result<Schema> {
+        self.define(map).map(|cache| cache.schema)
+    }
+
+    /// The cache that it would add to `map`, if it can be added.
+    pub fn define(&self, map: &ClusterMap) -> Result<CacheDef> {
         check_name("cache", &self.name, "")?;
-        if let Some(other) = map.find_cache(&self.name) {
-            let message = format!("there is already a cache `{}`; drop it, or pick another name", other.name);
-            return Err(Error::new(ErrorKind::AlreadyExists, message));
-        }
+        map.check_free(&self.name)?;
         if map.caches.len() >= CACHES_MAX {
             return Err(Error::refused(format!("a cluster has at most {CACHES_MAX} caches; drop one first")));
         }
         let schema = self.schema()?;
-        match &self.colocate_with {
-            Some(parent) => self.check_child(&schema, map.cache_named(parent)?, map)?,
+        let parent = self.colocate_with.as_ref().map(|name| map.cache_named(name)).transpose()?;
+        match parent {
+            Some(parent) => self.check_child(&schema, parent, map)?,
             None => self.check_group(map)?,
         }
-        Ok(schema)
+        let id = CacheId(map.last_id + 1);
+        let mut cache = CacheDef {
+            parent: parent.map(|parent| parent.id),
+            allow_orphans: self.allow_orphans,
+            key_name: self.key_name.clone(),
+            expire_column: self.expire_column.as_ref().map(|name| schema.position(name)).transpose()?,
+            expire_after: self.expire_after,
+            evict_above: self.evict_above,
+            keep_changes: self.keep_changes,
+            ..CacheDef::new(id, parent.map_or(GroupId(id.0), |parent| parent.group), self.name.clone(), schema)
+        };
+        self.key_name.iter().try_for_each(|name| check_name("key", name, ""))?;
+        self.named_indexes.iter().try_for_each(|index| cache.name_index(index, map))?;
+        cache
+            .check_lifetimes(self.memory_only || map.groups.get(&cache.group).is_some_and(|it| it.memory_only), map)?;
+        Ok(cache)
     }
 
     /// How many partitions its new group gets.
@@ -113,6 +182,9 @@ impl CacheSpec {
             return Err(Error::refused(format!(
                 "`{parent_name}` is replicated, so it is beside every row already; create `{name}` without colocating it"
             )));
+        }
+        if !parent.schema.affinity_column().is_shown() {
+            return Err(Error::refused(format!("`{parent_name}` has no key, so no row can refer to one of its rows")));
         }
         if self.affinity.is_none() {
             return Err(Error::refused(format!(
@@ -161,16 +233,48 @@ impl CacheSpec {
 }
 
 impl CacheDef {
+    /// A cache with no parent and no settings.
+    pub fn new(id: CacheId, group: GroupId, name: impl Into<String>, schema: Schema) -> Self {
+        Self {
+            id,
+            group,
+            name: name.into(),
+            schema,
+            parent: None,
+            allow_orphans: false,
+            key_name: None,
+            named_indexes: Vec::new(),
+            expire_column: None,
+            expire_after: None,
+            evict_above: None,
+            keep_changes: None,
+            feed_generation: 0,
+        }
+    }
+
+    /// The name of its key's constraint.
+    pub fn key_name(&self) -> String {
+        self.key_name.clone().unwrap_or_else(|| format!("{}_pkey", self.name))
+    }
+
     /// The request that would make this cache again.
     pub fn spec(&self, map: &ClusterMap) -> Result<CacheSpec> {
-        let names = |columns: &[u16]| columns.iter().map(|&at| self.schema.column(at).name.clone()).collect();
+        let name = |at: u16| Some(self.schema.column(at)).filter(|it| it.is_shown()).map(|it| it.name.clone());
+        let names = |columns: &[u16]| columns.iter().copied().filter_map(name).collect();
         let mut spec = CacheSpec {
             name: self.name.clone(),
             columns: self.schema.columns.clone(),
             key: names(&self.schema.key),
-            affinity: Some(self.schema.affinity_column().name.clone()),
+            affinity: name(self.schema.affinity),
             indexes: names(&self.schema.indexes),
             allow_orphans: self.allow_orphans,
+            hidden_key: self.schema.has_hidden_key(),
+            key_name: self.key_name.clone(),
+            named_indexes: self.named_indexes.clone(),
+            expire_column: self.expire_column.and_then(name),
+            expire_after: self.expire_after,
+            evict_above: self.evict_above,
+            keep_changes: self.keep_changes,
             ..CacheSpec::default()
         };
         if let Some(parent) = self.parent {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Change, Locks, PackedRow, PartitionId, SealedRows, TransactionId, WriteId};
+use crate::{Change, ChangeKind, Locks, PackedRow, PartitionId, SealedRows, TransactionId, WriteId};
 
 /// One numbered, atomic step of a partition: the unit of replication and of the log.
 #[derive(
@@ -177,6 +177,13 @@ impl Entry {
     /// The memory that a copy needs for it: in its log, and then in its store.
     pub fn memory_bytes(&self) -> u64 {
         self.bytes() as u64 + self.growth_bytes
+    }
+}
+
+impl Preparation {
+    /// Whether it empties a cache, and so holds every key.
+    pub fn truncates(&self) -> bool {
+        self.changes.iter().any(|change| change.kind == ChangeKind::Truncate)
     }
 }
 

@@ -10,6 +10,16 @@ pub const KEY_COLUMNS_MAX: usize = 16;
 pub const NAME_BYTES_MAX: usize = 128;
 /// Caches in a cluster.
 pub const CACHES_MAX: usize = 4096;
+/// Views in a cluster.
+pub const VIEWS_MAX: usize = 1024;
+/// The query of a view.
+pub const VIEW_BYTES_MAX: usize = 64 << 10;
+/// The named indexes of a cache.
+pub const INDEXES_MAX: usize = 256;
+/// The text of a column's default.
+pub const DEFAULT_BYTES_MAX: usize = 4 << 10;
+/// The `n` of `varchar(n)`, as in PostgreSQL.
+pub const VARCHAR_LENGTH_MAX: u32 = 10 << 20;
 /// Partitions in a group.
 pub const PARTITIONS_MAX: u32 = 4096;
 /// Partitions in all groups together.

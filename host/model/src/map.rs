@@ -7,7 +7,8 @@ use wasmgrid_record::{Column, ValueRef};
 
 use crate::names::check_name;
 use crate::{
-    CacheDef, CacheId, Caches, Error, GroupId, NodeId, PartitionId, Result, affinity_hash, partition_of, unknown_name,
+    CacheDef, CacheId, Caches, Error, GroupId, NodeId, PartitionId, Result, SqlState, User, ViewDef, affinity_hash,
+    partition_of, unknown_name,
 };
 
 /// What Raft agrees on. Every node and client works from a copy.
@@ -36,11 +37,27 @@ pub struct ClusterMap {
     pub groups: BTreeMap<GroupId, Arc<Group>>,
     /// The caches. A parent's id is below its children's.
     pub caches: Caches,
-    /// The highest cache id given out. A group has its first cache's number.
+    /// The highest id given to a cache or view. A group has its first cache's number.
     pub last_id: u32,
     /// The caches that are not whole yet, each with the random id of the restore that is filling it.
     #[serde(default)]
     pub restoring: BTreeMap<CacheId, u64>,
+    /// The views, by their names in lower case.
+    #[serde(default)]
+    pub views: BTreeMap<String, Arc<ViewDef>>,
+    /// The users, by name.
+    #[serde(default)]
+    pub users: BTreeMap<String, User>,
+    /// The last identity handed out, for each column that has had one. It is no part of a cache's definition, so that
+    /// taking some disturbs no plan and no copy.
+    #[serde(default)]
+    pub identities: BTreeMap<CacheId, BTreeMap<u16, i64>>,
+    /// The `index` at which a cache or view last changed.
+    #[serde(default)]
+    pub catalog_index: u64,
+    /// The ids of the latest requests to change the catalog, by which a repeat is known.
+    #[serde(default)]
+    pub definitions: Vec<u64>,
 }
 
 /// A node of the cluster.
@@ -128,7 +145,11 @@ impl ClusterMap {
 
     /// The cache with this name, or an error with the nearest names. One that is being restored is refused.
     pub fn cache_named(&self, name: &str) -> Result<&Arc<CacheDef>> {
-        let unknown = || unknown_name("cache", name, self.whole_caches().map(|cache| &*cache.name));
+        let unknown = || match self.find_view(name) {
+            Some(view) => Error::not_found(format!("`{}` is a view, which only a query can read", view.name))
+                .with_state(SqlState::WRONG_OBJECT_TYPE),
+            None => unknown_name("cache", name, self.whole_caches().map(|cache| &*cache.name)),
+        };
         let cache = self.find_cache(name).ok_or_else(unknown)?;
         self.check_whole(cache).map(|()| cache)
     }
@@ -283,4 +304,5 @@ impl Assignment {
 
 fn dropped() -> Error {
     Error::not_found("the cache was dropped; if it has been made again, open it again")
+        .with_state(SqlState::UNDEFINED_TABLE)
 }

@@ -1,7 +1,7 @@
 //! Checking names, and wording messages about them.
 
 use crate::limits::NAME_BYTES_MAX;
-use crate::{Error, Result};
+use crate::{Error, Result, SqlState};
 
 /// The error for a `what` (such as `cache`) called `name`, which lists the nearest of the `known` names.
 pub fn unknown_name<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
@@ -17,7 +17,12 @@ pub fn unknown_name<'a>(what: &str, name: &str, known: impl IntoIterator<Item = 
         1 => format!("the only one is {}", nearest[0]),
         _ => format!("the nearest are {}", nearest.join(", ")),
     };
-    Error::not_found(format!("no {what} `{}`; {hint}", name.escape_debug()))
+    let state = match what {
+        "cache" | "table" | "view" => SqlState::UNDEFINED_TABLE,
+        "column" => SqlState::UNDEFINED_COLUMN,
+        _ => SqlState::UNDEFINED_OBJECT,
+    };
+    Error::not_found(format!("no {what} `{}`; {hint}", name.escape_debug())).with_state(state)
 }
 
 /// `1 row`, `3 rows`.

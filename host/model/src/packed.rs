@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use serde::{Deserialize, Serialize};
-use wasmgrid_record::{Batch, Column, Date, Decimal, Timestamp, Type, ValueRef};
+use wasmgrid_record::{Batch, Column, Date, Decimal, Timestamp, Type, Uuid, ValueRef};
 
 use crate::limits::COLUMNS_MAX;
 use crate::{CacheId, Change, ChangeKind, ClusterMap, Error, PartitionId, Result};
@@ -29,6 +29,7 @@ enum Cell<'a> {
     Bytes(#[serde(serialize_with = "as_bytes")] &'a [u8]),
     Date(i32),
     Timestamp(i64),
+    Uuid([u8; 16]),
 }
 
 impl PackedRow {
@@ -118,6 +119,7 @@ impl<'a> From<ValueRef<'a>> for Cell<'a> {
             ValueRef::Bytes(bytes) => Self::Bytes(bytes),
             ValueRef::Date(date) => Self::Date(date.days()),
             ValueRef::Timestamp(time) => Self::Timestamp(time.micros()),
+            ValueRef::Uuid(id) => Self::Uuid(id.to_bytes()),
         }
     }
 }
@@ -135,6 +137,7 @@ impl<'a> Cell<'a> {
             Self::Bytes(bytes) => ValueRef::Bytes(bytes),
             Self::Date(days) => ValueRef::Date(Date::from_days(days)?),
             Self::Timestamp(micros) => ValueRef::Timestamp(Timestamp::from_micros(micros)?),
+            Self::Uuid(bytes) => ValueRef::Uuid(Uuid::from_bytes(bytes)),
         })
     }
 }

@@ -1,31 +1,17 @@
 //! A cache's columns and key.
 
-use std::fmt;
-
 use wasmgrid_record::{Batch, Type};
 
-use crate::limits::{COLUMNS_MAX, KEY_COLUMNS_MAX, NAME_BYTES_MAX};
-use crate::{Error, ErrorKind, Result, unknown_name};
+use crate::limits::{COLUMNS_MAX, KEY_COLUMNS_MAX};
+use crate::{ColumnDef, Error, ErrorKind, Result, SqlState, Visibility, unknown_name};
 
-/// One column of a cache.
-#[derive(
-    Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
-)]
-pub struct ColumnDef {
-    /// Any text. ASCII case is ignored.
-    pub name: String,
-    /// The type of its cells.
-    pub ty: Type,
-    /// Whether a cell may be null. Never so in a key.
-    pub nullable: bool,
-}
-
-/// A cache's columns and key. Columns are known by their position, and are only ever added at the end.
+/// A cache's columns and key. Columns are known by their position, and are only ever added at the end: one that
+/// is dropped keeps its place.
 #[derive(
     Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
 )]
 pub struct Schema {
-    /// All the columns.
+    /// All the columns, also those that are not [shown](Schema::shown).
     pub columns: Vec<ColumnDef>,
     /// The key's columns, in key order.
     pub key: Vec<u16>,
@@ -35,65 +21,18 @@ pub struct Schema {
     pub indexes: Vec<u16>,
 }
 
-impl ColumnDef {
-    /// A column that may be null.
-    pub fn new(name: impl Into<String>, ty: Type) -> Self {
-        Self { name: name.into(), ty, nullable: true }
-    }
-
-    /// Reads a list such as `id int, "unit price" decimal(12,2) not null`.
-    pub fn parse_list(text: &str) -> Result<Vec<Self>> {
-        let (mut depth, mut quoted) = (0i64, false);
-        let items = text.split(|c| {
-            match c {
-                '"' => quoted = !quoted,
-                '(' if !quoted => depth += 1,
-                ')' if !quoted => depth -= 1,
-                _ => {}
-            }
-            c == ',' && depth == 0 && !quoted
-        });
-        items.map(str::trim).filter(|item| !item.is_empty()).map(Self::parse).collect()
-    }
-
-    fn parse(item: &str) -> Result<Self> {
-        let parts = match item.strip_prefix('"') {
-            Some(rest) => rest.rsplit_once('"').map(|(name, rest)| (name.replace("\"\"", "\""), rest)),
-            None => item.split_once(char::is_whitespace).map(|(name, rest)| (name.to_owned(), rest)),
-        };
-        let Some((name, rest)) = parts else {
-            return Err(Error::refused(format!(
-                "{item:?} is not a column; write a name and a type, such as `id int` or `\"unit price\" decimal(12,2)`"
-            )));
-        };
-        let rest = rest.split_whitespace().collect::<Vec<_>>().join(" ").to_ascii_lowercase();
-        let (ty, nullable) = rest.strip_suffix(" not null").map_or((rest.as_str(), true), |ty| (ty, false));
-        let ty = ty.parse().map_err(|error| Error::from(error).context(format_args!("column {name:?}")))?;
-        Ok(Self { name, ty, nullable })
-    }
-}
-
-impl fmt::Display for ColumnDef {
-    /// Writes what [`ColumnDef::parse_list`] reads.
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.name.chars().all(|c| c.is_alphanumeric() || c == '_') {
-            f.write_str(&self.name)?;
-        } else {
-            write!(f, "\"{}\"", self.name.replace('"', "\"\""))?;
-        }
-        write!(f, " {}{}", self.ty, if self.nullable { "" } else { " not null" })
-    }
-}
-
 impl Schema {
-    /// Checks the columns and resolves the names. A one-column key is its own affinity column.
+    /// Checks the columns and resolves the names. A one-column key is its own affinity column. If one of the columns is
+    /// a hidden key, that ends the key.
     pub fn new(columns: &[ColumnDef], key: &[String], affinity: Option<&str>) -> Result<Self> {
         let mut schema = Self { columns: Vec::new(), key: Vec::new(), affinity: 0, indexes: Vec::new() };
         for column in columns {
             schema.add_column(column.clone())?;
         }
-        if !(1..=KEY_COLUMNS_MAX).contains(&key.len()) {
-            return Err(Error::refused(format!("a key has 1 to {KEY_COLUMNS_MAX} columns, not {}", key.len())));
+        let hidden = (0..).zip(columns).filter(|(_, column)| column.visibility == Visibility::Hidden).map(|(at, _)| at);
+        let count = key.len() + hidden.clone().count();
+        if !(1..=KEY_COLUMNS_MAX).contains(&count) {
+            return Err(Error::refused(format!("a key has 1 to {KEY_COLUMNS_MAX} columns, not {count}")));
         }
         for name in key {
             let position = schema.position(name)?;
@@ -106,6 +45,10 @@ impl Schema {
             }
             column.nullable = false;
             schema.key.push(position);
+        }
+        schema.key.extend(hidden);
+        if schema.shown().next().is_none() {
+            return Err(Error::refused("a cache has at least one column"));
         }
         schema.affinity = match (affinity, &schema.key[..]) {
             (Some(name), _) => schema.position(name)?,
@@ -130,28 +73,34 @@ impl Schema {
     /// Adds a column at the end.
     pub fn add_column(&mut self, column: ColumnDef) -> Result<()> {
         if self.columns.len() == COLUMNS_MAX {
-            return Err(Error::refused(format!("a cache has at most {COLUMNS_MAX} columns")));
+            return Err(Error::refused(format!("a cache has at most {COLUMNS_MAX} columns, counting dropped ones")));
         }
-        if !(1..=NAME_BYTES_MAX).contains(&column.name.len()) {
-            return Err(Error::refused(format!("a column's name has 1 to {NAME_BYTES_MAX} bytes")));
+        column.check()?;
+        if column.is_shown() {
+            self.check_free(&column.name)?;
         }
-        if self.find(&column.name).is_some() {
-            let message = format!("there is already a column {:?}; names ignore case", column.name);
-            return Err(Error::new(ErrorKind::AlreadyExists, message));
-        }
-        column.ty.check()?;
         self.columns.push(column);
         Ok(())
     }
 
     /// The position of the column with this name, if any.
     pub fn find(&self, name: &str) -> Option<u16> {
-        self.columns.iter().position(|column| column.name.eq_ignore_ascii_case(name)).map(|at| at as u16)
+        self.shown().find(|(_, column)| column.name.eq_ignore_ascii_case(name)).map(|(at, _)| at)
     }
 
     /// The position of the column with this name, or an error with the nearest names.
     pub fn position(&self, name: &str) -> Result<u16> {
-        self.find(name).ok_or_else(|| unknown_name("column", name, self.columns.iter().map(|column| &*column.name)))
+        let names = || self.shown().map(|(_, column)| &*column.name);
+        self.find(name).ok_or_else(|| unknown_name("column", name, names()))
+    }
+
+    /// Refuses a name that a column has.
+    pub(crate) fn check_free(&self, name: &str) -> Result<()> {
+        if self.find(name).is_none() {
+            return Ok(());
+        }
+        let message = format!("there is already a column {name:?}; names ignore case");
+        Err(Error::new(ErrorKind::AlreadyExists, message).with_state(SqlState::DUPLICATE_COLUMN))
     }
 
     /// The column at a position that is known to exist.
@@ -170,9 +119,24 @@ impl Schema {
         self.key.iter().position(|&column| column == self.affinity).expect("the affinity column is in the key")
     }
 
-    /// The positions of all columns.
+    /// The columns that users see, with their positions.
+    pub fn shown(&self) -> impl Iterator<Item = (u16, &ColumnDef)> + Clone {
+        (0..).zip(&self.columns).filter(|(_, column)| column.is_shown())
+    }
+
+    /// The positions of the columns that users see.
     pub fn all(&self) -> Vec<u16> {
-        (0..self.columns.len() as u16).collect()
+        self.shown().map(|(at, _)| at).collect()
+    }
+
+    /// The positions of the columns of a whole row: those that users see, and a hidden key.
+    pub fn stored(&self) -> Vec<u16> {
+        (0..).zip(&self.columns).filter(|(_, column)| !column.is_dropped()).map(|(at, _)| at).collect()
+    }
+
+    /// Whether the cache was given no key, so that its rows are told apart by a hidden column.
+    pub fn has_hidden_key(&self) -> bool {
+        self.key.last().is_some_and(|&at| !self.column(at).is_shown())
     }
 
     /// A batch with no rows for these columns, or an error if one does not exist or is listed twice.
@@ -184,19 +148,25 @@ impl Schema {
     /// Refuses `rows` unless it is a sound batch of exactly these columns.
     pub fn check_batch(&self, columns: &[u16], rows: &Batch) -> Result<()> {
         self.check_positions(columns)?;
+        self.check_past_batch(columns, rows)
+    }
+
+    /// The same, for rows that were taken earlier, and so may have a column that has been dropped since.
+    pub fn check_past_batch(&self, columns: &[u16], rows: &Batch) -> Result<()> {
         rows.check()?;
-        if !columns.iter().map(|&at| self.column(at).ty).eq(rows.columns.iter().map(|column| column.ty())) {
+        let types = columns.iter().map(|&at| self.columns.get(usize::from(at)).map(|column| column.ty));
+        if !types.eq(rows.columns.iter().map(|column| Some(column.ty()))) {
             return Err(Error::refused("the rows' types are not those of the cache's columns"));
         }
         Ok(())
     }
 
-    /// Refuses a position that does not exist, or is listed twice.
+    /// Refuses a position that does not exist, was dropped, or is listed twice.
     pub fn check_positions(&self, columns: &[u16]) -> Result<()> {
         let mut seen = [0u64; COLUMNS_MAX / 64];
         for at in columns.iter().map(|&at| usize::from(at)) {
-            if at >= self.columns.len() {
-                return Err(Error::refused(format!("there is no column at position {at}")));
+            if self.columns.get(at).is_none_or(ColumnDef::is_dropped) {
+                return Err(self.no_column_at(at));
             }
             if seen[at / 64] >> (at % 64) & 1 == 1 {
                 return Err(Error::refused(format!("column `{}` is named twice", self.columns[at].name)));
@@ -204,6 +174,16 @@ impl Schema {
             seen[at / 64] |= 1 << (at % 64);
         }
         Ok(())
+    }
+
+    /// The error for a position that does not exist, or was dropped.
+    #[cold]
+    pub fn no_column_at(&self, position: usize) -> Error {
+        let error = match self.columns.get(position) {
+            Some(column) => Error::not_found(format!("column `{}` was dropped; open the cache again", column.name)),
+            None => Error::refused(format!("there is no column at position {position}")),
+        };
+        error.with_state(SqlState::UNDEFINED_COLUMN)
     }
 }
 
@@ -216,7 +196,7 @@ mod tests {
         let columns = ColumnDef::parse_list(r#"id INT, "a, ""b""" decimal( 12, 2 ) NOT  NULL,"#).unwrap();
         assert_eq!(
             columns[1],
-            ColumnDef { name: "a, \"b\"".into(), ty: "decimal(12,2)".parse().unwrap(), nullable: false }
+            ColumnDef { nullable: false, ..ColumnDef::new("a, \"b\"", "decimal(12,2)".parse().unwrap()) }
         );
         let printed: Vec<String> = columns.iter().map(ColumnDef::to_string).collect();
         assert_eq!(ColumnDef::parse_list(&printed.join(", ")).unwrap(), columns);
@@ -225,7 +205,7 @@ mod tests {
     #[test]
     fn bad_schemas_name_their_fault() {
         for (columns, key, affinity, cause) in [
-            ("id integer", "id", None, "is not a type"),
+            ("id intger", "id", None, "is not a type"),
             ("id", "id", None, "a name and a type"),
             ("id decimal(39,0)", "id", None, "precision"),
             ("id int, ID text", "id", None, "already a column"),

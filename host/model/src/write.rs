@@ -3,7 +3,7 @@
 use wasmgrid_record::{Batch, Column, Values};
 
 use crate::limits::{ROW_BYTES_MAX, WRITE_BYTES_MAX};
-use crate::{CacheDef, CacheId, Error, Result, partition_of};
+use crate::{CacheDef, CacheId, Error, Result, SqlState, partition_of};
 
 /// A change to some rows of one cache, all in one partition. Later rows win over earlier ones.
 #[derive(
@@ -34,12 +34,14 @@ pub struct Change {
     rkyv::Deserialize,
 )]
 pub enum ChangeKind {
-    /// Writes the named columns. The others keep their values, or are null in a new row.
+    /// Writes the named columns. The others keep their values; in a new row they get their defaults, or are null.
     Put,
     /// As `Put`, but the whole write fails if a key exists.
     Insert,
     /// Removes the row, if there is one.
     Delete,
+    /// Removes all the cache's rows in the partition. The change itself has none.
+    Truncate,
 }
 
 /// A put of whole rows, all in one partition, as a sealed segment of the store.
@@ -78,7 +80,26 @@ pub enum WriteId {
     },
 }
 
+impl ChangeKind {
+    /// Whether it writes rows, rather than removes them.
+    #[inline]
+    pub fn adds(self) -> bool {
+        matches!(self, Self::Put | Self::Insert)
+    }
+}
+
 impl Change {
+    /// The change that empties a cache in one partition.
+    pub fn truncate(cache: &CacheDef) -> Self {
+        Self { cache: cache.id, kind: ChangeKind::Truncate, columns: cache.schema.key.clone(), rows: cache.key_batch() }
+    }
+
+    /// Whether it changes nothing, whatever rows there are.
+    #[inline]
+    pub fn is_void(&self) -> bool {
+        self.rows.is_empty() && self.kind != ChangeKind::Truncate
+    }
+
     /// The cells of the column at `position` in the schema, if the change names it.
     pub fn column(&self, position: u16) -> Option<&Column> {
         self.rows.columns.get(self.columns.iter().position(|&at| at == position)?)
@@ -90,7 +111,7 @@ impl Change {
         self.rows.bytes() + PART_BYTES * (self.columns.len() + 1)
     }
 
-    /// Refuses a change that is malformed or too large, lacks its key, or has a null where none may be.
+    /// Refuses a change that is malformed or too large, lacks its key, or has a cell that its column does not take.
     pub fn check(&self, cache: &CacheDef) -> Result<()> {
         let schema = &cache.schema;
         schema.check_batch(&self.columns, &self.rows)?;
@@ -100,8 +121,15 @@ impl Change {
         for (&at, cells) in self.columns.iter().zip(&self.rows.columns) {
             let column = schema.column(at);
             if !column.nullable && cells.has_nulls() {
-                return Err(Error::refused(format!("column `{}` of `{}` cannot be null", column.name, cache.name)));
+                return Err(cache.null_in(at));
             }
+            // A key that is out of range has no row, so it can be deleted.
+            if self.kind.adds() {
+                cache.check_cells(at, cells)?;
+            }
+        }
+        if self.kind == ChangeKind::Truncate && !self.rows.is_empty() {
+            return Err(Error::refused("a truncation has no rows"));
         }
         let bytes = self.rows.bytes();
         if bytes > ROW_BYTES_MAX && (0..self.rows.len()).any(|row| row_bytes(&self.rows, row) > ROW_BYTES_MAX) {
@@ -127,10 +155,27 @@ impl Change {
 }
 
 impl CacheDef {
+    /// Refuses cells of the column at `position` that are outside its declared type.
+    #[inline]
+    pub fn check_cells(&self, position: u16, cells: &Column) -> Result<()> {
+        let column = self.schema.column(position);
+        column
+            .check_cells(cells)
+            .map_err(|error| error.context(format_args!("column `{}` of `{}`", column.name, self.name)))
+    }
+
+    /// The error for a null in the column at this position.
+    #[cold]
+    pub fn null_in(&self, position: u16) -> Error {
+        let message = format!("column `{}` of `{}` cannot be null", self.schema.column(position).name, self.name);
+        Error::refused(message).with_state(SqlState::NOT_NULL_VIOLATION)
+    }
+
     /// The error for a row without the key column at this position.
     pub(crate) fn lacks_key(&self, position: u16) -> Error {
         let name = &self.schema.column(position).name;
         Error::refused(format!("a row of `{}` needs its key column `{name}`", self.name))
+            .with_state(SqlState::NOT_NULL_VIOLATION)
     }
 }
 

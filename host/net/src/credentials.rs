@@ -6,20 +6,7 @@ use std::sync::Arc;
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use wasmgrid_model::{Error, Result};
-
-/// What a certificate's holder may do. Each role may do all that those before it may.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Role {
-    /// Reads rows, and runs queries and jobs that only read.
-    Reader,
-    /// Also writes rows.
-    Writer,
-    /// Also changes the catalog and the cluster.
-    Admin,
-    /// Also speaks as a node.
-    Node,
-}
+use wasmgrid_model::{Error, Result, Role};
 
 /// Proves who a client or node is, and which cluster it trusts. `wasmgrid certs` writes the files.
 #[derive(Clone)]
@@ -29,35 +16,6 @@ pub struct Credentials {
     pub(crate) authority: CertificateDer<'static>,
     role: Role,
     expires: i64,
-}
-
-impl Role {
-    /// Every role, weakest first.
-    pub const ALL: [Self; 4] = [Self::Reader, Self::Writer, Self::Admin, Self::Node];
-
-    /// Its name, as in `reader.pem`.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Reader => "reader",
-            Self::Writer => "writer",
-            Self::Admin => "admin",
-            Self::Node => "node",
-        }
-    }
-
-    /// Refuses unless this role may do what `needed` may.
-    pub fn require(self, needed: Self) -> Result<()> {
-        if self >= needed {
-            return Ok(());
-        }
-        Err(Error::refused(format!("the {self} certificate does not allow this; use {needed}.pem")))
-    }
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
 }
 
 impl Credentials {

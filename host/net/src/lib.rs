@@ -21,13 +21,14 @@ mod threads;
 
 pub use authority::{Issued, issue_certificates};
 pub use calls::PROMPT_TIME_MAX;
-pub use credentials::{Credentials, Role};
+pub use credentials::Credentials;
 pub use endpoint::{Endpoint, IO_THREADS_MAX};
 pub use frame::FRAME_BYTES_MAX;
 pub use link::{Responses, StreamChoice};
 pub use pool::{Pool, Target};
 pub use reply::Reply;
 pub use server::{Handler, Server};
+pub use wasmgrid_model::Role;
 
 #[cfg(test)]
 mod tests;

@@ -1,7 +1,7 @@
 //! Serves requests about the map, the catalog and the cluster.
 
 use wasmgrid_cluster::Cluster;
-use wasmgrid_model::{CacheId, Error, Memory, Result};
+use wasmgrid_model::{CacheId, Definition, Error, Memory, Result};
 use wasmgrid_net::message::{AdminRequest, AdminResponse, Alteration, Response, unexpected};
 
 use crate::Services;
@@ -21,11 +21,14 @@ pub(crate) async fn answer(services: &Services, request: AdminRequest) -> Result
         AdminRequest::DropCache(cache) => cluster.membership().drop_cache(cache).await?,
         AdminRequest::Restore(id, step) => cluster.membership().restore(id, step).await?,
         AdminRequest::RemoveNode(node) => cluster.membership().remove_node(node).await?,
-        AdminRequest::AlterCache(cache, alteration) => {
-            if let Alteration::AddIndex(column) = &alteration {
+        AdminRequest::Identities(cache, column, count) => {
+            return Ok(AdminResponse::Identities(cluster.membership().hand_out(cache, column, count).await?).into());
+        }
+        AdminRequest::Define(id, steps) => {
+            for (cache, column) in steps.iter().filter_map(newly_indexed) {
                 check_index_fits(services, cache, column).await?;
             }
-            cluster.membership().alter_cache(cache, alteration).await?;
+            cluster.membership().define(id, steps).await?;
         }
     }
     Ok(Response::Done)
@@ -41,9 +44,17 @@ fn map(cluster: &Cluster, known: u64) -> Result<AdminResponse> {
     Ok(AdminResponse::Map { cluster: map.cluster, map: newer, leased, time: cluster.clock().wall_micros() })
 }
 
+fn newly_indexed(step: &Definition) -> Option<(CacheId, &str)> {
+    match step {
+        Definition::AlterCache(cache, Alteration::AddIndex(column)) => Some((*cache, column)),
+        Definition::AlterCache(cache, Alteration::CreateIndex(index)) => Some((*cache, &index.columns.first()?.0)),
+        _ => None,
+    }
+}
+
 async fn check_index_fits(services: &Services, cache: CacheId, column: &str) -> Result<()> {
     let definition = services.cluster.map().cache(cache)?.clone();
-    if definition.schema.indexes.contains(&definition.schema.position(column)?) {
+    if definition.schema.find(column).is_none_or(|at| definition.schema.indexes.contains(&at)) {
         return Ok(());
     }
     let nodes = services.grid.status().await?;

@@ -20,10 +20,11 @@ pub(crate) fn needed(request: &Request) -> Role {
         Request::Peer(_) => Role::Node,
         Request::Admin(request) => match **request {
             AdminRequest::Map { .. } | AdminRequest::Report | AdminRequest::Copies(_) => Role::Reader,
+            AdminRequest::Identities(..) => Role::Writer,
             AdminRequest::Init
             | AdminRequest::CreateCache(_)
             | AdminRequest::DropCache(_)
-            | AdminRequest::AlterCache(..)
+            | AdminRequest::Define(..)
             | AdminRequest::Restore(..)
             | AdminRequest::Recover(_)
             | AdminRequest::RemoveNode(_) => Role::Admin,

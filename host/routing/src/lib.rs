@@ -15,6 +15,7 @@
 //! final.
 
 mod attempt;
+mod defaults;
 mod dispatch;
 mod fan_out;
 mod follower;

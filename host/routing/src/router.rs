@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
-use wasmgrid_model::{ClusterMap, ErrorKind, Result};
+use wasmgrid_model::{ClusterMap, ErrorKind, Identities, Result};
 use wasmgrid_net::Pool;
 
 use crate::follower::Follower;
@@ -32,6 +32,7 @@ pub(crate) struct Shared {
     pub(crate) ids: Arc<WriteIds>,
     /// When readers may guess their stamps again.
     pub(crate) guess_from: Mutex<Option<Instant>>,
+    pub(crate) identities: tokio::sync::Mutex<Identities>,
 }
 
 impl Router {
@@ -45,12 +46,26 @@ impl Router {
         let ids = Arc::<WriteIds>::default();
         let (follower, maps) = Follower::new(pool.clone(), seeds, ids.clone());
         follower.refresh().await?;
-        Ok(Self::new(Shared { pool, maps, follower: Some(follower), ids, guess_from: Mutex::default() }))
+        Ok(Self::new(Shared {
+            pool,
+            maps,
+            follower: Some(follower),
+            ids,
+            guess_from: Mutex::default(),
+            identities: Default::default(),
+        }))
     }
 
     /// A node's router, which is given every new map.
     pub fn for_node(pool: Pool, maps: watch::Receiver<Arc<ClusterMap>>) -> Self {
-        Self::new(Shared { pool, maps, follower: None, ids: Arc::default(), guess_from: Mutex::default() })
+        Self::new(Shared {
+            pool,
+            maps,
+            follower: None,
+            ids: Arc::default(),
+            guess_from: Mutex::default(),
+            identities: Default::default(),
+        })
     }
 
     /// The same router, with another limit on how long each request is tried.

@@ -42,6 +42,11 @@ pub trait Surroundings: Send + Sync {
     /// A snapshot of a replicated group.
     fn replicated(&self, group: &Group) -> Result<Snapshot>;
 
+    /// The first of `count` identities of a column, in a row, which nobody else gets.
+    fn identities(&self, cache: &CacheDef, _column: u16, _count: usize) -> Result<i64> {
+        Err(Error::refused(format!("only a cluster can number the rows of `{}`", cache.name)))
+    }
+
     /// Runs a query over the tables that `tables` gives by name. Returns its columns' names and at least one batch.
     fn sql(
         &self,

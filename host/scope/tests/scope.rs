@@ -31,8 +31,7 @@ fn session(numbers: &[u32], keys: &[i64], writes: bool) -> Session {
     let columns = ColumnDef::parse_list("id int, owner int, amount int").unwrap();
     let schema = Schema::new(&columns, &["id".into(), "owner".into()], Some("owner")).unwrap();
     let (id, name) = (CacheId(1), String::from("rows"));
-    let cache =
-        Arc::new(CacheDef { id, group: GroupId(1), name: name.clone(), schema, parent: None, allow_orphans: false });
+    let cache = Arc::new(CacheDef::new(id, GroupId(1), name.clone(), schema));
     let partitions = vec![Assignment::default(); PARTITIONS as usize];
     let group =
         Group { id: cache.group, name, replicated: false, backups: 0, memory_only: true, label: None, partitions };

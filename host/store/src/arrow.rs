@@ -8,16 +8,17 @@ use arrow_array::types::{
 };
 use arrow_array::{
     Array, ArrayRef, ArrowPrimitiveType, BinaryArray, BooleanArray, Date32Array, Decimal64Array, Decimal128Array,
-    Float64Array, GenericByteArray, Int64Array, RecordBatch, RecordBatchOptions, StringArray,
+    FixedSizeBinaryArray, Float64Array, GenericByteArray, Int64Array, RecordBatch, RecordBatchOptions, StringArray,
     TimestampMicrosecondArray,
 };
 use arrow_buffer::{BooleanBuffer, Buffer, NullBuffer, OffsetBuffer, ScalarBuffer};
 use arrow_schema::{DataType, Field, Schema, SchemaRef, TimeUnit};
 use wasmgrid_model::{ColumnDef, Error, Result};
-use wasmgrid_record::{Batch, Column, Decimal, Type, ValueRef, Values};
+use wasmgrid_record::{Batch, Column, Decimal, Type, Uuid, ValueRef, Values};
 
 /// The zone of every timestamp, written so that Arrow needs no zone database.
 pub const UTC: &str = "+00:00";
+const UUID_BYTES: i32 = 16;
 
 /// How [`Cursor::next_arrays`](crate::Cursor::next_arrays) gives a column. The default is as [`to_array`] does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,6 +41,7 @@ pub fn data_type(ty: Type) -> DataType {
         Type::Bytes => DataType::Binary,
         Type::Date => DataType::Date32,
         Type::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, Some(UTC.into())),
+        Type::Uuid => DataType::FixedSizeBinary(UUID_BYTES),
     }
 }
 
@@ -56,6 +58,7 @@ pub fn column_type(data_type: &DataType) -> Option<Type> {
         DataType::Binary => Type::Bytes,
         DataType::Date32 => Type::Date,
         DataType::Timestamp(TimeUnit::Microsecond, _) => Type::Timestamp,
+        DataType::FixedSizeBinary(UUID_BYTES) => Type::Uuid,
         _ => return None,
     })
 }
@@ -66,7 +69,7 @@ pub fn schema<'a>(columns: impl IntoIterator<Item = &'a ColumnDef>) -> SchemaRef
     Arc::new(Schema::new(columns.into_iter().map(field).collect::<Vec<_>>()))
 }
 
-/// A sound column as an array. Only bools and decimals of up to 18 digits are copied.
+/// A sound column as an array. Only bools, uuids and decimals of up to 18 digits are copied.
 pub fn to_array(column: Column) -> ArrayRef {
     to_array_in(column, false)
 }
@@ -96,6 +99,10 @@ pub(crate) fn to_array_in(column: Column, narrow: bool) -> ArrayRef {
             Arc::new(TimestampMicrosecondArray::new(cells.into(), nulls).with_timezone(UTC))
         }
         (Values::I64(cells), _) => Arc::new(Int64Array::new(cells.into(), nulls)),
+        (Values::I128(cells), Type::Uuid) => {
+            let bytes: Vec<[u8; 16]> = cells.into_iter().map(|rank| Uuid::from_rank(rank).to_bytes()).collect();
+            Arc::new(FixedSizeBinaryArray::new(UUID_BYTES, Buffer::from_vec(bytes.into_flattened()), nulls))
+        }
         (Values::I128(cells), _) => Arc::new(decimals(cells, nulls)),
         (Values::F64(cells), _) => Arc::new(Float64Array::new(cells.into(), nulls)),
         (Values::Text { offsets, data }, _) => {
@@ -118,6 +125,10 @@ pub fn from_array(array: &dyn Array, ty: Type) -> Result<Column> {
         (Some(Type::Float), Type::Float) => Values::F64(numbers::<Float64Type>(array)),
         (Some(Type::Date), Type::Date) => Values::I32(numbers::<Date32Type>(array)),
         (Some(Type::Timestamp), Type::Timestamp) => Values::I64(numbers::<TimestampMicrosecondType>(array)),
+        (Some(Type::Uuid), Type::Uuid) => {
+            let rank = |cell: Option<&[u8]>| Some(Uuid::from_bytes(cell?.try_into().ok()?).rank());
+            Values::I128(array.as_fixed_size_binary().iter().map(|cell| rank(cell).unwrap_or(0)).collect())
+        }
         (Some(Type::Text), Type::Text) => {
             let (offsets, data) = spans(array.as_string::<i32>());
             let data = String::from_utf8(data).map_err(|_| Error::refused("a text column is not UTF-8"))?;

@@ -7,7 +7,7 @@ use foldhash::quality::RandomState;
 use hashbrown::HashTable;
 use smallvec::SmallVec;
 use wasmgrid_model::{Error, Result, Schema};
-use wasmgrid_record::{Batch, Column, Date, Decimal, Timestamp, Type, ValueRef, Values};
+use wasmgrid_record::{Batch, Column, Date, Decimal, Timestamp, Type, Uuid, ValueRef, Values};
 
 /// Seeded per process, and unrelated to the affinity hash, which all keys of a partition have partly in common.
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
@@ -64,6 +64,7 @@ impl<'a> Cell<'a> {
             (Type::Int, ValueRef::Int(int)) => Self::Number(int.into()),
             (Type::Text, ValueRef::Text(text)) => Self::Bytes(text.as_bytes()),
             (Type::Bytes, ValueRef::Bytes(bytes)) => Self::Bytes(bytes),
+            (Type::Uuid, ValueRef::Uuid(id)) => Self::Number(id.rank()),
             (_, ValueRef::Null) => return Err(Error::refused("rows cannot be looked up by null")),
             _ => {
                 let mut column = Column::with_capacity(ty, 1);
@@ -84,6 +85,7 @@ impl<'a> Cell<'a> {
             (Self::Number(micros), Type::Timestamp) => {
                 ValueRef::Timestamp(Timestamp::from_micros(micros as i64).expect(CHECKED))
             }
+            (Self::Number(rank), Type::Uuid) => ValueRef::Uuid(Uuid::from_rank(rank)),
             (Self::Number(int), _) => ValueRef::Int(int as i64),
             (Self::Bytes(bytes), Type::Text) => ValueRef::Text(str::from_utf8(bytes).expect(CHECKED)),
             (Self::Bytes(bytes), _) => ValueRef::Bytes(bytes),
@@ -111,16 +113,16 @@ impl<'a> Cell<'a> {
     #[inline]
     pub fn rank_above(self, least: Self, shared: usize) -> u64 {
         match self {
-            Self::Number(number) => u64::try_from(number.abs_diff(least.rank())).unwrap_or(u64::MAX),
+            Self::Number(number) => (number.abs_diff(least.rank()) >> (8 * 8usize.saturating_sub(shared))) as u64,
             Self::Bytes(bytes) => leading_word(&bytes[shared..]),
         }
     }
 
-    /// How many bytes both start with.
+    /// How many bytes both start with. For numbers, that is how many of their difference's 16 are zero.
     pub fn shared_bytes(self, other: Self) -> usize {
         match (self, other) {
             (Self::Bytes(a), Self::Bytes(b)) => a.iter().zip(b).take_while(|(a, b)| a == b).count(),
-            _ => 0,
+            _ => self.rank().abs_diff(other.rank()).leading_zeros() as usize / 8,
         }
     }
 
@@ -255,6 +257,7 @@ pub(crate) fn width(ty: Type) -> usize {
         Type::Bool => 1,
         Type::Date | Type::Text | Type::Bytes => 4,
         Type::Decimal { precision, .. } if precision > Type::NARROW_DECIMAL_DIGITS_MAX => 16,
+        Type::Uuid => 16,
         Type::Int | Type::Float | Type::Timestamp | Type::Decimal { .. } => 8,
     }
 }

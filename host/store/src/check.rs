@@ -1,11 +1,11 @@
 //! What a write must satisfy against the rows that are there, the parent-row rule above all.
 
-use wasmgrid_model::{CacheDef, Change, ChangeKind, Error, ErrorKind, Result, Schema};
+use wasmgrid_model::{CacheDef, CacheId, Change, ChangeKind, Error, ErrorKind, Result, Schema, SqlState};
 use wasmgrid_record::{Batch, Column};
 
 use crate::cell::Keys;
 use crate::mutable::PAGES_MAX;
-use crate::{Draft, Snapshot};
+use crate::{Draft, Rows, Snapshot};
 
 /// What a write's rows may take once the columns that it leaves out are added.
 const WIDENED_BYTES_MAX: usize = 256 << 20;
@@ -15,7 +15,7 @@ pub(crate) fn check(before: Snapshot, changes: &[Change]) -> Result<u64> {
     changes.iter().try_for_each(|change| check_size(&before, change))?;
     // A put by itself cannot take a parent away, so it need not be tried out.
     if let [change] = changes
-        && change.kind != ChangeKind::Delete
+        && change.kind.adds()
     {
         check_rows(&before, change)?;
         check_has_parents(&before, change, false)?;
@@ -31,6 +31,7 @@ pub(crate) fn check(before: Snapshot, changes: &[Change]) -> Result<u64> {
         match change.kind {
             ChangeKind::Put | ChangeKind::Insert => check_has_parents(draft.snapshot(), change, true)?,
             ChangeKind::Delete => check_leaves_no_orphans(draft.snapshot(), change)?,
+            ChangeKind::Truncate => check_children_have_parents(draft.snapshot(), change.cache)?,
         }
     }
     Ok(count)
@@ -50,7 +51,7 @@ pub(crate) fn check_rows(snapshot: &Snapshot, change: &Change) -> Result<()> {
     {
         let key = describe_key(schema, change, row);
         let message = format!("`{name}` already has a row with {key}; use put to replace it");
-        return Err(Error::new(ErrorKind::AlreadyExists, message));
+        return Err(Error::new(ErrorKind::AlreadyExists, message).with_state(SqlState::UNIQUE_VIOLATION));
     }
     if let Some(column) = required_but_left_out(schema, change)
         && let Some(row) = first(false)
@@ -58,7 +59,8 @@ pub(crate) fn check_rows(snapshot: &Snapshot, change: &Change) -> Result<()> {
         let key = describe_key(schema, change, row);
         return Err(Error::refused(format!(
             "the row of `{name}` with {key} is new, so it needs column `{column}`, which cannot be null"
-        )));
+        ))
+        .with_state(SqlState::NOT_NULL_VIOLATION));
     }
     Ok(())
 }
@@ -70,7 +72,7 @@ pub(crate) fn key_columns<'a>(schema: &Schema, change: &'a Change) -> impl Itera
 
 fn check_size(snapshot: &Snapshot, change: &Change) -> Result<()> {
     let (cache, layers) = snapshot.open(change.cache)?;
-    if change.kind == ChangeKind::Delete {
+    if !change.kind.adds() {
         return Ok(());
     }
     if layers.widened_bytes(&cache.schema, change) > WIDENED_BYTES_MAX {
@@ -92,7 +94,7 @@ fn check_size(snapshot: &Snapshot, change: &Change) -> Result<()> {
 
 /// The name of a `not null` column that a put or insert does not write.
 fn required_but_left_out<'a>(schema: &'a Schema, change: &Change) -> Option<&'a str> {
-    if change.kind == ChangeKind::Delete || change.columns.len() == schema.columns.len() {
+    if !change.kind.adds() || change.columns.len() == schema.columns.len() {
         return None;
     }
     let mut columns = (0..).zip(&schema.columns);
@@ -148,7 +150,27 @@ fn check_leaves_no_orphans(after: &Snapshot, change: &Change) -> Result<()> {
                 parent.name,
                 parent.schema.affinity_column().name,
                 child.schema.affinity_column().name,
-            )));
+            ))
+            .with_state(SqlState::FOREIGN_KEY_VIOLATION));
+        }
+    }
+    Ok(())
+}
+
+/// For a parent that was emptied, and may have been filled again since.
+fn check_children_have_parents(after: &Snapshot, parent: CacheId) -> Result<()> {
+    for child in after.caches().iter().filter(|cache| cache.parent == Some(parent) && !cache.allow_orphans) {
+        let mut cursor = after.scan(child.id, &[child.schema.affinity], Rows::All)?;
+        let (mut keys, mut has_more) = (cursor.batch(), true);
+        while has_more {
+            keys.truncate(0);
+            has_more = cursor.fill(&mut keys, usize::MAX);
+            if !after.lacking(parent, &keys.columns[0])?.is_empty() {
+                let (parent, child) = (&after.cache(parent)?.name, &child.name);
+                let message =
+                    format!("`{parent}` cannot be emptied while `{child}` has rows that refer to it; empty both");
+                return Err(Error::refused(message).with_state(SqlState::FOREIGN_KEY_VIOLATION));
+            }
         }
     }
     Ok(())
@@ -171,6 +193,7 @@ fn no_parent(child: &CacheDef, parent: &CacheDef, change: &Change, row: usize) -
         "a row of `{name}` has {own} = {value}, but `{parent_name}` has no row with {theirs} = {value}. {otherwise}; \
          a cache created with `--allow-orphans` takes rows without a parent"
     ))
+    .with_state(SqlState::FOREIGN_KEY_VIOLATION)
 }
 
 /// A column of the right type whose name is more like the parent's, or its affinity column's, than the one in use.
@@ -180,7 +203,7 @@ fn likelier_column<'a>(child: &'a CacheDef, parent: &CacheDef) -> Option<&'a str
     let singular = parent_name.strip_suffix("ies").or(parent_name.strip_suffix('s')).unwrap_or(&parent_name);
     let likeness =
         |name: &str| 2 * u8::from(plain(name).contains(singular)) + u8::from(plain(name) == plain(&theirs.name));
-    let candidates = child.schema.columns.iter().filter(|column| column.ty == theirs.ty);
+    let candidates = child.schema.columns.iter().filter(|column| column.is_shown() && column.ty == theirs.ty);
     let best = candidates.rev().max_by_key(|column| likeness(&column.name))?;
     (likeness(&best.name) > likeness(&child.schema.affinity_column().name)).then_some(&best.name)
 }

@@ -65,6 +65,9 @@ impl Draft {
     pub fn write(&mut self, change: &Change) -> Result<u64> {
         let cache = self.snapshot.cache(change.cache)?.clone();
         change.check(&cache)?;
+        if change.kind == ChangeKind::Truncate {
+            return Err(Error::refused("a job cannot truncate a cache; delete the rows in its scope"));
+        }
         check_rows(&self.snapshot, change)?;
         self.check_room(self.snapshot.open(cache.id)?.1.growth(&cache.schema, change))?;
         Ok(if change.rows.is_empty() { 0 } else { self.stage(&cache, change, true) })
@@ -99,7 +102,7 @@ impl Draft {
             let deleted = Batch::new(schema.key.iter().map(|&at| schema.column(at).ty));
             Edits { columns: schema.key.iter().copied().collect(), deleted, bytes: 0 }
         });
-        let (before, deletes) = (layers.len, change.kind == ChangeKind::Delete);
+        let (before, deletes) = (layers.len, !change.kind.adds());
         if deletes || keeps {
             layers.change(schema, change, &view.budget);
         } else {

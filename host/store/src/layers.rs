@@ -22,6 +22,8 @@ pub(crate) struct Layers {
     /// Whether writes go to the last table. Otherwise the next write starts another.
     pub open: bool,
     pub len: u64,
+    /// How often it has been emptied. Upkeep that began before that must not bring rows back.
+    pub truncations: u64,
 }
 
 /// [`Layers`] with their tables locked. Whoever locks several tables starts with the highest.

@@ -26,7 +26,7 @@ impl Partition {
         Self { view: Mutex::new(Arc::new(view)), upkeeping: Mutex::new(()) }
     }
 
-    /// Makes these the group's caches: adds the new ones, drops those left out, and follows added columns and indexes.
+    /// Makes these the group's caches: adds the new ones, drops those left out, and follows changes to the others.
     pub fn set_caches(&self, caches: &[Arc<CacheDef>]) {
         let mut view = self.view.lock();
         if view.caches == caches {
@@ -63,7 +63,7 @@ impl Partition {
     pub fn apply(&self, changes: &[Change]) {
         let mut view = self.view.lock();
         let view = Arc::make_mut(&mut view);
-        for change in changes.iter().filter(|change| !change.rows.is_empty()) {
+        for change in changes.iter().filter(|change| !change.is_void()) {
             let Some(at) = view.position(change.cache) else { continue };
             view.layers[at].change_or_seal(&view.caches[at].schema, change, &view.budget);
         }

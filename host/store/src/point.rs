@@ -29,7 +29,7 @@ impl Snapshot {
             return Err(not_a_key(cache));
         }
         // A large cell that is listed a thousand times would fill the node.
-        schema.check_positions(columns).map_err(|_| not_its_columns(cache))?;
+        schema.check_positions(columns).map_err(|_| not_its_columns(cache, columns))?;
         let reader = layers.read();
         let Some(place) = reader.find_where(schema, &key, columns, |_| true) else { return Ok(false) };
         for &at in columns {
@@ -70,7 +70,7 @@ impl Snapshot {
             return Err(not_a_key(cache));
         }
         if !has_types(schema, columns, out) {
-            return Err(not_its_columns(cache));
+            return Err(not_its_columns(cache, columns));
         }
         let keys = Keys::within(schema, &schema.key, keys);
         let bytes_max = (key_rows.len() > 1).then(|| out.bytes() + 4 * BATCH_BYTES);
@@ -95,7 +95,8 @@ impl Snapshot {
 
 #[inline]
 fn has_types(schema: &Schema, positions: &[u16], batch: &Batch) -> bool {
-    let wanted = positions.iter().map(|&at| schema.columns.get(usize::from(at)).map(|column| column.ty));
+    let wanted =
+        positions.iter().map(|&at| schema.columns.get(usize::from(at)).filter(|it| !it.is_dropped()).map(|it| it.ty));
     wanted.eq(batch.columns.iter().map(|column| Some(column.ty())))
 }
 
@@ -105,6 +106,10 @@ fn not_a_key(cache: &CacheDef) -> Error {
 }
 
 #[cold]
-fn not_its_columns(cache: &CacheDef) -> Error {
+fn not_its_columns(cache: &CacheDef, columns: &[u16]) -> Error {
+    let was_dropped = |&at: &usize| cache.schema.columns.get(at).is_some_and(|column| column.is_dropped());
+    if let Some(at) = columns.iter().map(|&at| usize::from(at)).find(was_dropped) {
+        return cache.schema.no_column_at(at);
+    }
     Error::refused(format!("those are not columns of `{}`", cache.name))
 }

@@ -121,7 +121,7 @@ impl Snapshot {
     pub fn overlaid(&self, changes: &[Change]) -> Self {
         let mut view = View::clone(&self.0);
         view.layers.iter_mut().for_each(|layers| layers.open = false);
-        for change in changes.iter().filter(|change| !change.rows.is_empty()) {
+        for change in changes.iter().filter(|change| !change.is_void()) {
             let Some(at) = view.position(change.cache) else { continue };
             view.layers[at].change(&view.caches[at].schema, change, &view.budget);
         }

@@ -37,10 +37,13 @@ impl Layers {
     /// Makes a checked change.
     pub fn change(&mut self, schema: &Schema, change: &Change, budget: &Budget) {
         let Change { columns, rows, .. } = change;
-        self.write(schema, budget, |writer| match change.kind {
-            ChangeKind::Put | ChangeKind::Insert => writer.put(columns, rows),
-            ChangeKind::Delete => writer.delete(&Keys::within(schema, columns, rows)),
-        });
+        match change.kind {
+            ChangeKind::Put | ChangeKind::Insert => self.write(schema, budget, |writer| writer.put(columns, rows)),
+            ChangeKind::Delete => {
+                self.write(schema, budget, |writer| writer.delete(&Keys::within(schema, columns, rows)))
+            }
+            ChangeKind::Truncate => *self = Self { truncations: self.truncations + 1, ..Self::default() },
+        }
     }
 
     /// The same, but a large put of whole rows is sealed at once.
@@ -48,7 +51,7 @@ impl Layers {
         let Change { columns, rows, .. } = change;
         let is_large = rows.len() >= SEALED_ROWS_MIN || rows.len() > 1 && rows.bytes() >= SEGMENT_BYTES;
         let is_known = || columns.iter().all(|&at| usize::from(at) < schema.columns.len());
-        if change.kind == ChangeKind::Delete || !is_large || !is_known() || !self.left_out(schema, columns).is_empty() {
+        if !change.kind.adds() || !is_large || !is_known() || !self.left_out(schema, columns).is_empty() {
             return self.change(schema, change, budget);
         }
         for segment in seal_batch(schema, columns, rows, budget.segment_bytes(), Effort::Hasty) {
@@ -118,7 +121,7 @@ impl Layers {
 
     /// About the most memory that a change adds until it is sealed.
     pub fn growth(&self, schema: &Schema, change: &Change) -> usize {
-        if change.kind == ChangeKind::Delete {
+        if !change.kind.adds() {
             return 0;
         }
         // Its marks, and its places in the key and affinity indexes.
@@ -254,5 +257,5 @@ fn left_out(schema: &Schema, positions: &[u16], used: impl Fn(u16) -> bool) -> P
     if positions.iter().filter(|&&at| usize::from(at) < count).count() == count {
         return Positions::new();
     }
-    (0..count as u16).filter(|&at| used(at) && !positions.contains(&at)).collect()
+    (0..count as u16).filter(|&at| used(at) && !positions.contains(&at) && !schema.column(at).is_dropped()).collect()
 }

@@ -133,7 +133,7 @@ impl CacheWriter {
         self.rows += rows.len() as u64;
         let segments = match rows {
             Parcel::Sealed(segment) => vec![segment],
-            Parcel::Plain(rows) => Segment::seal(schema, &schema.all(), &rows),
+            Parcel::Plain(rows) => Segment::seal(schema, &schema.stored(), &rows),
         };
         let written = segments.iter().try_for_each(|segment| self.out.write(CacheId::default(), segment));
         written.with_context(|| cannot_write(&self.path))
@@ -177,15 +177,7 @@ impl Backup {
         if found != label(self.contents.id, number) {
             return Err(damaged(&path, "it belongs to another backup or cache"));
         }
-        let (id, group) = (CacheId::default(), GroupId::default());
-        let cache = CacheDef {
-            id,
-            group,
-            name: cache.name.clone(),
-            schema: cache.schema()?,
-            parent: None,
-            allow_orphans: false,
-        };
+        let cache = CacheDef::new(CacheId::default(), GroupId::default(), &cache.name, cache.schema()?);
         Ok(CacheReader { input, path, cache, rows_left: *rows })
     }
 

@@ -101,7 +101,7 @@ async fn copy_group(
     writers: &mut [CacheWriter],
     bar: &ProgressBar,
 ) -> Result<()> {
-    let wanted = caches.iter().map(|cache| (cache.clone(), cache.schema.all())).collect();
+    let wanted = caches.iter().map(|cache| (cache.clone(), cache.schema.stored())).collect();
     let mut batches = grid.scan_parcels(wanted, 0..group.partition_count());
     while let Some((id, rows)) = batches.try_next().await? {
         let at = caches.iter().position(|cache| cache.id == id).context("a node sent rows of another cache")?;

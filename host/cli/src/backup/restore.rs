@@ -98,7 +98,7 @@ async fn fill(restore: &mut Restore, backup: &Backup, numbers: &[usize]) -> Resu
     let bar = progress(None, "Restoring");
     for (&number, cache) in numbers.iter().zip(caches) {
         let mut reader = backup.read_cache(number)?;
-        let mut loader = cache.loader(ChangeKind::Put, &cache.schema().all());
+        let mut loader = cache.loader(ChangeKind::Put, &cache.schema().stored());
         let context = || format!("cannot load `{}`", cache.definition().name);
         while let Some(rows) = reader.next()? {
             bar.inc(rows.bytes() as u64);

@@ -6,7 +6,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 use wasmgrid_client::{CopyReport, Grid};
-use wasmgrid_model::{CacheDef, ClusterMap, ColumnDef, NodeId, list_numbers};
+use wasmgrid_model::{CacheDef, ClusterMap, NodeId, list_numbers};
 
 use crate::output::{Format, note};
 use crate::session::Session;
@@ -68,9 +68,13 @@ pub async fn describe(grid: &Grid, name: &str, session: &Session) -> Result<()> 
     let if_whole = |figure: Value| if unavailable.is_empty() { figure } else { Value::Null };
 
     let mut fields: Vec<(&str, Value)> = SETTINGS.into_iter().zip(settings(def, &map, session.format)?).collect();
+    let spec = def.spec(&map)?;
+    fields.extend(spec.lifetimes().map(|(name, value)| (name, json!(value))));
     fields.extend([
-        ("columns", texts(def.schema.columns.iter().map(ColumnDef::to_string).collect(), session.format)),
-        ("indexes", texts(def.spec(&map)?.indexes, session.format)),
+        ("columns", texts(def.schema.shown().map(|(_, column)| column.to_string()).collect(), session.format)),
+        ("indexes", texts(spec.indexes, session.format)),
+        ("index_names", texts(def.indexes().into_iter().map(|index| index.name).collect(), session.format)),
+        ("views", texts(map.views_using(&def.name, None).map(|view| view.name.clone()).collect(), session.format)),
         ("rows", if_whole(json!(total))),
         ("partition_rows_min", if_whole(json!(rows.values().min()))),
         ("partition_rows_max", if_whole(json!(most))),

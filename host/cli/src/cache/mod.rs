@@ -7,12 +7,25 @@ use std::io::{self, IsTerminal};
 use anyhow::{Result, bail};
 use clap::builder::Arg;
 use serde_json::json;
-use wasmgrid_client::{Alteration, Grid};
+use wasmgrid_client::{Alteration, Definition, Grid};
 use wasmgrid_model::{CacheSpec, ColumnDef};
 
 use crate::exit::Usage;
 use crate::output::{count, note};
 use crate::session::Session;
+
+const ALTERATIONS: [&str; 10] = [
+    "add_column",
+    "drop_column",
+    "rename_column",
+    "add_index",
+    "drop_index",
+    "rename",
+    "expire_column",
+    "expire_after",
+    "evict_above",
+    "keep_changes",
+];
 
 /// Create, inspect, change and drop caches
 #[derive(clap::Args)]
@@ -66,15 +79,20 @@ enum Command {
         #[arg(long, required = true)]
         accept_data_loss: bool,
     },
-    /// Add a column, or add or drop an index, while the cache serves
+    /// Change a cache's columns, indexes, name or settings, while it serves
     #[command(after_help = "Examples:
   wasmgrid cache alter invoices --add-column 'note text'
-  wasmgrid cache alter invoices --add-index total")]
+  wasmgrid cache alter invoices --add-index total
+  wasmgrid cache alter invoices --rename-column note=remark
+  wasmgrid cache alter sessions --expire-column expires --expire-after 30m")]
+    #[command(group = clap::ArgGroup::new("any").required(true).multiple(true).args(ALTERATIONS))]
     Alter {
         /// The cache
         name: String,
         #[command(flatten)]
         change: Change,
+        #[command(flatten)]
+        lifetimes: Lifetimes,
     },
 }
 
@@ -82,14 +100,14 @@ enum Command {
 #[derive(Default, PartialEq, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct Settings {
-    /// Names and types, as in 'id int, total decimal(12,2) not null'. The types are bool, int, float, decimal(p,s),
-    /// text, bytes, date and timestamp
+    /// Names and types, as in 'id int, total decimal(12,2) not null default 0'. The types are bool, int, float,
+    /// decimal(p,s), text, bytes, date, timestamp and uuid, and PostgreSQL's, such as integer, varchar(n) and serial
     #[arg(long, value_name = "LIST")]
     columns: Option<String>,
     /// The columns of the key
     #[arg(long, value_name = "COLUMN,...", value_delimiter = ',')]
     key: Vec<String>,
-    /// The key column that places the rows; needed with a longer key, and with --colocate-with
+    /// The key column that places the rows; needed with a longer key unless it is --replicated, and with --colocate-with
     #[arg(long, value_name = "COLUMN")]
     affinity: Option<String>,
     /// Keep an ordered index of this column; may be repeated
@@ -116,26 +134,55 @@ pub struct Settings {
     /// Keep it to the nodes that have this label
     #[arg(long, value_name = "LABEL")]
     on_nodes: Option<String>,
+    #[command(flatten)]
+    lifetimes: Lifetimes,
+}
+
+/// The settings that can also be changed later, where `off` clears one.
+#[derive(Default, PartialEq, clap::Args)]
+#[command(about = None, long_about = None)]
+struct Lifetimes {
+    /// The timestamp column that says when each row expires, or off; a null is never
+    #[arg(long, value_name = "COLUMN")]
+    expire_column: Option<String>,
+    /// Have a write that does not name that column set it this far ahead, such as 30m, or off
+    #[arg(long, value_name = "TIME")]
+    expire_after: Option<String>,
+    /// Drop the least recently used rows above this size, such as 1GiB, or off; needs --memory-only
+    #[arg(long, value_name = "SIZE")]
+    evict_above: Option<String>,
+    /// Keep its changes for `wasmgrid watch` for this long, such as 10m, or off
+    #[arg(long, value_name = "TIME")]
+    keep_changes: Option<String>,
 }
 
 #[derive(clap::Args)]
-#[group(required = true, multiple = false)]
+#[group(multiple = false)]
 struct Change {
     /// A name and a type; the column is null in the rows that exist
     #[arg(long, value_name = "'NAME TYPE'")]
     add_column: Option<String>,
+    /// Drop this column, with its cells and its indexes
+    #[arg(long, value_name = "COLUMN")]
+    drop_column: Option<String>,
+    /// Give a column another name
+    #[arg(long, value_name = "OLD=NEW")]
+    rename_column: Option<String>,
     /// Keep an ordered index of this column
     #[arg(long, value_name = "COLUMN")]
     add_index: Option<String>,
     /// Drop the index of this column
     #[arg(long, value_name = "COLUMN")]
     drop_index: Option<String>,
+    /// Give the cache another name
+    #[arg(long, value_name = "NAME")]
+    rename: Option<String>,
 }
 
 impl Settings {
     /// The request for a cache of this name.
     pub fn spec(&self, name: &str) -> Result<CacheSpec> {
-        Ok(CacheSpec {
+        let mut spec = CacheSpec {
             name: name.to_owned(),
             columns: ColumnDef::parse_list(self.columns.as_deref().unwrap_or_default())?,
             key: self.key.iter().map(|name| name.trim().to_owned()).collect(),
@@ -148,20 +195,38 @@ impl Settings {
             backups: self.backups,
             memory_only: self.memory_only,
             on_nodes: self.on_nodes.clone(),
-        })
+            ..CacheSpec::default()
+        };
+        self.lifetimes.given().try_for_each(|(name, value)| spec.set(name, value))?;
+        Ok(spec)
+    }
+}
+
+impl Lifetimes {
+    fn given(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let all = [
+            ("expire_column", &self.expire_column),
+            ("expire_after", &self.expire_after),
+            ("evict_above", &self.evict_above),
+            ("keep_changes", &self.keep_changes),
+        ];
+        all.into_iter().filter_map(|(name, value)| Some((name, value.as_deref()?)))
     }
 }
 
 impl Change {
-    fn alteration(self) -> Result<Alteration> {
+    fn alteration(self) -> Result<Option<Alteration>> {
         if let Some(text) = self.add_column {
             let [column] = <[ColumnDef; 1]>::try_from(ColumnDef::parse_list(&text)?)
                 .map_err(|_| Usage("--add-column takes one column, such as 'note text'".into()))?;
-            return Ok(Alteration::AddColumn(column));
+            return Ok(Some(Alteration::AddColumn(column)));
         }
-        Ok(self
-            .add_index
-            .map_or_else(|| Alteration::DropIndex(self.drop_index.unwrap_or_default()), Alteration::AddIndex))
+        if let Some(text) = self.rename_column {
+            let names = text.split_once('=').ok_or_else(|| Usage("--rename-column takes OLD=NEW".into()))?;
+            return Ok(Some(Alteration::RenameColumn { from: names.0.trim().into(), to: names.1.trim().into() }));
+        }
+        let index = self.add_index.map(Alteration::AddIndex).or(self.drop_index.map(Alteration::DropIndex));
+        Ok(index.or(self.drop_column.map(Alteration::DropColumn)).or(self.rename.map(Alteration::Rename)))
     }
 }
 
@@ -182,8 +247,11 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
             note(format_args!("Dropped `{name}`."));
         }
         Command::Recover { name, .. } => recover(&grid, &name, session).await?,
-        Command::Alter { name, change } => {
-            grid.alter_cache(&name, change.alteration()?).await?;
+        Command::Alter { name, change, lifetimes } => {
+            let settings = lifetimes.given().map(|(name, value)| Alteration::setting(name, value));
+            let all = change.alteration()?.map(Ok).into_iter().chain(settings).collect::<Result<Vec<_>, _>>()?;
+            let cache = grid.untyped(&name).await?.definition().id;
+            grid.define(all.into_iter().map(|alteration| Definition::AlterCache(cache, alteration)).collect()).await?;
             note(format_args!("Altered `{name}`."));
         }
     }

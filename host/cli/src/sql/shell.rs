@@ -141,7 +141,7 @@ mod tests {
         let schema = Schema::new(&columns, &["OrderId".into()], None).unwrap();
         let (id, group, name) = (CacheId(1), GroupId(1), "orders".to_owned());
         let mut map = ClusterMap::default();
-        map.caches.insert(Arc::new(CacheDef { id, group, name, schema, parent: None, allow_orphans: false }));
+        map.caches.insert(Arc::new(CacheDef::new(id, group, name, schema)));
         assert_eq!(candidates(&map, "ORD"), ["\"order date\"", "OrderId", "order", "orders"]);
     }
 }

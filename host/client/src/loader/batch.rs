@@ -39,7 +39,7 @@ pub(super) struct Written {
 impl Writer {
     /// Whether a row replaces any other with its key, whole, which is what a segment does.
     pub fn replaces_rows(&self) -> bool {
-        self.kind == ChangeKind::Put && self.columns.len() == self.cache.schema().columns.len()
+        self.kind == ChangeKind::Put && self.columns.len() == self.cache.schema().stored().len()
     }
 
     pub fn change(&self, rows: Batch) -> Change {
@@ -91,7 +91,7 @@ impl Writer {
 
     /// `rows` counts those that a later one with the same key has pushed out of the segment, as a plain write does.
     async fn load(&self, partition: u32, rows: u64, segment: &[u8]) -> Result<Written> {
-        let (cache, columns) = (self.cache.definition(), self.columns.len() as u16);
+        let (cache, columns) = (self.cache.definition(), self.cache.schema().columns.len() as u16);
         let send = |attempt: Attempt| async move {
             let rows = SealedRows { cache: cache.id, columns, segment: segment.to_vec() };
             match attempt.call(DataRequest::Load { id: attempt.write_id(), partition, rows }).await? {

@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
-use wasmgrid_model::{CacheId, CacheSpec, Error, GroupId, NodeId, PartitionId, RestoreStep, Result, candidates};
+use wasmgrid_model::{
+    CacheId, CacheSpec, Definition, Error, GroupId, NodeId, PartitionId, RestoreStep, Result, candidates,
+};
 use wasmgrid_net::Target;
-use wasmgrid_net::message::{Alteration, CopyReport, PeerRequest};
+use wasmgrid_net::message::{CopyReport, PeerRequest};
 
 use super::Membership;
 use super::command::{Command, Owners};
@@ -32,13 +34,9 @@ impl Membership {
         self.change(Command::DropCache(cache)).await
     }
 
-    /// Changes a cache.
-    pub async fn alter_cache(&self, cache: CacheId, alteration: Alteration) -> Result<()> {
-        let command = match alteration {
-            Alteration::AddColumn(column) => Command::AddColumn(cache, column),
-            Alteration::AddIndex(column) => Command::SetIndex { cache, column, indexed: true },
-            Alteration::DropIndex(column) => Command::SetIndex { cache, column, indexed: false },
-        };
+    /// Makes all these changes to the catalog or none, once for each id.
+    pub async fn define(&self, id: u64, steps: Vec<Definition>) -> Result<()> {
+        let command = Command::Define(id, steps);
         command.clone().apply(&mut (*self.map()).clone(), 0)?;
         self.change(command).await
     }

@@ -4,6 +4,7 @@ mod addresses;
 mod admin;
 mod command;
 mod forming;
+mod identities;
 mod leader;
 mod lease;
 mod patience;
@@ -66,6 +67,7 @@ struct Parts {
     maps: Published,
     lease: Lease,
     silences: parking_lot::Mutex<Silences>,
+    identities: identities::Supply,
 }
 
 impl Membership {
@@ -101,6 +103,7 @@ impl Membership {
             maps: Published::new(map, endpoint.io_threads().len()),
             lease: Lease::default(),
             silences: Default::default(),
+            identities: Default::default(),
         })))
     }
 

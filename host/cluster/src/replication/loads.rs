@@ -19,6 +19,12 @@ impl Replication {
         let put = |columns: Vec<u16>| {
             segment.rows(schema, &columns).map(|rows| Change { cache: cache.id, kind: ChangeKind::Put, columns, rows })
         };
+        for (at, _) in segment.columns() {
+            schema.check_positions(&[at])?;
+            if schema.column(at).is_bounded() {
+                cache.check_cells(at, &segment.rows(schema, &[at])?.columns[0])?;
+            }
+        }
         let placed = put(vec![schema.affinity])?;
         placed.check_placed(&cache, number, partitions)?;
         let affinities = &placed.rows.columns[0];
@@ -31,7 +37,10 @@ impl Replication {
                 turn.number_entry(EntryKind::Load { id, rows }, growth_bytes).await
             }
             // As plain rows, they keep the cells of a column that was added meanwhile, or are refused with the cause.
-            None => turn.commit(vec![put((0..rows.columns).collect())?], Vec::new()).await,
+            None => {
+                let known = schema.stored().into_iter().filter(|&at| at < rows.columns);
+                turn.commit(vec![put(known.collect())?], Vec::new()).await
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use wasmgrid_model::limits::WRITE_BYTES_MAX;
 use wasmgrid_model::{
-    Change, ClusterMap, EntryKind, Error, NodeId, PartitionId, Result, Retry, Stamp, WriteId, affinity_hash,
+    Change, ChangeKind, ClusterMap, EntryKind, Error, NodeId, PartitionId, Result, Retry, Stamp, WriteId, affinity_hash,
 };
 use wasmgrid_net::message::Room;
 use wasmgrid_record::{Column, ValueRef};
@@ -52,7 +52,8 @@ impl Replication {
             let cache = map.cache(change.cache)?;
             let at = PartitionId::new(cache.group, number);
             let cells = check_change(&map, at, &change)?;
-            (at, Keys::of((0..cells.len()).map(|row| affinity_hash(cells.get(row)))))
+            let keys = Keys::of((0..cells.len()).map(|row| affinity_hash(cells.get(row))));
+            (at, if change.kind == ChangeKind::Truncate { Keys::All } else { keys })
         };
         let holder = if change.rows.len() == 1 { "a write of one row" } else { "a write of several rows" };
         match self.take_turn(at, keys, id, holder.into()).await? {

@@ -195,7 +195,7 @@ fn read_checkpoint(
 /// A change to a cache that was dropped passes, since the store skips it.
 fn check(change: &Change, caches: &[Arc<CacheDef>]) -> io::Result<()> {
     let cache = caches.iter().find(|cache| cache.id == change.cache);
-    cache.map_or(Ok(()), |cache| cache.schema.check_batch(&change.columns, &change.rows)).map_err(corrupt)
+    cache.map_or(Ok(()), |cache| cache.schema.check_past_batch(&change.columns, &change.rows)).map_err(corrupt)
 }
 
 fn check_segment(cache: CacheId, segment: &Segment, caches: &[Arc<CacheDef>]) -> io::Result<()> {

@@ -113,7 +113,7 @@ impl Transactions {
 impl Prepared {
     /// Whether it may change the rows of the affinity key with this hash.
     pub fn writes(&self, affinity_hash: u64) -> bool {
-        !self.changes.is_empty() && self.locks.exclusive.binary_search(&affinity_hash).is_ok()
+        !self.changes.is_empty() && (self.locks.exclusive.binary_search(&affinity_hash).is_ok() || self.truncates())
     }
 
     /// Its outcome, if this copy has applied that.

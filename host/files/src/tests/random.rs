@@ -41,6 +41,7 @@ pub fn value(ty: Type, random: &mut Rng) -> Value {
         Type::Bytes => Value::Bytes((0..random.usize(..4)).map(|_| random.u8(..)).collect()),
         Type::Date => Value::Date(Date::from_days(random.i32(-719_162..=2_932_896)).unwrap()),
         Type::Timestamp => Value::Timestamp(Timestamp::from_micros(random.i64(-(1 << 55)..1 << 57)).unwrap()),
+        Type::Uuid => Value::Uuid(wasmgrid_record::Uuid::from_u128(random.u128(..))),
     }
 }
 

@@ -1,6 +1,7 @@
 //! The map, the catalog and the cluster.
 
-use wasmgrid_model::{CacheId, CacheSpec, ClusterMap, ColumnDef, GroupId, NodeId, PartitionId, RestoreStep};
+pub use wasmgrid_model::Alteration;
+use wasmgrid_model::{CacheId, CacheSpec, ClusterMap, Definition, GroupId, NodeId, PartitionId, RestoreStep};
 
 /// A request that any node can serve. Changes are answered by `Done`, once every node that is up has applied them.
 #[derive(Clone, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
@@ -20,25 +21,16 @@ pub enum AdminRequest {
     CreateCache(CacheSpec),
     /// Drops a cache. Harmless to repeat.
     DropCache(CacheId),
-    /// Changes a cache. Harmless to repeat.
-    AlterCache(CacheId, Alteration),
+    /// Makes all these changes to the catalog, or none. A repeat has the same random id, and is harmless.
+    Define(u64, Vec<Definition>),
+    /// Takes this many identities of a cache's column, in a row. Answered by [`AdminResponse::Identities`].
+    Identities(CacheId, u16, u64),
     /// Takes a step of the restore with this id. Harmless to repeat.
     Restore(u64, RestoreStep),
     /// Restarts a group's unavailable partitions from the best copies left. Answered by [`AdminResponse::Recovered`].
     Recover(GroupId),
     /// Starts moving a node's copies away. It leaves the map when none is left. Harmless to repeat.
     RemoveNode(NodeId),
-}
-
-/// A change to a cache.
-#[derive(Clone, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub enum Alteration {
-    /// Adds a column that may be null.
-    AddColumn(ColumnDef),
-    /// Indexes the column with this name.
-    AddIndex(String),
-    /// Drops the index of the column with this name.
-    DropIndex(String),
 }
 
 /// The answer to an [`AdminRequest`].
@@ -59,6 +51,8 @@ pub enum AdminResponse {
     Report(NodeReport),
     /// The node's copies.
     Copies(Vec<CopyReport>),
+    /// The first of the identities.
+    Identities(i64),
     /// The partitions recovered, each with the node whose copy it goes on from, or none if it starts empty.
     Recovered(Vec<(u32, Option<NodeId>)>),
 }

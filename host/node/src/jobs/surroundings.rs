@@ -1,4 +1,4 @@
-//! What the node gives a job beside its partitions: the replicated caches, and SQL.
+//! What the node gives a job beside its partitions: the replicated caches, identities, and SQL.
 //!
 //! Which replicated caches a job reads shows only as it runs. Those that it read last time are pinned ahead, and any
 //! other when it is opened. Either way a reader sees them at the moment of its partitions, and a writer commits only
@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use wasmgrid_cluster::{Cluster, Pinned, Wanted};
-use wasmgrid_model::{Error, Group, GroupId, PartitionId, Result, Retry, Stamp, affinity_hash};
+use wasmgrid_model::{CacheDef, Error, Group, GroupId, PartitionId, Result, Retry, Stamp, affinity_hash};
 use wasmgrid_net::message::AsOf;
 use wasmgrid_record::{Batch, Value};
 use wasmgrid_sandbox::LocalCall;
@@ -185,6 +185,10 @@ impl Surroundings for NodeView {
         // Another instance may have pinned it meanwhile, and all read the first.
         self.replicated.lock().extend(late);
         Ok(self.open(group.id).expect("it has just been pinned"))
+    }
+
+    fn identities(&self, cache: &CacheDef, column: u16, count: usize) -> Result<i64> {
+        self.call.watch.wait(&self.runtime, self.cluster.membership().identities(cache, column, count))
     }
 
     fn sql(

@@ -236,7 +236,7 @@ impl Caller {
         let op = |done| match kind {
             ChangeKind::Put => Op::Put(value),
             ChangeKind::Insert => Op::Insert(value, done),
-            ChangeKind::Delete => Op::Delete(done),
+            _ => Op::Delete(done),
         };
         let written = match kind {
             ChangeKind::Delete => self.table.write(kind, &[[key.1]]).await,

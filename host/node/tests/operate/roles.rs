@@ -74,7 +74,8 @@ fn requests() -> Vec<(Role, Request)> {
         SqlRequest::Locks(query).into(),
     ];
     let change = Change { cache, kind: ChangeKind::Put, columns: Vec::new(), rows: Batch::default() };
-    let writer: [Request; 3] = [
+    let writer: [Request; 4] = [
+        AdminRequest::Identities(cache, 0, 1).into(),
         DataRequest::WriteOne { id: write(), row: PackedRow::of(&change) }.into(),
         DataRequest::Write { id: write(), partition: 0, change }.into(),
         JobRequest::Cancel(id).into(),
@@ -83,7 +84,7 @@ fn requests() -> Vec<(Role, Request)> {
         AdminRequest::Init,
         AdminRequest::CreateCache(CacheSpec::default()),
         AdminRequest::DropCache(cache),
-        AdminRequest::AlterCache(cache, Alteration::AddIndex(none())),
+        AdminRequest::Define(1, vec![wasmgrid_model::Definition::AlterCache(cache, Alteration::AddIndex(none()))]),
         AdminRequest::Restore(1, wasmgrid_model::RestoreStep::Abandon),
         AdminRequest::Recover(group),
         AdminRequest::RemoveNode(node),

@@ -164,9 +164,12 @@ impl Binder<'_> {
         match path {
             [name] | ["public", name] => {
                 let cache = self.catalog.cache(name)?;
-                let (fields, columns) = declare(&cache.schema.columns);
+                let (mut fields, columns) = declare(&cache.schema.columns);
                 let key = cache.schema.key.iter().map(|&at| columns[usize::from(at)].id).collect();
-                let scan = Scan { cache, read: columns.into_iter().zip(0..).collect(), filters: Vec::new() };
+                let mut is_shown = cache.schema.columns.iter().map(ColumnDef::is_shown);
+                fields.retain(|_| is_shown.next() == Some(true));
+                let read = cache.schema.stored().into_iter().map(|at| (columns[usize::from(at)], at)).collect();
+                let scan = Scan { cache, read, filters: Vec::new() };
                 Ok((Relation { plan: Plan::new(Op::Scan(scan), []), fields }, key))
             }
             ["sys", name] => {

@@ -125,7 +125,7 @@ impl Engines {
     fn snapshot(&self, at: usize) -> (Arc<CacheDef>, Vec<Snapshot>) {
         let (table, id) = (&self.tables[at], CacheId(at as u32 + 1));
         let (name, schema) = (table.spec.name.clone(), table.spec.schema().unwrap());
-        let cache = Arc::new(CacheDef { id, group: GroupId(id.0), name, schema, parent: None, allow_orphans: false });
+        let cache = Arc::new(CacheDef::new(id, GroupId(id.0), name, schema));
         let count = table.spec.partitions.map_or(1, |count| count.min(2));
         let affinity = table.spec.columns.iter().position(|it| Some(&it.name) == table.spec.affinity.as_ref()).unwrap();
         let snapshot = |number| {

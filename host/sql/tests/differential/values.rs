@@ -36,7 +36,7 @@ impl Ty {
             Type::Decimal { .. } => Self::Decimal,
             Type::Float => Self::Float,
             Type::Text => Self::Text,
-            Type::Bytes => Self::Bytes,
+            Type::Bytes | Type::Uuid => Self::Bytes,
             Type::Date => Self::Date,
             Type::Timestamp => Self::Instant,
         }

@@ -26,8 +26,7 @@ impl Job {
     fn new(columns: &str) -> Self {
         let (spec, memory) = (spec("Lines", columns, "o,line"), Memory::unlimited());
         let (id, group, schema) = (CacheId(1), GroupId(1), spec.schema().unwrap());
-        let cache =
-            Arc::new(CacheDef { id, group, name: spec.name.clone(), schema, parent: None, allow_orphans: false });
+        let cache = Arc::new(CacheDef::new(id, group, spec.name.clone(), schema));
         let partition = Partition::new(&memory);
         partition.set_caches(std::slice::from_ref(&cache));
         let rows = batch(&spec, (0..10_000).map(|n| format!("{},{},{n}", n / 10, n % 10)));

@@ -95,7 +95,7 @@ fn column(field: &FieldRef) -> ColumnDef {
         DataType::Utf8View => Type::Text,
         other => column_type(other).unwrap(),
     };
-    ColumnDef { name: field.name().clone(), ty, nullable: false }
+    ColumnDef { nullable: false, ..ColumnDef::new(field.name(), ty) }
 }
 
 fn convert(rows: &RecordBatch, spec: &CacheSpec) -> Batch {

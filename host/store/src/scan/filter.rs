@@ -89,10 +89,7 @@ impl Filter {
 }
 
 pub(super) fn check_position(cache: &CacheDef, position: u16) -> Result<()> {
-    if usize::from(position) < cache.schema.columns.len() {
-        return Ok(());
-    }
-    Err(Error::refused(format!("`{}` has no column at position {position}", cache.name)))
+    cache.schema.check_positions(&[position]).map_err(|error| error.context(format_args!("cache `{}`", cache.name)))
 }
 
 fn compile(cache: &CacheDef, position: u16, test: &Test) -> Result<Check> {
@@ -109,7 +106,7 @@ fn compile(cache: &CacheDef, position: u16, test: &Test) -> Result<Check> {
         Test::In(values) => {
             let cells = cells(values)?;
             let ends = cells.first().zip(cells.last());
-            let span = ends.map(|(low, high)| Span { low: low.clone(), high: Some(successor(high.clone())) });
+            let span = ends.map(|(low, high)| Span { low: low.clone(), high: successor(high.clone()) });
             (if let [Owned::Number(_)] = cells[..] { Kind::Span } else { Kind::Among(cells, true) }, span)
         }
         Test::NotIn(values) => (Kind::Among(cells(values)?, false), None),
@@ -139,22 +136,26 @@ fn compile(cache: &CacheDef, position: u16, test: &Test) -> Result<Check> {
 fn span(cache: &CacheDef, position: u16, low: &Bound<Value>, high: &Bound<Value>) -> Result<Span> {
     let low = match (low, cache.schema.column(position).ty) {
         (Bound::Included(value), _) => cell(cache, position, value)?,
-        (Bound::Excluded(value), _) => successor(cell(cache, position, value)?),
+        (Bound::Excluded(value), _) => match successor(cell(cache, position, value)?) {
+            Some(low) => low,
+            None => return Ok(Span { low: Owned::Number(i128::MAX), high: Some(Owned::Number(i128::MAX)) }),
+        },
         (Bound::Unbounded, Type::Text | Type::Bytes) => Owned::Bytes(Vec::new()),
         (Bound::Unbounded, _) => Owned::Number(i128::MIN),
     };
     let high = match high {
-        Bound::Included(value) => Some(successor(cell(cache, position, value)?)),
+        Bound::Included(value) => successor(cell(cache, position, value)?),
         Bound::Excluded(value) => Some(cell(cache, position, value)?),
         Bound::Unbounded => None,
     };
     Ok(Span { low, high })
 }
 
-fn successor(cell: Owned) -> Owned {
+/// The last uuid has none.
+fn successor(cell: Owned) -> Option<Owned> {
     match cell {
-        Owned::Number(number) => Owned::Number(number + 1),
-        Owned::Bytes(bytes) => Owned::Bytes([&bytes[..], &[0]].concat()),
+        Owned::Number(number) => number.checked_add(1).map(Owned::Number),
+        Owned::Bytes(bytes) => Some(Owned::Bytes([&bytes[..], &[0]].concat())),
     }
 }
 

@@ -108,9 +108,9 @@ impl Segment {
         if self.rows == 0 {
             return Ok(());
         }
-        for (at, column) in (0..).zip(&schema.columns).filter(|(_, column)| !column.nullable) {
+        for (at, _) in (0..).zip(&schema.columns).filter(|(_, column)| !column.nullable) {
             if self.column(at).is_none_or(|packed| packed.nulls.iter().any(|&byte| byte != 0)) {
-                return Err(Error::refused(format!("column `{}` of `{name}` cannot be null", column.name)));
+                return Err(cache.null_in(at));
             }
         }
         require(schema.key.iter().all(|&at| self.key_column(at).large.is_empty()), "a key is kept apart")?;

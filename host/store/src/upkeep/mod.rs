@@ -85,8 +85,9 @@ impl Partition {
                 break;
             }
             let step = Planner::new(&cache.schema, &layers, &budget, goal).next(steps == 0, &mut merging);
+            let truncations = layers.truncations;
             drop(layers);
-            if step.and_then(|step| self.take_step(id, &step, &budget)).is_none() {
+            if step.and_then(|step| self.take_step(id, truncations, &step, &budget)).is_none() {
                 break;
             }
             steps += 1;
@@ -94,8 +95,8 @@ impl Partition {
         steps > 0
     }
 
-    /// Gives up if there is no memory for it, or if the cache is dropped meanwhile.
-    fn take_step(&self, id: CacheId, step: &Step, budget: &Budget) -> Option<()> {
+    /// Gives up if there is no memory for it, or if the cache is dropped or emptied meanwhile.
+    fn take_step(&self, id: CacheId, truncations: u64, step: &Step, budget: &Budget) -> Option<()> {
         let memory = &budget.memory;
         let ceiling = memory.max().saturating_add(memory.max() / OVERDRAFT_SHARE);
         // A node is past the ceiling only if it was started with too small a budget, and then must still shrink.
@@ -104,10 +105,12 @@ impl Partition {
         }
         let working = budget.take(step.bytes);
         let (cache, before) = self.change(id, |cache, layers| {
-            // Later writes start another table, so this one no longer changes.
-            layers.open &= !step.seals;
-            (cache.clone(), layers.clone())
-        })?;
+            (layers.truncations == truncations).then(|| {
+                // Later writes start another table, so this one no longer changes.
+                layers.open &= !step.seals;
+                (cache.clone(), layers.clone())
+            })
+        })??;
         let rewrite = Rewrite::new(&cache.schema, before, step, budget);
         drop(working);
         // What it replaces is freed with `rewrite`, after the lock is released.

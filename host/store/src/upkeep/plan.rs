@@ -94,7 +94,8 @@ impl<'a> Planner<'a> {
         let unindexed_max = (self.runs.rows / UNINDEXED_SHARE).clamp(SEALED_ROWS_MIN, UNINDEXED_ROWS_MAX);
         let lacks_index = live > unindexed_max && self.schema.indexes.iter().any(|&at| table.pages.uses(at));
         let unsettled = self.settles && changed >= SEALED_ROWS_MIN && changed * SETTLED_SHARE >= self.runs.rows;
-        if !(is_full || first && (wastes || lacks_index || unsettled || self.layers.len == 0)) {
+        let has_dropped = self.has_dropped(|at| table.pages.uses(at));
+        if !(is_full || first && (wastes || has_dropped || lacks_index || unsettled || self.layers.len == 0)) {
             return None;
         }
         // The smallest runs come along where they would soon be merged with it anyway.
@@ -163,7 +164,9 @@ impl<'a> Planner<'a> {
 
     /// A segment that is worth rewriting by itself.
     fn clean(&self) -> Option<Vec<(Arc<Held>, usize)>> {
-        let held = if self.is_wasteful() && self.runs.dead_bytes * 2 > self.sizes.dead_bytes {
+        let held = if self.has_dropped(|at| self.runs.uses(at)) {
+            self.runs.segments().find(|held| self.has_dropped(|at| held.segment.column(at).is_some()))?
+        } else if self.is_wasteful() && self.runs.dead_bytes * 2 > self.sizes.dead_bytes {
             self.runs.segments().max_by_key(|held| held.dead_bytes * 1024 / held.plain_bytes())?
         } else {
             let is_loose = |held: &&Arc<Held>| {
@@ -185,6 +188,11 @@ impl<'a> Planner<'a> {
         };
         let pair = self.runs.list.iter().flat_map(|run| run.segments.windows(2)).find(is_due)?;
         Some(pair.iter().map(whole).collect())
+    }
+
+    /// Whether some rows still hold cells of a column that was dropped.
+    fn has_dropped(&self, uses: impl Fn(u16) -> bool) -> bool {
+        (0..).zip(&self.schema.columns).any(|(at, column)| column.is_dropped() && uses(at))
     }
 
     fn is_wasteful(&self) -> bool {

@@ -46,6 +46,9 @@ impl<'a> Rewrite<'a> {
 
     /// Puts the new segments in the place of their sources, in layers that may have been written since.
     pub fn install(&self, schema: &Schema, layers: &mut Layers, budget: &Budget) {
+        if layers.truncations != self.before.truncations {
+            return;
+        }
         let made = self.without_late_deaths(schema, &layers.read(), budget);
         let sealed = self.step.seals.then(|| layers.tables.remove(0));
         // What the sealed table hid is now marked in the segments themselves.
@@ -101,7 +104,7 @@ impl<'a> Rewrite<'a> {
 impl Gathered {
     pub fn new(schema: &Schema, layers: &Layers) -> Self {
         let reader = layers.read();
-        let mut positions = schema.all();
+        let mut positions = schema.stored();
         positions.retain(|at| reader.uses(*at) || schema.key.contains(at));
         Self { columns: positions.iter().map(|&at| Cells::new(schema.column(at).ty)).collect(), positions }
     }

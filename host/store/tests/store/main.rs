@@ -16,7 +16,7 @@ use wasmgrid_model::{CacheDef, CacheId, Change, ChangeKind, ColumnDef, GroupId, 
 use wasmgrid_record::{Batch, Date, Decimal, Timestamp, Type, Value};
 use wasmgrid_store::{Partition, Rows, Segment, Snapshot};
 
-const TYPES: [Type; 9] = [
+const TYPES: [Type; 10] = [
     Type::Bool,
     Type::Int,
     Type::Float,
@@ -26,6 +26,7 @@ const TYPES: [Type; 9] = [
     Type::Bytes,
     Type::Date,
     Type::Timestamp,
+    Type::Uuid,
 ];
 
 /// Runs a case with each of some random seeds, or with `WASMGRID_SEED` alone.
@@ -51,6 +52,7 @@ fn value(ty: Type, number: i64) -> Value {
         Type::Bytes => Value::Bytes(((number + 1_000_000) as u32).to_be_bytes().to_vec()),
         Type::Date => Value::Date(Date::from_days(number as i32).unwrap()),
         Type::Timestamp => Value::Timestamp(Timestamp::from_micros(number).unwrap()),
+        Type::Uuid => Value::Uuid(wasmgrid_record::Uuid::from_rank(i128::from(number) << 100 | 7)),
     }
 }
 
@@ -59,7 +61,7 @@ fn cache(id: u32, name: &str, columns: &str, key: &str, parent: Option<u32>) -> 
     let key: Vec<String> = key.split(',').map(String::from).collect();
     let schema = Schema::new(&ColumnDef::parse_list(columns).unwrap(), &key, key.last().map(String::as_str)).unwrap();
     let (id, parent) = (CacheId(id), parent.map(CacheId));
-    CacheDef { id, group: GroupId(1), name: name.into(), schema, parent, allow_orphans: false }
+    CacheDef { parent, ..CacheDef::new(id, GroupId(1), name, schema) }
 }
 
 fn shared(caches: &[&CacheDef]) -> Vec<Arc<CacheDef>> {

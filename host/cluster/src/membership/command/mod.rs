@@ -1,5 +1,6 @@
 //! The changes that Raft orders, and what each does to the map. Each is harmless to repeat.
 
+mod catalog;
 mod restore;
 
 use std::fmt;
@@ -8,9 +9,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use wasmgrid_model::limits::NODES_MAX;
 use wasmgrid_model::{
-    Assignment, CacheDef, CacheId, CacheSpec, ClusterMap, ColumnDef, Error, ErrorKind, Group, GroupId, Member, NodeId,
-    PartitionId, RestoreStep, Result, candidates, place,
+    Alteration, Assignment, CacheId, CacheSpec, ClusterMap, ColumnDef, Definition, Error, ErrorKind, Group, Member,
+    NodeId, PartitionId, RestoreStep, Result, candidates, place,
 };
+
+use self::catalog::{alter_cache, create_cache, drop_cache};
 
 const SALT_BITS: u32 = u32::BITS;
 
@@ -57,6 +60,7 @@ pub(crate) enum Command {
         last_id: u32,
     },
     DropCache(CacheId),
+    /// This and the next are found in the logs of earlier releases.
     AddColumn(CacheId, ColumnDef),
     SetIndex {
         cache: CacheId,
@@ -65,6 +69,14 @@ pub(crate) enum Command {
     },
     /// A step of the restore with this id.
     Restore(u64, RestoreStep),
+    /// The steps of the request with this id.
+    Define(u64, Vec<Definition>),
+    TakeIdentities {
+        cache: CacheId,
+        column: u16,
+        first: i64,
+        count: u64,
+    },
 }
 
 /// A new in-sync set, which holds only if the epoch is still this one.
@@ -84,6 +96,8 @@ impl fmt::Display for Command {
 impl Command {
     /// Applies an entry written in `term`. An error leaves the map as it was.
     pub fn apply(self, map: &mut ClusterMap, term: u64) -> Result<()> {
+        let changes_catalog =
+            matches!(self, Self::CreateCache { .. } | Self::DropCache(_) | Self::Restore(..) | Self::Define(..));
         match self {
             Self::Join(member) => join(map, member)?,
             Self::Restart { member, lost } => restart(map, member, lost)?,
@@ -108,14 +122,16 @@ impl Command {
             Self::CreateCache { spec, last_id } => create_cache(map, &spec, last_id)?,
             Self::Restore(id, step) => restore::apply(map, id, step)?,
             Self::DropCache(cache) => drop_cache(map, cache)?,
-            Self::AddColumn(cache, column) => change_cache(map, cache, |cache| add_column(cache, column))?,
-            Self::SetIndex { cache, column, indexed } => change_cache(map, cache, |cache| {
-                let position = cache.schema.position(&column)?;
-                cache.schema.indexes.retain(|&other| other != position);
-                cache.schema.indexes.extend(indexed.then_some(position));
-                cache.schema.indexes.sort_unstable();
-                Ok(())
-            })?,
+            Self::AddColumn(cache, column) => alter_cache(map, cache, Alteration::AddColumn(column))?,
+            Self::SetIndex { cache, column, indexed: true } => alter_cache(map, cache, Alteration::AddIndex(column))?,
+            Self::SetIndex { cache, column, .. } => alter_cache(map, cache, Alteration::DropIndex(column))?,
+            Self::Define(id, steps) => catalog::define(map, id, steps)?,
+            Self::TakeIdentities { cache, column, first, count } => {
+                catalog::take_identities(map, cache, column, first, count)?
+            }
+        }
+        if changes_catalog {
+            map.catalog_index = map.index;
         }
         promote(map);
         Ok(())
@@ -281,85 +297,6 @@ fn recover(map: &mut ClusterMap, Owners { at, epoch, in_sync }: Owners) {
     if still_lost && in_sync.iter().all(|&node| map.is_up(node)) {
         change_owners(map, at, |owners| owners.in_sync = in_sync);
     }
-}
-
-fn create_cache(map: &mut ClusterMap, spec: &CacheSpec, last_id: u32) -> Result<()> {
-    if let Some(made) = map.find_cache(&spec.name).filter(|cache| cache.id.0 > last_id).map(|cache| cache.id) {
-        // It is this request's own work if doing it again, in its place, would give the same cache.
-        let mut trial = map.clone();
-        let redone = drop_cache(&mut trial, made).and_then(|()| create_cache(&mut trial, spec, last_id));
-        if redone.is_ok() && trial.cache_named(&spec.name)?.spec(&trial) == map.cache(made)?.spec(map) {
-            return Ok(());
-        }
-    }
-    let schema = spec.check(map)?;
-    let id = CacheId(map.last_id + 1);
-    let parent = spec.colocate_with.as_ref().map(|name| map.cache_named(name).cloned()).transpose()?;
-    let group = parent.as_ref().map_or(GroupId(id.0), |parent| parent.group);
-    if parent.is_none() {
-        map.groups.insert(group, Arc::new(new_group(map, group, spec)?));
-    }
-    let (name, parent) = (spec.name.clone(), parent.map(|parent| parent.id));
-    map.caches.insert(Arc::new(CacheDef { id, group, name, schema, parent, allow_orphans: spec.allow_orphans }));
-    map.last_id = id.0;
-    Ok(())
-}
-
-fn new_group(map: &ClusterMap, id: GroupId, spec: &CacheSpec) -> Result<Group> {
-    let mut group = Group {
-        id,
-        name: spec.name.clone(),
-        replicated: spec.replicated,
-        backups: spec.backups.unwrap_or(CacheSpec::BACKUPS_DEFAULT),
-        memory_only: spec.memory_only,
-        label: spec.on_nodes.clone(),
-        partitions: vec![Assignment::default(); spec.partition_count() as usize],
-    };
-    let stand_in = candidates(&group, &map.members).into_iter().find(|member| member.up).map(|member| member.id);
-    for (wanted, owners) in place(&group, &map.members).into_iter().zip(&mut group.partitions) {
-        let mut in_sync: Vec<NodeId> = wanted.iter().copied().filter(|&node| map.is_up(node)).collect();
-        if in_sync.is_empty() {
-            in_sync.extend(stand_in);
-        }
-        if in_sync.is_empty() || wanted.is_empty() {
-            return Err(Error::unavailable(format!("no node that could hold `{}` is up; start one", spec.name)));
-        }
-        *owners = Assignment { epoch: 1, in_sync, wanted };
-    }
-    Ok(group)
-}
-
-fn drop_cache(map: &mut ClusterMap, id: CacheId) -> Result<()> {
-    let Some(cache) = map.caches.get(&id).cloned() else { return Ok(()) };
-    let children: Vec<String> =
-        map.caches.values().filter(|other| other.parent == Some(id)).map(|child| format!("`{}`", child.name)).collect();
-    if !children.is_empty() {
-        return Err(Error::refused(format!(
-            "`{}` has caches colocated with it; drop {} first",
-            cache.name,
-            children.join(", ")
-        )));
-    }
-    map.caches.remove(id);
-    map.restoring.remove(&id);
-    if cache.parent.is_none() {
-        map.groups.remove(&cache.group);
-    }
-    Ok(())
-}
-
-fn change_cache(map: &mut ClusterMap, id: CacheId, change: impl FnOnce(&mut CacheDef) -> Result<()>) -> Result<()> {
-    let mut cache = CacheDef::clone(map.cache(id)?);
-    change(&mut cache)?;
-    map.caches.insert(Arc::new(cache));
-    Ok(())
-}
-
-fn add_column(cache: &mut CacheDef, column: ColumnDef) -> Result<()> {
-    if !column.nullable {
-        return Err(Error::refused("an added column is null in the existing rows, so it cannot be `not null`"));
-    }
-    if cache.schema.columns.contains(&column) { Ok(()) } else { cache.schema.add_column(column) }
 }
 
 #[cfg(test)]

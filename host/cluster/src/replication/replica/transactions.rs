@@ -325,6 +325,9 @@ impl Replica {
             let (turn, phase, began) = (self.last_turn, Phase::Prepared { sweeps: SWEEPS_IN_GRACE }, primary.began);
             let (epoch, staged) = (self.owners.epoch, Staged::new(&self.memory));
             primary.turns.restore(turn, &prepared.locks, holder(prepared.id));
+            if prepared.truncates() {
+                primary.turns.restore_all(turn);
+            }
             primary.stays.open.insert(prepared.id, Stay { turn, epoch, phase, began, heard: began, staged });
         }
         primary.stays.undelivered = transactions.decided().keys().map(|&id| (id, SWEEPS_IN_GRACE)).collect();

@@ -114,6 +114,11 @@ impl Turns {
         self.grant(turn, Mode::Exclusive, Keys::of(locks.exclusive.iter().copied()));
     }
 
+    /// The same, on top, for one that empties a cache.
+    pub fn restore_all(&mut self, turn: TurnId) {
+        self.grant(turn, Mode::Exclusive, Keys::All);
+    }
+
     /// All that a transaction holds.
     pub fn locks(&self, turn: TurnId) -> Locks {
         let mut locks = Locks::default();

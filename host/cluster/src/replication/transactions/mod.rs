@@ -199,7 +199,8 @@ impl Participant<'_> {
             let cells = check_change(&map, at, change)?;
             hashes.extend((0..cells.len()).map(|row| affinity_hash(cells.get(row))));
         }
-        Ok(Keys::of(hashes.into_iter()))
+        let empties = changes.iter().any(|change| change.kind == ChangeKind::Truncate);
+        Ok(if empties { Keys::All } else { Keys::of(hashes.into_iter()) })
     }
 
     fn keys_read(self, at: PartitionId, read: &LockedRead) -> Result<(Mode, Keys)> {
@@ -271,7 +272,7 @@ impl Locked {
 fn families(snapshot: &Snapshot, keys: &Column) -> Result<Vec<Change>> {
     let (mut found, mut bytes) = (Vec::new(), 0);
     for cache in snapshot.caches() {
-        let columns: Vec<u16> = (0..cache.schema.columns.len() as u16).collect();
+        let columns = cache.schema.stored();
         let mut rows = cache.schema.batch(&columns)?;
         for key in 0..keys.len() {
             let mut cursor = snapshot.scan(cache.id, &columns, Rows::Affinity(keys.get(key).to_value()))?;

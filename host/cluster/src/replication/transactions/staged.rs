@@ -44,7 +44,7 @@ impl Staged {
     pub fn add(&mut self, changes: Vec<Change>, new_keys: usize) -> Result<()> {
         self.locked_keys += new_keys;
         // Deletes must go on when the node is full, since they are how memory is freed.
-        let grows = changes.iter().any(|change| change.kind != ChangeKind::Delete);
+        let grows = changes.iter().any(|change| change.kind.adds());
         for change in changes {
             let (at, start) = self.changes.push(change);
             if self.entered.get(at).is_none_or(|&entered| entered == start) {
@@ -79,8 +79,10 @@ impl Staged {
         // Each column is as the last put that named it left it, since the last delete.
         let mut cells: Vec<Option<ValueRef<'_>>> = vec![None; columns.len()];
         let (mut put, mut deleted) = (false, false);
+        let empties = |change: &Change| change.cache == cache.id && change.kind == ChangeKind::Truncate;
+        let emptied_at = self.changes.as_slice().iter().rposition(empties);
         let places = self.written.get(&(cache.id, key_hash(key.columns.iter(), 0))).map_or(&[][..], |places| places);
-        for &(change, at) in places.iter().rev() {
+        for &(change, at) in places.iter().rev().take_while(|(change, _)| Some(*change as usize) > emptied_at) {
             let (change, at) = (&self.changes.as_slice()[change as usize], at as usize);
             if !key_columns(cache, change).zip(&key.columns).all(|(ours, theirs)| ours.get(at) == theirs.get(0)) {
                 continue;
@@ -96,7 +98,7 @@ impl Staged {
                 break;
             }
         }
-        let found = !deleted && committed.get(cache.id, key, 0, columns, &mut row)?;
+        let found = !deleted && emptied_at.is_none() && committed.get(cache.id, key, 0, columns, &mut row)?;
         if !put {
             return Ok(row);
         }

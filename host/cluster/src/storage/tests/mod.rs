@@ -29,7 +29,7 @@ fn at(number: u32) -> PartitionId {
 fn cache() -> Arc<CacheDef> {
     let schema = Schema::new(&ColumnDef::parse_list("id int, note text").unwrap(), &["id".into()], None).unwrap();
     let (id, group) = (CacheId(1), GroupId(1));
-    Arc::new(CacheDef { id, group, name: "notes".into(), schema, parent: None, allow_orphans: false })
+    Arc::new(CacheDef::new(id, group, "notes", schema))
 }
 
 fn map() -> ClusterMap {
