@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use wasmgrid_model::{Change, Group, GroupId};
+use wasmgrid_model::{CacheDef, Change, ClusterMap, Group, GroupId, timestamp_at};
 use wasmgrid_record::{Batch, FieldDef};
 use wasmgrid_scope::{Scope, Session, Surroundings, Table};
 use wasmgrid_store::Snapshot;
@@ -22,14 +22,18 @@ pub(super) struct Native {
     log: Arc<Mutex<Vec<String>>>,
 }
 
-/// A snapshot of each replicated group.
-struct Replicated(BTreeMap<GroupId, Snapshot>);
+/// What a job has beside its partitions.
+struct Outside {
+    /// A snapshot of each replicated group.
+    replicated: BTreeMap<GroupId, Snapshot>,
+    time: Option<Timestamp>,
+    /// A copy of the map, in which identities are counted.
+    counted: Arc<Mutex<ClusterMap>>,
+}
 
 impl Native {
     pub fn new(grid: &Grid, scope: Scope) -> Self {
-        let replicated = grid.map.groups.values().filter(|group| group.replicated);
-        let replicated = Replicated(replicated.map(|group| (group.id, grid.groups[&group.id][0].snapshot())).collect());
-        let session = Session::new(scope, Arc::new(replicated), &grid.memory);
+        let session = Session::new(scope, Arc::new(Outside::new(grid)), &grid.memory);
         Self { session: RefCell::new(session), time: grid.time, log: grid.log.clone() }
     }
 
@@ -127,8 +131,7 @@ impl Host for Native {
     }
 
     fn now(&self) -> i64 {
-        let system = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
-        self.time.map_or_else(system, Timestamp::micros)
+        self.time.map_or_else(system_micros, Timestamp::micros)
     }
 
     fn random(&self, count: u32) -> Vec<u8> {
@@ -145,9 +148,29 @@ impl Host for Native {
     }
 }
 
-impl Surroundings for Replicated {
+impl Outside {
+    fn new(grid: &Grid) -> Self {
+        let replicated = grid.map.groups.values().filter(|group| group.replicated);
+        let replicated = replicated.map(|group| (group.id, grid.groups[&group.id][0].snapshot())).collect();
+        Self { replicated, time: grid.time, counted: grid.counted.clone() }
+    }
+}
+
+impl Surroundings for Outside {
+    fn now(&self) -> Timestamp {
+        self.time.unwrap_or_else(|| timestamp_at(system_micros() as u64))
+    }
+
+    fn identities(&self, cache: &CacheDef, column: u16, count: usize) -> wasmgrid_model::Result<i64> {
+        let mut map = self.counted.lock().expect("nothing panics under this lock");
+        map.caches.insert(Arc::new(cache.clone()));
+        let (first, last) = map.next_identities(cache.id, column, count as u64)?;
+        map.identities.entry(cache.id).or_default().insert(column, last);
+        Ok(first)
+    }
+
     fn replicated(&self, group: &Group) -> wasmgrid_model::Result<Snapshot> {
-        Ok(self.0[&group.id].clone())
+        Ok(self.replicated[&group.id].clone())
     }
 
     #[cfg(feature = "sql")]
@@ -176,6 +199,10 @@ impl Surroundings for Replicated {
     ) -> wasmgrid_model::Result<(Vec<String>, Vec<Batch>)> {
         Err(wasmgrid_model::Error::refused("to test a job's SQL, turn on the feature `sql` of wasmgrid-sdk"))
     }
+}
+
+fn system_micros() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64
 }
 
 fn page((batch, rest): (Batch, u32)) -> Page {

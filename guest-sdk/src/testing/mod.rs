@@ -44,6 +44,7 @@ pub struct Grid {
     memory: Memory,
     time: Option<Timestamp>,
     log: Arc<Mutex<Vec<String>>>,
+    counted: Arc<Mutex<ClusterMap>>,
 }
 
 impl Default for Grid {
@@ -56,7 +57,14 @@ impl Grid {
     /// A grid with no caches.
     pub fn new() -> Self {
         let memory = Memory::unlimited();
-        Self { map: Arc::default(), groups: BTreeMap::new(), memory, time: None, log: Arc::default() }
+        Self {
+            map: Arc::default(),
+            groups: BTreeMap::new(),
+            memory,
+            time: None,
+            log: Arc::default(),
+            counted: Arc::default(),
+        }
     }
 
     /// Begins a cache whose columns are written as for `wasmgrid cache create`: `id int, total decimal(12,2)`.
@@ -93,7 +101,7 @@ impl Grid {
         self.write(cache, &cache.schema.all(), rows)
     }
 
-    /// Writes records whose fields include the key.
+    /// Writes records whose fields include the key. It adds no defaults, as a job's writes do.
     pub fn put_all<'a, T: Record + 'a>(&mut self, cache: &str, records: impl IntoIterator<Item = &'a T>) -> Result<()> {
         let cache = self.definition(cache)?;
         let columns = cache.bind(T::FIELDS).map_err(convert)?;

@@ -101,3 +101,35 @@ fn only_a_writer_is_called_with_several_keys() {
     }
     assert_fails(shop(0).affinity_call_many::<look>("invoices", [1, 2], ()), "for a job that writes");
 }
+
+#[test]
+fn a_new_row_gets_its_defaults_and_a_key_within_the_scope() -> Result<()> {
+    #[derive(Record)]
+    struct Text {
+        text: String,
+    }
+    #[derive(Record)]
+    struct Note {
+        id: i64,
+        text: String,
+        stars: i64,
+        token: wasmgrid_sdk::Uuid,
+    }
+    let mut grid = shop(0);
+    let columns = "id serial, text varchar(4), stars int not null default 3, token uuid default gen_random_uuid()";
+    grid.new_cache("notes", columns).key(["id"]).partitions(8).create()?;
+    let add = |tx: &Transaction, text: &str| tx.cache("notes")?.put(&Text { text: text.into() });
+    grid.run("notes", Scope::Partitions(vec![5]), |tx: &Transaction| {
+        (0..20).try_for_each(|_| add(tx, "new"))?;
+        assert_fails(add(tx, "too long"), "character varying(4)");
+        let notes = tx.cache::<Note>("notes")?;
+        let first = notes.scan().next().unwrap();
+        tx.cache("notes")?.put_at(first.id, &Text { text: "old".into() })?;
+        assert!(notes.get(first.id)?.is_some_and(|note| note.token == first.token && note.text == "old"));
+        Ok(())
+    })?;
+    let notes = grid.rows::<Note>("notes")?;
+    assert!(notes.len() == 20 && notes.iter().all(|note| note.stars == 3));
+    assert_fails(grid.run("notes", Scope::key(1), |tx: &Transaction| add(tx, "")), "outside this job's scope");
+    Ok(())
+}

@@ -13,13 +13,13 @@ use crate::export::Destination;
 use crate::output::note;
 use crate::session::Session;
 
-/// Write one row. Columns that it does not name keep their values, or are null in a new row
+/// Write one row. Columns that it does not name keep their values; in a new row they get their defaults, or are null
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  wasmgrid put customers '{\"id\": 47, \"name\": \"Zoë\"}'")]
 pub struct PutArgs {
     /// The cache
     cache: String,
-    /// A JSON object with the key's columns and any others
+    /// A JSON object with the key's columns and any others. A key that the cache makes for the row is printed
     #[arg(value_name = "ROW_JSON")]
     row: String,
 }
@@ -56,9 +56,18 @@ pub struct ScanArgs {
 pub async fn put(args: PutArgs, session: &Session) -> Result<()> {
     let row = JsonRow::new(&args.row).map_err(|error| Usage(error.to_string()))?;
     let cache = session.connect().await?.untyped(&args.cache).await?;
-    let (columns, row) = row.read(cache.schema())?;
-    cache.write(ChangeKind::Put, &columns, row).await?;
-    Ok(())
+    let (mut columns, mut row) = row.read(cache.schema())?;
+    if cache.schema().has_hidden_key() || !cache.definition().makes_key(&columns) {
+        cache.write(ChangeKind::Put, &columns, row).await?;
+        return Ok(());
+    }
+    let given = columns.len();
+    cache.complete_key(&mut columns, &mut row).await?;
+    let made = Batch { columns: row.columns[given..].to_vec() };
+    cache.write(ChangeKind::Insert, &columns, row).await?;
+    let mut output = session.output(columns[given..].iter().map(|&at| &cache.schema().column(at).name));
+    output.batch(&made)?;
+    Ok(output.finish()?)
 }
 
 pub async fn get(args: KeyArgs, session: &Session) -> Result<()> {
@@ -110,6 +119,11 @@ async fn scan_rows(args: &ScanArgs, session: &Session) -> Result<()> {
 impl KeyArgs {
     async fn open(&self, session: &Session) -> Result<(UntypedCache, Vec<Value>)> {
         let cache = session.connect().await?.untyped(&self.cache).await?;
+        if cache.schema().has_hidden_key() {
+            return Err(
+                Usage(format!("`{}` has no key; find its rows with `wasmgrid sql` or `scan`", self.cache)).into()
+            );
+        }
         let columns: Vec<&ColumnDef> = cache.schema().key.iter().map(|&at| cache.schema().column(at)).collect();
         if columns.len() != self.key.len() {
             let names: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();

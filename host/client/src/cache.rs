@@ -20,7 +20,7 @@ const SORTED_BYTES_MIN: usize = 256 << 10;
 ///
 /// A key is one value, such as `47` or `"US"`, a tuple with a value per key column, or an
 /// [`AffinityKey`](crate::AffinityKey). Reads and writes of one key are linearizable. A write sets the columns that `T`
-/// has fields for, and leaves the others as they are.
+/// has fields for, and leaves the others as they are, or at their defaults in a new row.
 ///
 /// A handle stays with the cache that it opened: once that is dropped, its requests fail with
 /// [`ErrorKind::NotFound`](crate::ErrorKind::NotFound), even if another cache has taken the name.
@@ -107,6 +107,11 @@ impl<T: CacheRow> Cache<T> {
     pub async fn delete_all(&self, keys: impl IntoIterator<Item = impl Key>) -> Result<u64> {
         let keys = self.untyped.keys(keys)?;
         self.untyped.write(ChangeKind::Delete, &self.untyped.schema().key, keys).await
+    }
+
+    /// Deletes all the rows at once, as one transaction. It is refused while rows of a child refer to them.
+    pub async fn truncate(&self) -> Result<()> {
+        self.untyped.truncate().await
     }
 
     /// How many rows there are, at one moment.

@@ -33,6 +33,7 @@ mod compute;
 mod config;
 mod grid;
 mod homes;
+mod keys;
 mod loader;
 mod one;
 mod parcel;

@@ -40,12 +40,21 @@ impl UntypedCache {
         columns: &[u16],
         cell: impl Fn(usize) -> ValueRef<'a>,
     ) -> Result<u64> {
+        if self.lacks_key(kind, columns) {
+            let rows = self.row_batch(columns, &cell)?;
+            return Box::pin(self.write_with_key(kind, columns, rows)).await;
+        }
         let (schema, at) = (self.schema(), self.place_row(kind, columns, &cell)?);
         let request = |id| {
             let cells = columns.iter().enumerate().map(|(n, &column)| (column, schema.column(column).ty, cell(n)));
             DataRequest::WriteOne { id, row: PackedRow::new(self.definition().id, kind, cells) }
         };
         rows_written(self.grid.router.call(Route::Primary(at), Policy::WRITE, request).await?)
+    }
+
+    async fn write_with_key(&self, kind: ChangeKind, columns: &[u16], row: Batch) -> Result<u64> {
+        let change = self.change(kind, columns, row).await?;
+        self.write_together(change.kind, &change.columns, &change.rows).await
     }
 
     pub(crate) async fn delete_one<K: Key + ?Sized>(&self, key: &K) -> Result<bool> {
@@ -98,13 +107,18 @@ impl UntypedCache {
     /// Finds fault with a row in the same words as with a batch.
     #[cold]
     fn check_row<'a>(&self, kind: ChangeKind, columns: &[u16], cell: &dyn Fn(usize) -> ValueRef<'a>) -> Result<()> {
+        let (cache, rows) = (self.definition(), self.row_batch(columns, cell)?);
+        Change { cache: cache.id, kind, columns: columns.to_vec(), rows }.check(cache)
+    }
+
+    fn row_batch<'a>(&self, columns: &[u16], cell: &dyn Fn(usize) -> ValueRef<'a>) -> Result<Batch> {
         let (cache, mut rows) = (self.definition(), self.schema().batch(columns)?);
         for (n, column) in rows.columns.iter_mut().enumerate() {
             let name = &cache.schema.column(columns[n]).name;
             let place = format_args!("column `{name}` of `{}`", cache.name);
             column.push(cell(n)).map_err(|error| Error::from(error).context(place))?;
         }
-        Change { cache: cache.id, kind, columns: columns.to_vec(), rows }.check(cache)
+        Ok(rows)
     }
 }
 

@@ -120,10 +120,10 @@ impl UntypedCache {
     }
 
     /// Puts, inserts or deletes all these `rows` or none. They hold these `columns`. Returns how many were written or
-    /// removed.
+    /// removed. A key column that has a default may be left out.
     pub async fn write(&self, kind: ChangeKind, columns: &[u16], rows: Batch) -> Result<u64> {
-        let all = Change { cache: self.def.id, kind, columns: columns.to_vec(), rows };
-        let affinity = self.affinity_cells(&all)?;
+        let all = self.change(kind, columns, rows).await?;
+        let (kind, columns, affinity) = (all.kind, &all.columns[..], self.affinity_cells(&all)?);
         if all.rows.len() == 1 {
             return self.write_one(kind, columns, |at| all.rows.columns[at].get(0)).await;
         }
@@ -146,6 +146,11 @@ impl UntypedCache {
     /// Deletes the row with `key`, and returns whether there was one.
     pub async fn delete(&self, key: &[Value]) -> Result<bool> {
         self.delete_one(key).await
+    }
+
+    /// Deletes all the rows at once, as one transaction. It is refused while rows of a child refer to them.
+    pub async fn truncate(&self) -> Result<()> {
+        Box::pin(self.grid.transaction(|tx: Transaction| async move { tx.truncate(self).await })).await
     }
 
     /// Writes at least one row, all of one partition.
@@ -176,6 +181,9 @@ impl UntypedCache {
 
     /// The affinity keys of a change that may span partitions, once its shape has been checked.
     pub(crate) fn affinity_cells<'a>(&self, change: &'a Change) -> Result<&'a Column> {
+        if change.kind == ChangeKind::Truncate {
+            return Err(Error::refused("a truncation has no rows; call `truncate`"));
+        }
         self.schema().check_batch(&change.columns, &change.rows)?;
         Change { columns: change.columns.clone(), rows: change.rows.empty_like(), ..*change }.check(&self.def)?;
         Ok(change.column(self.schema().affinity).expect("a checked change has its key"))

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use wasmgrid_model::{ColumnDef, Error, Schema};
-use wasmgrid_record::{Batch, Column, Date, Decimal, Type, Value, ValueRef};
+use wasmgrid_record::{Batch, Column, Date, Decimal, Type, Uuid, Value, ValueRef};
 
 use crate::Options;
 use crate::chunk::{Field, Kind, Lines};
@@ -71,8 +71,20 @@ impl ColumnReader {
         Self { column, evidence: Evidence { doubt: None, ..evidence }, is_csv: field.kind == Kind::Csv }
     }
 
-    /// The cells in the column's type. One that has a fault becomes null.
+    /// The cells in the column's type. One that cannot be read as that becomes null.
     pub fn convert(&mut self, cells: Column, lines: &Lines, faults: &mut Faults) -> Column {
+        let cells = self.convert_type(cells, lines, faults);
+        if self.column.check_cells(&cells).is_err() {
+            for row in 0..cells.len() {
+                if let Err(cause) = self.column.check_value(cells.get(row)) {
+                    faults.add_cell(lines.get(row), &self.column.name, cause);
+                }
+            }
+        }
+        cells
+    }
+
+    fn convert_type(&mut self, cells: Column, lines: &Lines, faults: &mut Faults) -> Column {
         if cells.ty() == self.column.ty && (self.column.nullable || !cells.has_nulls()) {
             return cells;
         }
@@ -84,6 +96,14 @@ impl ColumnReader {
                 ValueRef::Text(text) => self.push_text(&mut out, text, line),
                 ValueRef::Null => self.push_null(&mut out),
                 value if out.push(value).is_ok() => Ok(()),
+                ValueRef::Uuid(id) if out.push(ValueRef::Bytes(&id.to_bytes())).is_ok() => Ok(()),
+                ValueRef::Bytes(bytes)
+                    if bytes
+                        .try_into()
+                        .is_ok_and(|bytes| out.push(ValueRef::Uuid(Uuid::from_bytes(bytes))).is_ok()) =>
+                {
+                    Ok(())
+                }
                 value => {
                     printed.clear();
                     write!(printed, "{value}")

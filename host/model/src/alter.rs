@@ -65,6 +65,9 @@ pub enum Alteration {
     SetDefault(String, Option<ColumnDefault>),
     /// Lets a column that is not in the key be null.
     AllowNulls(String),
+    /// Has a column refuse nulls from now on. The rows are not looked at, so only SQL, which does look, may send it.
+    #[doc(hidden)]
+    RefuseNulls(String),
     /// Frees the cache of its parent. It stays in its group.
     DropParent,
     /// Sets or clears [`CacheSpec::expire_column`].
@@ -95,6 +98,7 @@ impl CacheDef {
                 let at = self.outside_key(position(&column)?, "be null")?;
                 cache.schema.columns[usize::from(at)].nullable = true;
             }
+            Alteration::RefuseNulls(column) => cache.schema.columns[usize::from(position(&column)?)].nullable = false,
             Alteration::DropParent => (cache.parent, cache.allow_orphans) = (None, false),
             Alteration::SetExpireColumn(column) => {
                 cache.expire_column = column.as_deref().map(position).transpose()?;
@@ -153,7 +157,7 @@ impl CacheDef {
 
     fn add_column(&mut self, column: ColumnDef) -> Result<()> {
         if !column.nullable || !column.is_shown() {
-            let message = "an added column is null in the existing rows, so it cannot be `not null`";
+            let message = "an added column is null in the existing rows, so it cannot be `not null`; SQL's ALTER TABLE can fill it";
             return Err(Error::refused(message).with_state(SqlState::FEATURE_NOT_SUPPORTED));
         }
         if self.schema.columns.contains(&column) { Ok(()) } else { self.schema.add_column(column) }

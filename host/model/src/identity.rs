@@ -99,16 +99,31 @@ impl CacheDef {
         (0..).zip(all).filter(move |(at, column)| column.default.is_some() && !columns.contains(at)).map(|(at, _)| at)
     }
 
-    /// Gives `count` new rows, which hold these `columns`, the defaults that they lack. `identities` tells the first of
-    /// that many for a column.
+    /// The key's columns that have a default, and are not among `columns`.
+    #[inline]
+    pub fn key_left_out(&self, columns: &[u16]) -> impl Iterator<Item = u16> {
+        self.schema
+            .key
+            .iter()
+            .copied()
+            .filter(move |at| self.schema.column(*at).default.is_some() && !columns.contains(at))
+    }
+
+    /// Whether rows that hold these `columns` are given a key that no row has yet.
+    pub fn makes_key(&self, columns: &[u16]) -> bool {
+        self.key_left_out(columns).any(|at| self.schema.column(at).is_unique_by_default())
+    }
+
+    /// Gives `count` new rows, which hold these `columns`, the defaults of the columns that are `lacking`.
+    /// `identities` tells the first of that many for a column.
     pub async fn complete<F: Future<Output = Result<i64>>>(
         &self,
         (columns, rows): (&mut Vec<u16>, &mut Batch),
+        lacking: Vec<u16>,
         count: usize,
         now: Timestamp,
         identities: impl Fn(u16) -> F,
     ) -> Result<()> {
-        let lacking: Vec<u16> = self.defaults_left_out(columns).collect();
         for at in lacking {
             let column = self.schema.column(at);
             let first = if column.is_identity() && count > 0 { identities(at).await? } else { 0 };
@@ -117,4 +132,11 @@ impl CacheDef {
         }
         Ok(())
     }
+}
+
+/// A clock's reading, in microseconds since 1970, as a default's time.
+pub fn timestamp_at(micros: u64) -> Timestamp {
+    /// The end of the year 9999.
+    const MICROS_MAX: u64 = 253_402_300_799_999_999;
+    Timestamp::from_micros(micros.min(MICROS_MAX) as i64).expect("it is in the years 1970 to 9999")
 }

@@ -39,7 +39,7 @@ pub use column::{ColumnDef, ColumnDefault, Declared, Visibility};
 pub use consumers::{Consumers, Enlisted};
 pub use entry::{Commit, Entry, EntryKind, Preparation, RowWrite, Stamp};
 pub use error::{Error, ErrorKind, Result, Retry};
-pub use identity::Identities;
+pub use identity::{Identities, timestamp_at};
 pub use ids::{CacheId, GroupId, NodeId, PartitionId};
 pub use index::IndexDef;
 pub use map::{Assignment, ClusterMap, Group, Member};

@@ -1,6 +1,7 @@
 //! Completing new rows before they are routed, since a default may be part of their key.
 
-use wasmgrid_model::{CacheDef, Result};
+use tokio::time::Instant;
+use wasmgrid_model::{CacheDef, Result, timestamp_at};
 use wasmgrid_net::message::{AdminRequest, AdminResponse, Response, unexpected};
 use wasmgrid_record::{Batch, Timestamp};
 
@@ -17,7 +18,17 @@ impl Router {
         count: usize,
         now: Timestamp,
     ) -> Result<()> {
-        cache.complete((columns, rows), count, now, |column| self.identities(cache, column, count)).await
+        let lacking = cache.defaults_left_out(columns).collect();
+        cache.complete((columns, rows), lacking, count, now, |column| self.identities(cache, column, count)).await
+    }
+
+    /// The same for the key's columns alone, at the cluster's time. The primary knows which rows need the others.
+    pub async fn complete_key(&self, cache: &CacheDef, columns: &mut Vec<u16>, rows: &mut Batch) -> Result<()> {
+        // With no column, a batch cannot say how many rows it has.
+        let count = if columns.is_empty() { 1 } else { rows.len() };
+        let (lacking, now) =
+            (cache.key_left_out(columns).collect(), timestamp_at(self.shared.ids.micros(Instant::now())));
+        cache.complete((columns, rows), lacking, count, now, |column| self.identities(cache, column, count)).await
     }
 
     /// The first of `count` identities of a column, in a row, which nobody else gets.

@@ -5,15 +5,17 @@
 
 mod conditions;
 mod cursors;
+mod defaults;
 mod open;
 mod read;
 mod view;
 mod write;
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
-use wasmgrid_model::{CacheDef, Change, ClusterMap, Error, Group, Memory, Result};
-use wasmgrid_record::{Batch, Value, ValueRef, cells};
+use wasmgrid_model::{CacheDef, Change, ClusterMap, Error, Group, Memory, Result, timestamp_at};
+use wasmgrid_record::{Batch, Timestamp, Value, ValueRef, cells};
 pub use wasmgrid_store::LocalTable as Table;
 use wasmgrid_store::Snapshot;
 
@@ -41,6 +43,11 @@ pub struct Scope {
 pub trait Surroundings: Send + Sync {
     /// A snapshot of a replicated group.
     fn replicated(&self, group: &Group) -> Result<Snapshot>;
+
+    /// The time, for defaults.
+    fn now(&self) -> Timestamp {
+        timestamp_at(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64)
+    }
 
     /// The first of `count` identities of a column, in a row, which nobody else gets.
     fn identities(&self, cache: &CacheDef, _column: u16, _count: usize) -> Result<i64> {

@@ -135,7 +135,7 @@ impl View {
 
     /// Where in the scope the partition of an affinity key is, if it is there.
     #[inline]
-    fn place(&self, affinity: ValueRef<'_>) -> Option<usize> {
+    pub fn place(&self, affinity: ValueRef<'_>) -> Option<usize> {
         let number = partition_of(affinity, self.scope.group.partition_count());
         self.scope.partitions.binary_search_by_key(&number, |(number, _)| *number).ok()
     }

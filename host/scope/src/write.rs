@@ -6,7 +6,7 @@ use wasmgrid_record::cells;
 use crate::{Handle, Session, View, handle};
 
 impl Session {
-    /// Writes one row. `key` may be empty if the fields include the whole key.
+    /// Writes one row. `key` may be empty if the fields include all of the key that has no default.
     pub fn put(&mut self, cache: u32, key: &[u8], row: &[u8]) -> Result<()> {
         self.write(cache, ChangeKind::Put, key, row)
     }
@@ -31,7 +31,11 @@ impl Session {
         change.kind = kind;
         change.rows.truncate(0);
         handle.add_fields(&mut change, row)?;
-        handle.add_key(&mut change, key)?;
+        if key.is_empty() {
+            self.view.add_default_key(handle, &mut change)?;
+        } else {
+            handle.add_key(&mut change, key)?;
+        }
         self.view.write(handle, &change)?;
         handle.change = Some(change);
         Ok(())
@@ -51,8 +55,25 @@ impl View {
         // The draft has the better words for a null in the key.
         let affinity = change.column(cache.schema.affinity).filter(|column| !column.is_null(0));
         let at = affinity.map_or(Ok(0), |affinity| self.locate(cache, affinity.get(0)))?;
-        let reads_only = || Error::refused("this job may only read; have it take a `&Transaction` to write");
-        self.drafts.get_mut(at).ok_or_else(reads_only)?.write(change)
+        let whole = self.completed(at, cache, change)?;
+        self.drafts.get_mut(at).ok_or_else(reads_only)?.write(whole.as_ref().unwrap_or(change))
+    }
+
+    /// Fills the key columns that the fields lack.
+    fn add_default_key(&self, handle: &Handle, change: &mut Change) -> Result<()> {
+        for (&at, cells) in change.columns.iter().zip(&mut change.rows.columns).skip(handle.columns.len()) {
+            let column = handle.cache.schema.column(at);
+            if column.default.is_none() {
+                let cause = "it is in the key, so give the record a field for it, or pass the key beside the record";
+                return Err(in_column(Error::refused(cause), &handle.cache, at));
+            }
+            *cells = self.key_default(&handle.cache, at)?;
+            // It must not replace a row whose writer chose that key.
+            if column.is_unique_by_default() {
+                change.kind = ChangeKind::Insert;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -77,12 +98,6 @@ impl Handle {
     }
 
     fn add_key(&mut self, change: &mut Change, key: &[u8]) -> Result<()> {
-        if key.is_empty() {
-            return change.columns.get(self.columns.len()).map_or(Ok(()), |&lacking| {
-                let cause = "it is in the key, so give the record a field for it, or pass the key beside the record";
-                Err(in_column(Error::refused(cause), &self.cache, lacking))
-            });
-        }
         self.set_key(key)?;
         for (at, column) in change.columns.iter().zip(&mut change.rows.columns) {
             let Some(part) = self.cache.schema.key.iter().position(|key| key == at) else { continue };
@@ -96,6 +111,10 @@ impl Handle {
         }
         Ok(())
     }
+}
+
+pub(crate) fn reads_only() -> Error {
+    Error::refused("this job may only read; have it take a `&Transaction` to write")
 }
 
 #[cold]

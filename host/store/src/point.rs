@@ -1,6 +1,6 @@
 //! Reading rows by their keys.
 
-use wasmgrid_model::{CacheDef, CacheId, Error, Result, Schema};
+use wasmgrid_model::{CacheDef, CacheId, Change, Error, Result, Schema};
 use wasmgrid_record::{Batch, cells};
 
 use crate::cell::{Cell, Key, Keys};
@@ -51,6 +51,15 @@ impl Snapshot {
         let mut found = Vec::with_capacity(key_rows.len());
         self.get_each(cache, keys, key_rows, columns, out, |is| found.push(is))?;
         Ok(found)
+    }
+
+    /// The rows of a checked change whose keys have no row.
+    pub fn absent(&self, change: &Change) -> Result<Vec<u32>> {
+        let (cache, layers) = self.open(change.cache)?;
+        let (keys, reader) = (Keys::within(&cache.schema, &change.columns, &change.rows), layers.read());
+        Ok((0..keys.rows() as u32)
+            .filter(|&row| reader.find(&cache.schema, &keys.key(row as usize)).is_none())
+            .collect())
     }
 
     #[inline]

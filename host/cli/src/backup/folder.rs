@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use wasmgrid_client::{CacheDef, CacheSpec, Parcel, Segment};
 use wasmgrid_cluster::storage::{RowsReader, RowsWriter, StoredRows};
-use wasmgrid_model::{CacheId, GroupId, Schema};
+use wasmgrid_model::{CacheId, GroupId, Schema, ViewDef};
 use wasmgrid_replace::Access;
 
 const MANIFEST: &str = "manifest.json";
@@ -34,6 +34,9 @@ struct Contents {
     id: u32,
     /// Parents come before their children.
     caches: Vec<Entry>,
+    /// Each comes after those that it uses.
+    #[serde(default)]
+    views: Vec<ViewDef>,
 }
 
 /// One cache of a backup.
@@ -89,8 +92,8 @@ impl NewBackup {
     }
 
     /// Writes the manifest, without which the folder is no backup.
-    pub fn finish(mut self, caches: Vec<Entry>) -> Result<()> {
-        let contents = RawValue::from_string(serde_json::to_string_pretty(&Contents { id: self.id, caches })?)?;
+    pub fn finish(mut self, caches: Vec<Entry>, views: Vec<ViewDef>) -> Result<()> {
+        let contents = RawValue::from_string(serde_json::to_string_pretty(&Contents { id: self.id, caches, views })?)?;
         let checksum = crc32fast::hash(contents.get().as_bytes());
         let text = serde_json::to_string(&Manifest { version: VERSION, checksum, contents: &contents })?;
         let path = self.dir.join(MANIFEST);
@@ -167,6 +170,10 @@ impl Backup {
 
     pub fn entries(&self) -> &[Entry] {
         &self.contents.caches
+    }
+
+    pub fn views(&self) -> &[ViewDef] {
+        &self.contents.views
     }
 
     /// Opens the rows of the cache at this place in the manifest.
@@ -279,7 +286,7 @@ mod tests {
         writer.write(&schema, Parcel::Sealed(Segment::seal(&schema, &schema.all(), &rows).remove(0))).unwrap();
         writer.write(&schema, Parcel::Plain(rows)).unwrap();
         assert_eq!(writer.finish().unwrap(), entry.rows);
-        backup.finish(vec![entry]).unwrap();
+        backup.finish(vec![entry], Vec::new()).unwrap();
     }
 
     fn read(dir: &Path) -> Result<(Vec<Entry>, Vec<Batch>)> {

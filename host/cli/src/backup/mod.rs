@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use futures::TryStreamExt;
 use indicatif::ProgressBar;
 use wasmgrid_client::{CacheDef, ClusterMap, ErrorKind, Grid};
-use wasmgrid_model::{Group, Retry};
+use wasmgrid_model::{Group, Retry, ViewDef};
 
 use self::folder::{CacheWriter, Entry, NewBackup};
 pub use self::restore::{RestoreArgs, restore};
@@ -24,7 +24,7 @@ use crate::signal::stop_requested;
 const GROUP_ATTEMPTS_MAX: usize = 3;
 const SNAPSHOT_ATTEMPTS_MAX: usize = 3;
 
-/// Copy every cache, with its settings and indexes, into a new folder while the cluster serves
+/// Copy every cache, with its settings and indexes, and every view into a new folder while the cluster serves
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  wasmgrid backup backups/monday")]
 pub struct BackupArgs {
@@ -46,7 +46,7 @@ pub async fn backup(args: BackupArgs, session: &Session) -> Result<()> {
     for unfinished in map.caches.values().filter_map(|cache| map.check_whole(cache).err()) {
         note(format_args!("Left out: {unfinished}."));
     }
-    backup.finish(entries)?;
+    backup.finish(entries, map.views_in_order().into_iter().map(|view| ViewDef::clone(view)).collect())?;
     note(format_args!("Backed up {summary} to {}.", args.dir.display()));
     Ok(())
 }
@@ -59,7 +59,10 @@ async fn copy_snapshot(grid: &Grid, map: &ClusterMap, backup: &mut NewBackup) ->
     let mut attempts = 1..SNAPSHOT_ATTEMPTS_MAX;
     loop {
         let snapshot = Grid::from_router(grid.router().at_lasting_snapshot().await?);
-        match copy_groups(&snapshot, map, backup).await {
+        // Every identity in the snapshot was handed out before it, so a later map has them all.
+        let mut map = map.clone();
+        map.identities.extend(grid.refresh().await?.identities.clone());
+        match copy_groups(&snapshot, &map, backup).await {
             Err(error) if was_lost(&error) && attempts.next().is_some() => {}
             outcome => return outcome,
         }
@@ -87,7 +90,7 @@ async fn copy_groups(grid: &Grid, map: &ClusterMap, backup: &mut NewBackup) -> R
         for (cache, writer) in caches.iter().zip(writers) {
             // Syncing may take long enough for the connection to need tending.
             let rows = tokio::task::spawn_blocking(|| writer.finish()).await??;
-            entries.push(Entry { cache: cache.spec(map)?, rows });
+            entries.push(Entry { cache: map.continuation(cache)?, rows });
         }
     }
     Ok(entries)

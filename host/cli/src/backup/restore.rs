@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use wasmgrid_client::{CacheSpec, ChangeKind, ClusterMap, Error, ErrorKind, Restore, Role};
-use wasmgrid_model::unknown_name;
+use wasmgrid_model::{Definition, ViewDef, unknown_name};
 
 use super::folder::{Backup, Entry};
 use super::summarize;
@@ -21,7 +21,7 @@ use crate::signal::stop_requested;
 pub struct RestoreArgs {
     /// A folder that `wasmgrid backup` wrote
     dir: PathBuf,
-    /// Restore only this cache; may be repeated
+    /// Restore only this cache, and the views that need no other; may be repeated
     #[arg(long = "cache", value_name = "CACHE")]
     caches: Vec<String>,
 }
@@ -33,7 +33,9 @@ pub async fn restore(args: RestoreArgs, session: &Session) -> Result<()> {
     let specs: Vec<&CacheSpec> = numbers.iter().map(|&number| &backup.entries()[number].cache).collect();
     let grid = session.connect().await?;
     session.cluster()?.1.role().require(Role::Admin)?;
-    check_names(&specs, &*grid.refresh().await?)?;
+    let (map, views) = (grid.refresh().await?, choose_views(backup.views(), &specs));
+    check_names(&specs, &map)?;
+    views.iter().try_for_each(|view| map.check_free(&view.name))?;
     let (unchecked, chosen) = (backup.clone(), numbers.clone());
     tokio::task::spawn_blocking(move || unchecked.check(&chosen)).await??;
 
@@ -54,6 +56,12 @@ pub async fn restore(args: RestoreArgs, session: &Session) -> Result<()> {
         Err(error) if error.kind() != ErrorKind::OutcomeUnknown => return Err(undo(&restore, &error.into()).await),
         finished => finished.context("all the rows are there; `wasmgrid cache list` says whether the caches opened")?,
     }
+    if !views.is_empty() {
+        let steps = views.into_iter().map(|view| Definition::SetView { view: view.clone(), replace: false }).collect();
+        let failed =
+            |error: Error| error.with_kind(ErrorKind::Partial).context("the caches were restored, but no view");
+        grid.define(steps).await.map_err(failed)?;
+    }
     let summary = summarize(numbers.iter().map(|&number| &backup.entries()[number]));
     note(format_args!("Restored {summary} from {}.", args.dir.display()));
     Ok(())
@@ -67,6 +75,18 @@ fn choose(entries: &[Entry], names: &[String]) -> Result<Vec<usize>> {
     }
     let is_chosen = |cache: &str| names.is_empty() || names.iter().any(|name| name.eq_ignore_ascii_case(cache));
     Ok(known().enumerate().filter_map(|(number, cache)| is_chosen(cache).then_some(number)).collect())
+}
+
+/// The views that use nothing but these caches and each other.
+fn choose_views<'a>(views: &'a [ViewDef], caches: &[&CacheSpec]) -> Vec<&'a ViewDef> {
+    let (mut names, mut chosen): (Vec<&str>, _) = (caches.iter().map(|cache| &*cache.name).collect(), Vec::new());
+    for view in views {
+        if view.uses.iter().all(|used| names.iter().any(|name| name.eq_ignore_ascii_case(&used.relation))) {
+            names.push(&view.name);
+            chosen.push(view);
+        }
+    }
+    chosen
 }
 
 /// Refuses names that are taken, and a child without its parent.

@@ -6,8 +6,9 @@ use std::io::{self, IsTerminal};
 
 use anyhow::{Result, bail};
 use clap::builder::Arg;
+use futures::future::try_join_all;
 use serde_json::json;
-use wasmgrid_client::{Alteration, Definition, Grid};
+use wasmgrid_client::{Alteration, Definition, Grid, Transaction};
 use wasmgrid_model::{CacheSpec, ColumnDef};
 
 use crate::exit::Usage;
@@ -66,6 +67,16 @@ enum Command {
     Drop {
         /// The cache
         name: String,
+        /// Do not ask first
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Delete all the rows of one or more caches, at once
+    #[command(after_help = "Examples:\n  wasmgrid cache truncate invoices customers --yes")]
+    Truncate {
+        /// The caches. A parent can be emptied only with the children whose rows refer to it
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
         /// Do not ask first
         #[arg(long)]
         yes: bool,
@@ -159,7 +170,7 @@ struct Lifetimes {
 #[derive(clap::Args)]
 #[group(multiple = false)]
 struct Change {
-    /// A name and a type; the column is null in the rows that exist
+    /// A name and a type; the column is null in the rows that exist, whatever its default
     #[arg(long, value_name = "'NAME TYPE'")]
     add_column: Option<String>,
     /// Drop this column, with its cells and its indexes
@@ -241,11 +252,14 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
         Command::Describe { name } => describe::describe(&grid, &name, session).await?,
         Command::Drop { name, yes } => {
             if !yes {
-                confirm_drop(&grid, &name).await?;
+                let map = grid.refresh().await?;
+                map.find_cache(&name).map_or_else(|| map.cache_named(&name), Ok)?;
+                confirm(&format!("dropping `{name}`")).await?;
             }
             grid.drop_cache(&name).await?;
             note(format_args!("Dropped `{name}`."));
         }
+        Command::Truncate { names, yes } => truncate(&grid, &names, yes).await?,
         Command::Recover { name, .. } => recover(&grid, &name, session).await?,
         Command::Alter { name, change, lifetimes } => {
             let settings = lifetimes.given().map(|(name, value)| Alteration::setting(name, value));
@@ -258,16 +272,26 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
     Ok(())
 }
 
-async fn confirm_drop(grid: &Grid, name: &str) -> Result<()> {
-    let map = grid.refresh().await?;
-    map.find_cache(name).map_or_else(|| map.cache_named(name), Ok)?;
-    if !io::stdin().is_terminal() {
-        return Err(Usage(format!("dropping `{name}` deletes all its rows for good; pass --yes to do so")).into());
+async fn truncate(grid: &Grid, names: &[String], yes: bool) -> Result<()> {
+    let caches = &try_join_all(names.iter().map(|name| grid.untyped(name))).await?;
+    let names = format!("`{}`", names.join("`, `"));
+    if !yes {
+        confirm(&format!("truncating {names}")).await?;
     }
-    note(format_args!("Dropping `{name}` deletes all its rows for good. Type yes to go on."));
+    let empty_all = |tx: Transaction| async move { try_join_all(caches.iter().map(|cache| tx.truncate(cache))).await };
+    grid.transaction(empty_all).await?;
+    note(format_args!("Emptied {names}."));
+    Ok(())
+}
+
+async fn confirm(action: &str) -> Result<()> {
+    if !io::stdin().is_terminal() {
+        return Err(Usage(format!("{action} deletes all its rows for good; pass --yes to do so")).into());
+    }
+    note(format_args!("Type yes to go on with {action}, which deletes all its rows for good."));
     let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()).await?.transpose()?;
     if !answer.is_some_and(|answer| answer.trim().eq_ignore_ascii_case("yes")) {
-        bail!("`{name}` was not dropped");
+        bail!("nothing was deleted");
     }
     Ok(())
 }

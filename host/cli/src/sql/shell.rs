@@ -84,7 +84,7 @@ fn is_farewell(text: &str) -> bool {
 
 /// The caches, columns and keywords that start with `start`, as they must be typed.
 fn candidates(map: &ClusterMap, start: &str) -> Vec<String> {
-    let columns = map.caches.values().flat_map(|cache| &cache.schema.columns).map(|column| &*column.name);
+    let columns = map.caches.values().flat_map(|cache| cache.schema.shown()).map(|(_, column)| &*column.name);
     let names = map.caches.values().map(|cache| &*cache.name).chain(columns).chain(WORDS.split(' '));
     let fits = |name: &&str| name.get(..start.len()).is_some_and(|head| head.eq_ignore_ascii_case(start));
     let typed = |name: &str| match name.chars().all(is_in_word) && !name.starts_with(char::is_numeric) {

@@ -42,6 +42,8 @@ const IN_FLIGHT_MAX: usize = 64;
 #[derive(Debug)]
 pub struct UntypedLoader {
     writer: Writer,
+    /// How many of the writer's columns the caller gives. The rest are made for the key.
+    given: usize,
     queues: Vec<Queue>,
     in_flight: JoinSet<Landed>,
     window: Window,
@@ -88,8 +90,11 @@ impl UntypedCache {
     pub fn loader(&self, kind: ChangeKind, columns: &[u16]) -> UntypedLoader {
         let mut cache = self.clone();
         cache.grid.router = self.grid.router.sharing_progress();
+        let made = self.definition().key_left_out(columns).filter(|_| kind.adds());
+        let (kind, all) = (self.kind_for(kind, columns), columns.iter().copied().chain(made).collect());
         UntypedLoader {
-            writer: Writer { cache, kind, columns: columns.to_vec(), cores: Semaphore::new(*CORES).into() },
+            writer: Writer { cache, kind, columns: all, cores: Semaphore::new(*CORES).into() },
+            given: columns.len(),
             queues: (0..self.partition_count()).map(|_| Queue::default()).collect(),
             in_flight: JoinSet::new(),
             window: Window::new(self.grid.timeout()),
@@ -103,7 +108,14 @@ impl UntypedCache {
 
 impl UntypedLoader {
     /// Takes some rows, of any partitions. It waits while the loader is full, and fails once any batch has.
-    pub async fn send(&mut self, rows: Batch) -> Result<()> {
+    pub async fn send(&mut self, mut rows: Batch) -> Result<()> {
+        if self.given < self.writer.columns.len() {
+            self.writer.cache.complete_key(&mut self.writer.columns[..self.given].to_vec(), &mut rows).await?;
+        }
+        self.send_keyed(rows).await
+    }
+
+    async fn send_keyed(&mut self, rows: Batch) -> Result<()> {
         if !self.failures.is_empty() {
             return self.drain(true).await;
         }
@@ -130,7 +142,7 @@ impl UntypedLoader {
         };
         segment.check(self.writer.cache.definition())?;
         let Some(partition) = self.partition_to_take(&segment)? else {
-            return self.send(self.writer.unseal(&segment)?).await;
+            return self.send_keyed(self.writer.unseal(&segment)?).await;
         };
         while self.failures.is_empty() && !self.may_launch(partition) {
             let landed = self.in_flight.join_next().await.expect("only batches in flight hold another back");
@@ -264,7 +276,8 @@ impl UntypedLoader {
                 self.window.applied(&flight, sent_bytes, at);
                 (self.applied, self.written) = (self.applied + rows as u64, self.written + written);
             }
-            Err((error, rows)) => {
+            Err((error, mut rows)) => {
+                rows.columns.truncate(self.given);
                 self.window.failed(&flight);
                 self.failures.push(LoadFailure { partition, rows, error });
             }

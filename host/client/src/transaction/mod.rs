@@ -108,6 +108,9 @@ impl Transaction {
     pub async fn insert<T: CacheRow>(&self, cache: &Cache<T>, row: &T) -> Result<()> {
         let (untyped, columns) = (cache.untyped(), cache.columns().to_vec());
         let def = untyped.definition();
+        if untyped.lacks_key(ChangeKind::Insert, &columns) {
+            return self.write(untyped, ChangeKind::Insert, &columns, cache.batch([row])?).await;
+        }
         let change = Change { cache: def.id, kind: ChangeKind::Insert, columns, rows: cache.batch([row])? };
         change.check(def)?;
         let key = Batch { columns: def.schema.key.iter().filter_map(|&at| change.column(at)).cloned().collect() };
@@ -137,8 +140,7 @@ impl Transaction {
     /// Puts, inserts or deletes `rows`, which hold these `columns`. An insert of an existing key fails the commit.
     pub async fn write(&self, cache: &UntypedCache, kind: ChangeKind, columns: &[u16], rows: Batch) -> Result<()> {
         self.0.check_cluster(cache).await?;
-        let (def, all) =
-            (cache.definition(), Change { cache: cache.definition().id, kind, columns: columns.into(), rows });
+        let (def, all) = (cache.definition(), cache.change(kind, columns, rows).await?);
         if all.rows.len() == 1 {
             all.check(def)?;
             let at = cache.route(all.column(def.schema.affinity).expect("a checked change has its key").get(0));
@@ -153,6 +155,16 @@ impl Transaction {
         drop(all);
         let writes: Vec<_> = changes.into_iter().map(|(at, one)| self.0.write(at, def.schema.affinity, one)).collect();
         self.0.whole(stream::iter(writes).buffer_unordered(STEPS_AT_ONCE).try_collect()).await
+    }
+
+    /// Deletes all the rows of a cache, in no time however many they are. It locks all the partitions of its group.
+    pub async fn truncate(&self, cache: &UntypedCache) -> Result<()> {
+        self.0.check_cluster(cache).await?;
+        let def = cache.definition();
+        let steps: Vec<_> = (0..cache.partition_count())
+            .map(|number| self.0.truncate(PartitionId::new(def.group, number), def))
+            .collect();
+        self.0.whole(stream::iter(steps).buffer_unordered(STEPS_AT_ONCE).try_collect()).await
     }
 
     async fn read(&self, cache: &UntypedCache, key: Batch, columns: &[u16], to_write: bool) -> Result<Option<Batch>> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
-use wasmgrid_model::{CacheId, Change, Changes, Error, PartitionId, Result, TransactionId, affinity_hash};
+use wasmgrid_model::{CacheDef, CacheId, Change, Changes, Error, PartitionId, Result, TransactionId, affinity_hash};
 use wasmgrid_net::message::{Act, LockedRead, Share, SqlLock, Step, Ticket, TransactionResponse, unexpected};
 use wasmgrid_record::Batch;
 use wasmgrid_routing::{Policy, Presence};
@@ -129,6 +129,13 @@ impl Parts {
             Ok(())
         })
         .await
+    }
+
+    /// Empties a cache in one partition, and waits for the lock on all of that.
+    pub async fn truncate(&self, at: PartitionId, cache: &CacheDef) -> Result<()> {
+        let mut part = self.part(at).await?;
+        part.written = true;
+        self.step(at, &mut part, Some(Change::truncate(cache)), None).await.map(drop)
     }
 
     /// Commits, and gives how many rows it wrote or removed.

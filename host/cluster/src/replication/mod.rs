@@ -2,6 +2,7 @@
 //! [`Membership`], and keeps what must last in a [`Disk`].
 
 mod copies;
+mod defaults;
 mod driver;
 mod holds;
 mod lanes;

@@ -2,7 +2,7 @@
 //! their partition, as one entry, and their replies wait in the replica.
 //!
 //! Only a write that can go at once goes this way. Any other gets a task and goes the way of all writes, which knows how
-//! to wait, to answer a repeat, and to explain a refusal.
+//! to wait, to add defaults, to answer a repeat, and to explain a refusal.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +15,7 @@ use wasmgrid_net::Reply;
 use wasmgrid_net::message::DataResponse;
 
 use super::Replication;
+use super::defaults::lacks_defaults;
 use super::driver::{Driven, LocalCopy};
 use super::replica::{Keys, Replica, Write};
 use super::writes::check_change;
@@ -162,6 +163,9 @@ impl Gathered {
             }
             let (state, changes) = (&mut replica.state, std::slice::from_ref(change));
             state.answers.recall(&put.id, moment.wall_micros).ok().filter(Option::is_none)?;
+            if lacks_defaults(&moment.map, change) && !state.store.snapshot().absent(change).ok()?.is_empty() {
+                return None;
+            }
             let count = state.store.check(changes).ok()?;
             self.keys.push(key);
             self.growth_bytes += state.store.growth(changes);

@@ -14,6 +14,7 @@ use wasmgrid_record::{Column, ValueRef};
 use wasmgrid_store::{Partition, Snapshot};
 
 use super::Replication;
+use super::defaults::lacks_defaults;
 use super::driver::LocalCopy;
 use super::replica::{Keys, Refusal, TurnId, Write};
 
@@ -61,7 +62,11 @@ impl Replication {
                 answer.try_into().map(u64::from_le_bytes).map_err(|_| Error::refused("that id belongs to a job"))
             }
             Begun::Turn(turn) => {
-                let changes = vec![change];
+                let changes = if lacks_defaults(&self.map(), &change) {
+                    Box::pin(self.with_defaults(change, &turn.snapshot())).await?
+                } else {
+                    vec![change]
+                };
                 let rows = turn.store.check(&changes)?;
                 turn.number(changes, rows.to_le_bytes().into()).await.map(|()| rows)
             }

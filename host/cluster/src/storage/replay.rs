@@ -199,5 +199,5 @@ fn check(change: &Change, caches: &[Arc<CacheDef>]) -> io::Result<()> {
 }
 
 fn check_segment(cache: CacheId, segment: &Segment, caches: &[Arc<CacheDef>]) -> io::Result<()> {
-    caches.iter().find(|other| other.id == cache).map_or(Ok(()), |cache| segment.check(cache)).map_err(corrupt)
+    caches.iter().find(|other| other.id == cache).map_or(Ok(()), |cache| segment.check_past(cache)).map_err(corrupt)
 }

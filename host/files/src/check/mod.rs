@@ -37,8 +37,8 @@ struct Pass<'a> {
     /// For each field that is loaded, its position in the schema.
     columns: Vec<u16>,
     readers: Vec<ColumnReader>,
-    /// Which of `columns` make the key. Empty until the first chunk is read.
-    key: Vec<usize>,
+    /// Which of `columns` are in the key, once the first chunk is read. Empty if each row is given a new key.
+    key: Option<Vec<usize>>,
     expects_points: bool,
     keys: Keys,
     rows: Spool,
@@ -47,7 +47,8 @@ struct Pass<'a> {
 
 /// Reads all of `input` as rows of `schema`, or refuses it with its faults.
 pub fn check(input: &Input, schema: &Schema, options: &Options) -> Result<Checked> {
-    let key: Vec<String> = schema.key.iter().map(|&at| schema.column(at).name.clone()).collect();
+    let needed = schema.key.iter().map(|&at| schema.column(at)).filter(|column| column.default.is_none());
+    let key: Vec<String> = needed.map(|column| column.name.clone()).collect();
     let run = |earlier| {
         let mut pass = Pass::new(schema, options, earlier);
         input.read(&key, options, Stage::Checking, |chunk| pass.take(chunk)).map(|()| pass)
@@ -60,7 +61,9 @@ pub fn check(input: &Input, schema: &Schema, options: &Options) -> Result<Checke
         pass = run(earlier)?;
     }
     pass.report_doubts();
-    pass.keys.report(&pass.rows, &pass.key, &key, input.unit(), &mut pass.faults)?;
+    let key = pass.key.unwrap_or_default();
+    let names: Vec<String> = key.iter().map(|&at| schema.column(pass.columns[at]).name.clone()).collect();
+    pass.keys.report(&pass.rows, &key, &names, input.unit(), &mut pass.faults)?;
     pass.faults.refuse(&input.name, input.unit())?;
     let header_line = pass.fields.first().filter(|field| field.kind == Kind::Csv).map(|field| field.line);
     Ok(Checked { columns: pass.columns, rows: pass.rows, header_line })
@@ -76,7 +79,7 @@ impl<'a> Pass<'a> {
             loaded: Vec::new(),
             columns: Vec::new(),
             readers: Vec::new(),
-            key: Vec::new(),
+            key: None,
             expects_points: false,
             keys: Keys::new(),
             rows: Spool::default(),
@@ -91,7 +94,7 @@ impl<'a> Pass<'a> {
         self.expects_points = expects_points;
         fields[self.loaded.len()..].iter().for_each(|field| self.add_field(field));
         self.fields = fields;
-        if self.fields.is_empty() && lines.len() == 0 || self.key.is_empty() && !self.find_key() {
+        if self.fields.is_empty() && lines.len() == 0 || self.key.is_none() && !self.find_key() {
             return Ok(false);
         }
         let mut rows = Rows { batch: Batch::default(), lines };
@@ -112,7 +115,9 @@ impl<'a> Pass<'a> {
             }
         }
         self.check_sizes(&rows);
-        self.keys.add(&rows.batch, &self.key)?;
+        if let Some(key) = self.key.as_ref().filter(|key| !key.is_empty()) {
+            self.keys.add(&rows.batch, key)?;
+        }
         self.rows.push(rows)?;
         Ok(true)
     }
@@ -138,8 +143,8 @@ impl<'a> Pass<'a> {
 
     /// The column of the cache that a field goes into, if any.
     fn place(&self, field: &Field) -> Result<Option<u16>, String> {
-        let names = self.schema.columns.iter().map(|column| column.name.as_str());
-        let Some(position) = find_name(names.clone(), &field.name).map(|at| at as u16) else {
+        let names = self.schema.shown().map(|(_, column)| column.name.as_str());
+        let Some(position) = find_name(names.clone(), &field.name).map(|at| self.schema.all()[at]) else {
             if field.name.is_empty() || self.options.skip_unknown {
                 return Ok(None);
             }
@@ -160,19 +165,28 @@ impl<'a> Pass<'a> {
     }
 
     fn find_key(&mut self) -> bool {
+        let (mut key, mut is_new, mut is_whole) = (Vec::new(), false, true);
         for &position in &self.schema.key {
+            let column = self.schema.column(position);
             match self.columns.iter().position(|&column| column == position) {
-                Some(at) => self.key.push(at),
+                Some(at) => key.push(at),
+                None if column.default.is_some() && !self.columns.is_empty() => is_new |= column.is_unique_by_default(),
+                None if !column.is_shown() => {
+                    is_whole = false;
+                    self.faults
+                        .add(self.fields.first().map_or(1, |field| field.line), "no column is one of the cache's");
+                }
                 None => {
-                    let (line, name) =
-                        (self.fields.first().map_or(1, |field| field.line), &self.schema.column(position).name);
+                    is_whole = false;
+                    let (line, name) = (self.fields.first().map_or(1, |field| field.line), &column.name);
                     let is_csv = self.fields.first().is_some_and(|field| field.kind == Kind::Csv);
                     let hint = if is_csv { "; is this the header, and does the file need --delimiter?" } else { "" };
                     self.faults.add(line, format_args!("the key column `{name}` is missing{hint}"));
                 }
             }
         }
-        self.key.len() == self.schema.key.len()
+        self.key = is_whole.then(|| if is_new { Vec::new() } else { key });
+        is_whole
     }
 
     fn check_sizes(&mut self, Rows { batch, lines }: &Rows) {

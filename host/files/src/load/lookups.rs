@@ -30,6 +30,9 @@ pub struct Lookups<'a> {
 impl Lookups<'_> {
     /// Adds a fault for each row that has no row in `parent`.
     pub async fn parents(&mut self, parent: &str) -> Result<()> {
+        if !self.checked.columns.contains(&self.schema.affinity) {
+            return Ok(());
+        }
         let (grid, parent) = (self.grid, self.grid.untyped(parent).await?.definition().clone());
         let (name, affinity) = (&parent.name, &self.schema.affinity_column().name);
         let why = format!("load `{name}` first, or check that `{affinity}` is the column that refers to it");
@@ -39,13 +42,14 @@ impl Lookups<'_> {
         self.report_missing(name, &[self.schema.affinity], lacking, &why).await
     }
 
-    /// Adds a fault for each new row, if the input lacks a column that cannot be null.
+    /// Adds a fault for each new row, if the input lacks a column that cannot be null and has no default.
     pub async fn required(&mut self, cache: Option<&UntypedCache>) -> Result<()> {
         let Self { schema, checked, .. } = *self;
-        let absent = schema.all().into_iter().find(|at| !schema.column(*at).nullable && !checked.columns.contains(at));
+        let needed = schema.shown().filter(|(_, column)| !column.nullable && column.default.is_none());
+        let absent = needed.map(|(at, _)| at).find(|at| !checked.columns.contains(at));
         let Some(absent) = absent.filter(|_| checked.rows.rows > 0) else { return Ok(()) };
         let why = format!("a new row needs the column `{}`, which is missing", schema.column(absent).name);
-        let Some(cache) = cache else {
+        let Some(cache) = cache.filter(|_| schema.key.iter().all(|at| checked.columns.contains(at))) else {
             self.faults.add(checked.header_line.unwrap_or(1), why);
             return Ok(());
         };

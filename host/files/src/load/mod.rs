@@ -90,7 +90,7 @@ impl CheckedLoad {
     }
 
     /// Creates the cache if need be, and writes the rows. After an error of the kind `Partial` or `OutcomeUnknown`, the
-    /// same load finishes the work; after any other, nothing has changed.
+    /// same load finishes the work, unless the cache makes its keys; after any other, nothing has changed.
     pub async fn write(&self, progress: Progress) -> Result<()> {
         let Load { grid, spec, existing } = &self.load;
         if let Some(cache) = existing {
@@ -126,6 +126,10 @@ impl CheckedLoad {
 
     async fn fill(&self, cache: &UntypedCache, progress: &Progress) -> Result<()> {
         self.send_all(cache, progress).await.map_err(|error| match error {
+            _ if is_partial(&error) && cache.definition().makes_key(&self.checked.columns) => Error::new(
+                error.kind(),
+                format!("{error}\nthe rows were given new keys, so loading them again repeats some"),
+            ),
             _ if is_partial(&error) => {
                 Error::new(error.kind(), format!("{error}\nonce that is mended, the same command finishes the load"))
             }
@@ -152,8 +156,8 @@ impl CheckedLoad {
 
 /// Refuses a cache that is not as `wanted` would have created it.
 fn agreeing(grid: &Grid, cache: UntypedCache, mut wanted: CacheSpec) -> Result<UntypedCache> {
-    let columns = &cache.schema().columns;
-    respell(&mut wanted, columns);
+    let columns: Vec<ColumnDef> = cache.schema().shown().map(|(_, column)| column.clone()).collect();
+    respell(&mut wanted, &columns);
     let is_there = |given: &&ColumnDef| columns.iter().any(|column| column.name == given.name && column.ty == given.ty);
     if let Some(given) = wanted.columns.iter().find(|given| !is_there(given)) {
         let name = &wanted.name;

@@ -108,10 +108,13 @@ fn omissions(spec: &CacheSpec, checked: &Checked) -> Vec<String> {
     if let Some(line) = checked.header_line.filter(|&line| line > 1) {
         remarks.push(format!("The header is on line {line}; what stands above it was skipped."));
     }
-    let absent = (0..).zip(&spec.columns).filter(|(at, _)| !checked.columns.contains(at));
-    let absent: Vec<String> = absent.map(|(_, column)| format!("`{}`", column.name)).collect();
-    if !absent.is_empty() && checked.rows.rows > 0 {
-        remarks.push(format!("Not in the input, so null in new rows and kept in others: {}.", absent.join(", ")));
+    let absent = (0..).zip(&spec.columns).filter(|(at, column)| column.is_shown() && !checked.columns.contains(at));
+    for (has_default, fate) in [(false, "null"), (true, "the default")] {
+        let alike = absent.clone().filter(|(_, column)| column.default.is_some() == has_default);
+        let names: Vec<String> = alike.map(|(_, column)| format!("`{}`", column.name)).collect();
+        if !names.is_empty() && checked.rows.rows > 0 {
+            remarks.push(format!("Not in the input, so {fate} in new rows and kept in others: {}.", names.join(", ")));
+        }
     }
     remarks
 }

@@ -10,10 +10,12 @@ use arrow_array::{Array, ArrayRef};
 use arrow_cast::{CastOptions, cast_with_options};
 use arrow_schema::{DataType, Schema, SchemaRef, TimeUnit};
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
-use parquet::arrow::{ArrowWriter, ProjectionMask};
-use parquet::basic::{Compression, Type as Physical};
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::arrow::{ArrowSchemaConverter, ArrowWriter, ProjectionMask};
+use parquet::basic::{Compression, LogicalType, Type as Physical};
 use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::properties::WriterProperties;
+use parquet::schema::types::{SchemaDescriptor, Type as Stored};
 use wasmgrid_model::ColumnDef;
 use wasmgrid_model::limits::COLUMNS_MAX;
 use wasmgrid_record::{Batch, Column, Type};
@@ -37,7 +39,8 @@ impl Writer {
     pub fn new(file: File, columns: &[ColumnDef]) -> Result<Self> {
         let schema = arrow::schema(columns);
         let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
-        Ok(Self { file: ArrowWriter::try_new(file, schema.clone(), Some(properties))?, schema })
+        let options = ArrowWriterOptions::new().with_properties(properties).with_parquet_schema(marked(&schema)?);
+        Ok(Self { file: ArrowWriter::try_new_with_options(file, schema.clone(), options)?, schema })
     }
 
     pub fn batch(&mut self, rows: &Batch) -> Result<()> {
@@ -53,6 +56,21 @@ impl Writer {
     }
 }
 
+/// The file's schema, in which uuids are marked as such. Arrow has no type for them.
+fn marked(schema: &Schema) -> Result<SchemaDescriptor> {
+    let plain = ArrowSchemaConverter::new().convert(schema)?;
+    let mark = |(stored, field): (&Arc<Stored>, &Arc<arrow_schema::Field>)| {
+        if *field.data_type() != arrow::data_type(Type::Uuid) {
+            return Ok(stored.clone());
+        }
+        let uuid = Stored::primitive_type_builder(field.name(), Physical::FIXED_LEN_BYTE_ARRAY).with_length(16);
+        let uuid = uuid.with_repetition(stored.get_basic_info().repetition());
+        uuid.with_logical_type(Some(LogicalType::Uuid)).build().map(Arc::new)
+    };
+    let fields = plain.root_schema().get_fields().iter().zip(schema.fields()).map(mark).collect::<Result<_, _>>()?;
+    Ok(SchemaDescriptor::new(Arc::new(Stored::group_type_builder(plain.name()).with_fields(fields).build()?)))
+}
+
 /// The rows of a file.
 pub fn read(file: File, mut meter: Meter) -> Result<impl Iterator<Item = Result<Chunk>> + Send> {
     // The file's own types, and not those that its writer had in memory, of which there are many more.
@@ -64,7 +82,8 @@ pub fn read(file: File, mut meter: Meter) -> Result<impl Iterator<Item = Result<
     }
     let int96 = int96_columns(&stored);
     let metadata = in_microseconds(&stored, &int96)?;
-    let fields: Vec<Field> = metadata.schema().fields().iter().map(|field| describe(field)).collect();
+    let both = metadata.schema().fields().iter().zip(stored.parquet_schema().root_schema().get_fields());
+    let fields: Vec<Field> = both.map(|(field, stored)| describe(field, stored)).collect();
     if fields.len() > COLUMNS_MAX {
         bail!("it has more than {COLUMNS_MAX} columns");
     }
@@ -135,13 +154,16 @@ fn row_bytes(group: &RowGroupMetaData) -> usize {
     (decoded.fold(0, i64::saturating_add) / group.num_rows().max(1)).max(1) as usize
 }
 
-fn describe(field: &arrow_schema::Field) -> Field {
+fn describe(field: &arrow_schema::Field, stored: &Stored) -> Field {
     use DataType::*;
     let ty = match field.data_type() {
         Int8 | Int16 | Int32 | UInt8 | UInt16 | UInt32 => Some(Type::Int),
         UInt64 => Some(Type::Decimal { precision: 20, scale: 0 }),
         Float16 | Float32 => Some(Type::Float),
         Timestamp(..) => Some(Type::Timestamp),
+        FixedSizeBinary(16) if stored.get_basic_info().logical_type_ref() == Some(&LogicalType::Uuid) => {
+            Some(Type::Uuid)
+        }
         FixedSizeBinary(_) => Some(Type::Bytes),
         Null | Time32(_) | Time64(_) | Decimal256(..) => Some(Type::Text),
         other => arrow::column_type(other),

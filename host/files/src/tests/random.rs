@@ -6,7 +6,7 @@ use wasmgrid_record::{Date, Decimal, Timestamp, Type, Value};
 use super::*;
 
 pub const TYPES: &str =
-    "b bool, i int, f float, n decimal(12,3), w decimal(38,10), t text, u text, y bytes, d date, s timestamp";
+    "b bool, i int, f float, n decimal(12,3), w decimal(38,10), t text, u text, y bytes, d date, s timestamp, g uuid";
 const PIECES: [&str; 22] = [
     "\"", ",", ";", "\t", "|", "\n", "\r", " ", "'", "=", "-", "+", "@", "\\", "\0", "\u{feff}", "é", "褐", "id", "1",
     "null", "{",

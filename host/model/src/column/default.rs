@@ -3,7 +3,7 @@
 use wasmgrid_record::{Column, Date, Timestamp, Type, Uuid, Value, ValueRef, Values};
 
 use crate::limits::DEFAULT_BYTES_MAX;
-use crate::{ColumnDef, Declared, Error, Result, SqlState};
+use crate::{ColumnDef, Declared, Error, Result, SqlState, timestamp_at};
 
 const MICROS_PER_DAY: i64 = 86_400_000_000;
 
@@ -35,6 +35,11 @@ impl ColumnDef {
     /// Whether its default is an identity.
     pub fn is_identity(&self) -> bool {
         matches!(self.default, Some(ColumnDefault::Identity { .. }))
+    }
+
+    /// Whether its default is another for each row.
+    pub fn is_unique_by_default(&self) -> bool {
+        matches!(self.default, Some(ColumnDefault::Identity { .. } | ColumnDefault::RandomUuid))
     }
 
     /// Its default for `count` rows, or nulls if it has none. An identity counts up from `first`.
@@ -100,7 +105,7 @@ impl ColumnDef {
             (None, _)
             | (Some(ColumnDefault::Now | ColumnDefault::Today), Type::Date | Type::Timestamp)
             | (Some(ColumnDefault::RandomUuid), Type::Uuid | Type::Text) => {
-                self.check_cells(&self.default_cells(1, Timestamp::from_micros(0).expect("1970 is in range"), 0)?)
+                self.check_cells(&self.default_cells(1, timestamp_at(0), 0)?)
             }
             (Some(ColumnDefault::Identity { start, .. }), Type::Int) => self.check_value(ValueRef::Int(*start)),
             (Some(ColumnDefault::Now | ColumnDefault::Today), _) => mismatch("the time or date", "timestamp or date"),

@@ -10,9 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use wasmgrid_cluster::{Cluster, Pinned, Wanted};
-use wasmgrid_model::{CacheDef, Error, Group, GroupId, PartitionId, Result, Retry, Stamp, affinity_hash};
+use wasmgrid_model::{CacheDef, Error, Group, GroupId, PartitionId, Result, Retry, Stamp, affinity_hash, timestamp_at};
 use wasmgrid_net::message::AsOf;
-use wasmgrid_record::{Batch, Value};
+use wasmgrid_record::{Batch, Timestamp, Value};
 use wasmgrid_sandbox::LocalCall;
 use wasmgrid_sandbox::limits::QUERY_RESULT_BYTES_MAX;
 use wasmgrid_scope::Surroundings;
@@ -185,6 +185,10 @@ impl Surroundings for NodeView {
         // Another instance may have pinned it meanwhile, and all read the first.
         self.replicated.lock().extend(late);
         Ok(self.open(group.id).expect("it has just been pinned"))
+    }
+
+    fn now(&self) -> Timestamp {
+        timestamp_at(self.cluster.clock().wall_micros())
     }
 
     fn identities(&self, cache: &CacheDef, column: u16, count: usize) -> Result<i64> {

@@ -3,6 +3,7 @@
 mod caches;
 mod colocation;
 mod deadlocks;
+mod defaults;
 mod failover;
 mod loading;
 mod opening;

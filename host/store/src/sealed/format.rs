@@ -101,6 +101,15 @@ impl Segment {
     /// Refuses a segment that a partition cannot adopt for this cache: one with other types, a null where none may
     /// be, or keys that are missing, repeated or out of order.
     pub fn check(&self, cache: &CacheDef) -> Result<()> {
+        self.check_with(cache, |at| !cache.schema.column(at).nullable)
+    }
+
+    /// The same, for one that was taken earlier, when a column outside the key may still have allowed nulls.
+    pub fn check_past(&self, cache: &CacheDef) -> Result<()> {
+        self.check_with(cache, |at| cache.schema.key.contains(&at))
+    }
+
+    fn check_with(&self, cache: &CacheDef, is_required: impl Fn(u16) -> bool) -> Result<()> {
         let (schema, name) = (&cache.schema, &cache.name);
         if self.columns().any(|(at, ty)| schema.columns.get(usize::from(at)).is_none_or(|column| column.ty != ty)) {
             return Err(Error::refused(format!("a segment of rows has other columns than `{name}`")));
@@ -108,7 +117,7 @@ impl Segment {
         if self.rows == 0 {
             return Ok(());
         }
-        for (at, _) in (0..).zip(&schema.columns).filter(|(_, column)| !column.nullable) {
+        for at in (0..schema.columns.len() as u16).filter(|&at| is_required(at)) {
             if self.column(at).is_none_or(|packed| packed.nulls.iter().any(|&byte| byte != 0)) {
                 return Err(cache.null_in(at));
             }

@@ -1,5 +1,6 @@
 //! The store's tests, through its public interface.
 
+mod altering;
 #[cfg(feature = "arrow")]
 mod arrow;
 mod columns;

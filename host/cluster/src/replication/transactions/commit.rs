@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use wasmgrid_model::{
     Change, Commit, EntryKind, Error, Locks, PartitionId, Preparation, Result, Stamp, TransactionId, WriteId,
@@ -11,6 +12,7 @@ use wasmgrid_store::Partition;
 
 use super::{Participant, Staged};
 use crate::replication::Replication;
+use crate::replication::defaults::lacks_defaults;
 use crate::replication::driver::{Driven, LocalCopy};
 use crate::replication::replica::{Broken, Chore, Refusal, Write};
 
@@ -94,7 +96,10 @@ impl<'a> Participant<'a> {
             })))
         };
         Ok(match self.change_copy(&copy, bind)?? {
-            Binding::Bound(mut bound) => bound.check(changes).map_or_else(Binding::Failed, |()| Binding::Bound(bound)),
+            Binding::Bound(mut bound) => match bound.stage(changes).await.and_then(|()| bound.check()) {
+                Ok(()) => Binding::Bound(bound),
+                Err(error) => Binding::Failed(error.into_conflict()),
+            },
             other => other,
         })
     }
@@ -178,8 +183,17 @@ impl Bound<'_> {
         self.log(EntryKind::Commit(Box::new(commit)), stamp_max).await
     }
 
-    fn check(&mut self, last: Vec<Change>) -> Result<()> {
-        self.staged.add(last, 0)?;
+    async fn stage(&mut self, last: Vec<Change>) -> Result<()> {
+        if !last.iter().any(|change| lacks_defaults(&self.replication.map(), change)) {
+            return self.staged.add(last, 0);
+        }
+        let (staged, committed) = (Mutex::new(self.staged.take()), self.store.snapshot());
+        Box::pin(self.replication.stage(last, &staged, &committed)).await?;
+        self.staged = staged.into_inner();
+        Ok(())
+    }
+
+    fn check(&mut self) -> Result<()> {
         self.rows = self.store.check(self.staged.changes())?;
         self.growth_bytes = self.store.growth(self.staged.changes());
         Ok(())

@@ -45,7 +45,8 @@ impl Participant<'_> {
         };
         let step = async {
             if !changes.is_empty() {
-                self.lock(id, at, ticket, (Mode::Exclusive, written)).await?.staged.lock().add(changes, 0)?;
+                let locked = self.lock(id, at, ticket, (Mode::Exclusive, written)).await?;
+                self.0.stage(changes, &locked.staged, &locked.committed).await?;
             }
             match read.zip(wanted) {
                 Some((read, wanted)) => self.lock(id, at, ticket, wanted).await?.read(read),

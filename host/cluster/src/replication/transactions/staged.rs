@@ -79,8 +79,7 @@ impl Staged {
         // Each column is as the last put that named it left it, since the last delete.
         let mut cells: Vec<Option<ValueRef<'_>>> = vec![None; columns.len()];
         let (mut put, mut deleted) = (false, false);
-        let empties = |change: &Change| change.cache == cache.id && change.kind == ChangeKind::Truncate;
-        let emptied_at = self.changes.as_slice().iter().rposition(empties);
+        let emptied_at = self.emptied_at(cache.id);
         let places = self.written.get(&(cache.id, key_hash(key.columns.iter(), 0))).map_or(&[][..], |places| places);
         for &(change, at) in places.iter().rev().take_while(|(change, _)| Some(*change as usize) > emptied_at) {
             let (change, at) = (&self.changes.as_slice()[change as usize], at as usize);
@@ -107,6 +106,34 @@ impl Staged {
             out.push(cell.unwrap_or_else(|| if found { old.get(0) } else { ValueRef::Null }))?;
         }
         Ok(merged)
+    }
+
+    /// The rows of a checked change whose keys would have no row after the changes so far.
+    pub fn absent(&mut self, committed: &Snapshot, change: &Change) -> Result<Vec<u32>> {
+        let uncommitted = committed.absent(change)?;
+        if self.changes().iter().all(|other| other.cache != change.cache) {
+            return Ok(uncommitted);
+        }
+        self.enter_rows(committed)?;
+        let (cache, emptied_at) = (committed.cache(change.cache)?, self.emptied_at(change.cache));
+        let is_absent = |&row: &u32| {
+            let places = self.written.get(&(cache.id, key_hash(key_columns(cache, change), row as usize)));
+            let is_same = |&&(other, at): &&(u32, u32)| {
+                let mut pairs = key_columns(cache, &self.changes()[other as usize]).zip(key_columns(cache, change));
+                Some(other as usize) > emptied_at
+                    && pairs.all(|(old, new)| old.get(at as usize) == new.get(row as usize))
+            };
+            match places.into_iter().flatten().rfind(is_same) {
+                Some(&(other, _)) => !self.changes()[other as usize].kind.adds(),
+                None => emptied_at.is_some() || uncommitted.binary_search(&row).is_ok(),
+            }
+        };
+        Ok((0..change.rows.len() as u32).filter(is_absent).collect())
+    }
+
+    /// The position of the last change that empties a cache.
+    fn emptied_at(&self, cache: CacheId) -> Option<usize> {
+        self.changes().iter().rposition(|change| change.cache == cache && change.kind == ChangeKind::Truncate)
     }
 
     fn empty(memory: &Memory) -> Self {
