@@ -1,10 +1,10 @@
 //! Which types meet in which, and the casts that bring them there.
 
-use wasmgrid_model::{Error, ErrorKind, Result};
+use wasmgrid_model::{Error, ErrorKind, Result, SqlState};
 
 use crate::fold::{apply, share};
 use crate::numeric::{DIGITS_MAX, Digits};
-use crate::{Comparison, Constant, Conversion, Expr, Function, Numeric, Places, SqlType, text_form};
+use crate::{Comparison, Constant, Conversion, Expr, Function, Numeric, Places, SqlType, Zone, text_form};
 
 /// What a plain `numeric` is when only the rows can tell its scale. It holds the 15 digits of any float from 0.0001 up.
 pub(crate) const LOOSE_NUMERIC: SqlType = SqlType::Numeric(Numeric::new(DIGITS_MAX, 18, Places::Varying));
@@ -16,6 +16,7 @@ pub fn unify(types: impl IntoIterator<Item = SqlType>, construct: &str) -> Resul
     let common = types.try_fold(first, |left, right| {
         common(left, right).ok_or_else(|| {
             Error::refused(format!("{construct} cannot mix {left} and {right}; cast one to the other's type"))
+                .with_state(SqlState::DATATYPE_MISMATCH)
         })
     })?;
     Ok(if common == SqlType::Unknown { SqlType::Text } else { common })
@@ -115,7 +116,8 @@ impl Expr {
             (None, _) => false,
         };
         if !allowed {
-            return Err(Error::refused(format!("{ty} is needed here, not {from}; cast it")));
+            return Err(Error::refused(format!("{ty} is needed here, not {from}; cast it"))
+                .with_state(SqlState::DATATYPE_MISMATCH));
         }
         convert(self, ty, if from == SqlType::Unknown { Conversion::Exact } else { Conversion::Round })
     }
@@ -126,7 +128,8 @@ impl Expr {
             SqlType::Bool | SqlType::Unknown => self.coerce(SqlType::Bool),
             ty => Err(Error::refused(format!(
                 "the argument of {clause} must be boolean, not {ty}; compare it with something"
-            ))),
+            ))
+            .with_state(SqlState::DATATYPE_MISMATCH)),
         }
     }
 }
@@ -154,7 +157,7 @@ pub(crate) fn convert(value: Expr, to: SqlType, conversion: Conversion) -> Resul
         _ if from == to => Ok(value),
         Expr::Constant(Constant::Null, SqlType::Unknown) => Ok(Expr::null(to)),
         Expr::Constant(Constant::Text(text), SqlType::Unknown) if conversion != Conversion::Try => {
-            Ok(Expr::Constant(text_form::read(&text, to, conversion).map_err(refuse)?, to))
+            Ok(Expr::Constant(text_form::read_in(&text, to, conversion, Zone::in_force()).map_err(refuse)?, to))
         }
         Expr::Parameter(number, SqlType::Unknown) => match to.element().unwrap_or(to) {
             SqlType::Numeric(_) => convert(Expr::Parameter(number, SqlType::Text), to, conversion),
@@ -163,7 +166,8 @@ pub(crate) fn convert(value: Expr, to: SqlType, conversion: Conversion) -> Resul
         },
         _ => {
             crate::cast::check(from, to)?;
-            Ok(apply(Function::Cast(conversion), vec![value], to))
+            let zone = crate::cast::needs_zone(from, to).then(Zone::argument).flatten();
+            Ok(apply(Function::Cast(conversion), [value].into_iter().chain(zone).collect(), to))
         }
     }
 }
@@ -179,6 +183,7 @@ pub(crate) fn comparable(left: Expr, right: Expr, operator: &str) -> Result<Vec<
         Error::refused(format!(
             "{left_ty} and {right_ty} cannot be compared with {operator}; cast one to the other's type"
         ))
+        .with_state(SqlState::UNDEFINED_FUNCTION)
     })?;
     match ty {
         SqlType::Numeric(_) => {
@@ -248,7 +253,8 @@ pub(crate) fn same_width(left: &[Expr], right: &[Expr]) -> Result<usize> {
     const WIDTH_MAX: usize = 1024;
     match (left.len(), right.len()) {
         (left, right) if left != right => {
-            Err(Error::refused(format!("a row of {left} values cannot be compared with a row of {right}")))
+            Err(Error::refused(format!("a row of {left} values cannot be compared with a row of {right}"))
+                .with_state(SqlState::SYNTAX_ERROR))
         }
         (width @ 1..=WIDTH_MAX, _) => Ok(width),
         _ => Err(Error::refused(format!("a row in a comparison has 1 to {WIDTH_MAX} values"))),

@@ -4,13 +4,18 @@ use std::sync::Arc;
 
 use arrow_array::builder::make_view;
 use arrow_array::cast::AsArray;
-use arrow_array::types::{BinaryViewType, ByteArrayType, ByteViewType, Decimal128Type, StringViewType};
-use arrow_array::{Array, ArrayRef, BinaryArray, GenericByteArray, GenericByteViewArray, StringArray};
-use wasmgrid_model::{ErrorKind, Result};
+use arrow_array::types::{
+    BinaryViewType, ByteArrayType, ByteViewType, Decimal128Type, StringViewType, TimestampMicrosecondType,
+};
+use arrow_array::{
+    Array, ArrayRef, BinaryArray, BinaryViewArray, FixedSizeBinaryArray, GenericByteArray, GenericByteViewArray,
+    StringArray,
+};
+use wasmgrid_model::{ErrorKind, Result, SqlState};
 use wasmgrid_record::{Column, Type};
 use wasmgrid_store::arrow::{from_array, to_array};
 
-use crate::eval::Native;
+use crate::eval::{Native, arrow};
 use crate::{Constant, SqlType, fail, numeric, text_form};
 
 /// The longest text that is whole within its view.
@@ -27,6 +32,10 @@ pub fn from_stored(array: &ArrayRef, ty: SqlType) -> ArrayRef {
     match ty {
         SqlType::Text => Arc::new(to_views::<_, StringViewType>(array.as_string::<i32>())),
         SqlType::Bytes => Arc::new(to_views::<_, BinaryViewType>(array.as_binary::<i32>())),
+        SqlType::Uuid => Arc::new(array.as_fixed_size_binary().iter().collect::<BinaryViewArray>()),
+        SqlType::Timestamp => {
+            Arc::new(array.as_primitive::<TimestampMicrosecondType>().clone().with_data_type(ty.arrow()))
+        }
         SqlType::Numeric(_) => Arc::new(array.as_primitive::<Decimal128Type>().clone().with_data_type(ty.arrow())),
         _ => array.clone(),
     }
@@ -70,6 +79,9 @@ pub fn to_column(array: &ArrayRef, ty: SqlType) -> Result<Column> {
             check_size(cells.lengths().map(|length| length as usize))?;
             Arc::new(cells.iter().collect::<BinaryArray>())
         }
+        (SqlType::Uuid, _) => {
+            Arc::new(arrow(FixedSizeBinaryArray::try_from_sparse_iter_with_size(array.as_binary_view().iter(), 16))?)
+        }
         (_, Type::Text) => {
             let show = |row| array.is_valid(row).then(|| text_form::show(&Constant::from_cell(array, row, ty), ty));
             let cells: Vec<Option<String>> = (0..array.len()).map(show).collect();
@@ -85,6 +97,7 @@ pub fn to_column(array: &ArrayRef, ty: SqlType) -> Result<Column> {
     from_array(&plain, result).map_err(|error| match result {
         Type::Date | Type::Timestamp => {
             fail(format!("a {result} in a result must be in the years 1 to 9999; cast it to text"))
+                .with_state(SqlState::DATETIME_FIELD_OVERFLOW)
         }
         _ => error.with_kind(ErrorKind::JobFailed),
     })
@@ -93,7 +106,8 @@ pub fn to_column(array: &ArrayRef, ty: SqlType) -> Result<Column> {
 /// Views may share their bytes, which a column cannot.
 fn check_size(lengths: impl Iterator<Item = usize>) -> Result<()> {
     if lengths.sum::<usize>() > i32::MAX as usize {
-        return Err(fail("a batch of rows has more than 2 GiB of text in one column; select shorter values"));
+        return Err(fail("a batch of rows has more than 2 GiB of text in one column; select shorter values")
+            .with_state(SqlState::PROGRAM_LIMIT_EXCEEDED));
     }
     Ok(())
 }

@@ -28,7 +28,7 @@ pub enum Constant {
     Float(u64),
     /// Text, or a literal of no type yet.
     Text(Arc<str>),
-    /// Bytes.
+    /// Bytes, or the 16 of a UUID.
     Bytes(Arc<[u8]>),
     /// Days since 1970.
     Date(i32),
@@ -53,7 +53,8 @@ impl Constant {
         matches!(self, Self::Null)
     }
 
-    pub(crate) fn from_cell(array: &dyn Array, row: usize, ty: SqlType) -> Self {
+    /// One cell of an array of `ty.arrow()`.
+    pub fn from_cell(array: &dyn Array, row: usize, ty: SqlType) -> Self {
         if array.is_null(row) {
             return Self::Null;
         }
@@ -63,7 +64,7 @@ impl Constant {
             SqlType::Numeric(_) => Self::Numeric(i128::values(array)[row]),
             SqlType::Float => Self::float(f64::values(array)[row]),
             SqlType::Unknown | SqlType::Text => Self::Text(array.as_string_view().value(row).into()),
-            SqlType::Bytes => Self::Bytes(array.as_binary_view().value(row).into()),
+            SqlType::Bytes | SqlType::Uuid => Self::Bytes(array.as_binary_view().value(row).into()),
             SqlType::Date => Self::Date(i32::values(array)[row]),
             SqlType::Time | SqlType::Timestamp | SqlType::TimestampTz => Self::Micros(i64::values(array)[row]),
             SqlType::Interval => Self::interval(Interval::values(array)[row]),
@@ -75,7 +76,7 @@ impl Constant {
     }
 
     /// About the bytes that it takes in an array.
-    pub(crate) fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         16 + match self {
             Self::Text(text) => text.len(),
             Self::Bytes(bytes) => bytes.len(),
@@ -95,7 +96,7 @@ impl Constant {
 }
 
 /// These values, all of type `ty`, as an array.
-pub(crate) fn array_of<C: Borrow<Constant>>(cells: &[C], ty: SqlType) -> ArrayRef {
+pub fn array_of<C: Borrow<Constant>>(cells: &[C], ty: SqlType) -> ArrayRef {
     let cells = || cells.iter().map(Borrow::borrow);
     let nulls = || cells().any(Constant::is_null).then(|| cells().map(|cell| !cell.is_null()).collect::<NullBuffer>());
     macro_rules! each {
@@ -116,7 +117,9 @@ pub(crate) fn array_of<C: Borrow<Constant>>(cells: &[C], ty: SqlType) -> ArrayRe
         SqlType::Unknown | SqlType::Text => {
             Arc::new(each!(Constant::Text(text) => &**text).collect::<StringViewArray>())
         }
-        SqlType::Bytes => Arc::new(each!(Constant::Bytes(bytes) => &**bytes).collect::<BinaryViewArray>()),
+        SqlType::Bytes | SqlType::Uuid => {
+            Arc::new(each!(Constant::Bytes(bytes) => &**bytes).collect::<BinaryViewArray>())
+        }
         SqlType::Date => fixed(each!(Constant::Date(days) => *days), nulls(), ty),
         SqlType::Interval => fixed(
             each!(Constant::Interval(months, days, micros) => Interval::new(*months, *days, *micros)),

@@ -68,6 +68,9 @@ impl sqlparser::dialect::Dialect for Dialect {
             | Token::DoubleTildeAsterisk
             | Token::ExclamationMarkDoubleTilde
             | Token::ExclamationMarkDoubleTildeAsterisk => Some(Ok(self.prec_value(Precedence::PgOther))),
+            _ if word(parser, 0) == "operator" && parser.peek_nth_token_ref(1).token == Token::LParen => {
+                Some(Ok(self.prec_value(Precedence::PgOther)))
+            }
             _ if word(parser, 0) == "isnull" => Some(Ok(self.prec_value(Precedence::Is))),
             _ => POSTGRES.get_next_precedence(parser),
         }

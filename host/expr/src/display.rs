@@ -69,7 +69,7 @@ fn call(function: Function, arguments: &[Expr], ty: SqlType, name: &dyn Fn(Colum
             format!(
                 "{}({} AS {ty}{size})",
                 if conversion == Conversion::Try { "try_cast" } else { "cast" },
-                list(arguments)
+                arguments.iter().map(|it| it.display(name)).collect::<Vec<_>>().join(" IN ZONE ")
             )
         }
         (Function::Now, _) => "now()".into(),

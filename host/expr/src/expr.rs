@@ -4,7 +4,7 @@ use arrow_array::Array;
 use recursive::recursive;
 use serde::{Deserialize, Serialize};
 use wasmgrid_model::Result;
-use wasmgrid_record::{Date, Decimal, Timestamp, Type, Value, ValueRef};
+use wasmgrid_record::{Date, Decimal, Timestamp, Type, Uuid, Value, ValueRef};
 
 use crate::numeric::{self, DIGITS_MAX};
 use crate::time::MICROS_PER_DAY;
@@ -64,7 +64,7 @@ pub enum Function {
     OneRow,
     /// Compares a value with each element of an array, as `ANY` does.
     Any(Comparison),
-    /// To the call's type.
+    /// To the call's type. A second argument is the time zone that it depends on, unless that is UTC.
     Cast(Conversion),
     /// A named function or operator.
     Builtin(Builtin),
@@ -134,8 +134,12 @@ impl Function {
     pub(crate) fn can_fail(self, arguments: &[Expr], ty: SqlType) -> bool {
         match self {
             Self::OneRow => true,
-            Self::Cast(conversion) => arguments.iter().any(|value| cast::can_fail(value.ty(), ty, conversion)),
-            Self::Builtin(builtin) => (builtin.overload().can_fail)(arguments, ty),
+            Self::Cast(Conversion::Try) => false,
+            Self::Cast(conversion) => arguments.len() > 1 || cast::can_fail(arguments[0].ty(), ty, conversion),
+            Self::Builtin(builtin) => {
+                let overload = builtin.overload();
+                overload.zone_at.is_some_and(|at| at < arguments.len()) || (overload.can_fail)(arguments, ty)
+            }
             _ => false,
         }
     }
@@ -170,9 +174,15 @@ impl Expr {
     }
 
     /// A constant with just the digits that it needs.
-    pub(crate) fn decimal(digits: i128, scale: u8, places: Places) -> Self {
+    pub fn decimal(digits: i128, scale: u8, places: Places) -> Self {
         let whole = numeric::digit_count(digits).saturating_sub(scale);
         Self::Constant(Constant::Numeric(digits), SqlType::Numeric(Numeric::new(whole, scale, places)))
+    }
+
+    /// A decimal whose type leaves out its size, so that one plan serves all parameters of its scale.
+    pub fn parameter_decimal(digits: i128, scale: u8) -> Result<Self> {
+        let digits = numeric::fit(Some(digits).filter(|_| scale <= DIGITS_MAX))?;
+        Ok(Self::Constant(Constant::Numeric(digits), SqlType::Numeric(Numeric::new(DIGITS_MAX, scale, Places::Fixed))))
     }
 
     /// A bound parameter's value. Text and null have no type yet, like literals.
@@ -182,15 +192,10 @@ impl Expr {
             ValueRef::Bool(value) => (Constant::Bool(value), SqlType::Bool),
             ValueRef::Int(value) => (Constant::Int(value), SqlType::Int),
             ValueRef::Float(value) => (Constant::float(value), SqlType::Float),
-            ValueRef::Decimal(value) if value.scale() > DIGITS_MAX => return Err(numeric::overflow()),
-            // The type leaves out the value's size, so that one plan serves them all.
-            ValueRef::Decimal(value) => (
-                Constant::Numeric(numeric::fit(Some(value.mantissa()))?),
-                SqlType::Numeric(Numeric::new(DIGITS_MAX, value.scale(), Places::Fixed)),
-            ),
+            ValueRef::Decimal(value) => return Self::parameter_decimal(value.mantissa(), value.scale()),
             ValueRef::Text(text) => (Constant::Text(text.into()), SqlType::Unknown),
             ValueRef::Bytes(bytes) => (Constant::Bytes(bytes.into()), SqlType::Bytes),
-            ValueRef::Uuid(id) => (Constant::Bytes(id.to_bytes()[..].into()), SqlType::Bytes),
+            ValueRef::Uuid(uuid) => (Constant::Bytes(uuid.to_bytes().into()), SqlType::Uuid),
             ValueRef::Date(date) => (Constant::Date(date.days()), SqlType::Date),
             ValueRef::Timestamp(time) => (Constant::Micros(time.micros()), SqlType::TimestampTz),
         };
@@ -214,6 +219,7 @@ impl Expr {
             (Constant::Float(bits), Type::Float) => Some(Value::Float(f64::from_bits(*bits))),
             (Constant::Text(text), Type::Text) => Some(Value::Text(text.to_string())),
             (Constant::Bytes(bytes), Type::Bytes) => Some(Value::Bytes(bytes.to_vec())),
+            (Constant::Bytes(bytes), Type::Uuid) => Some(Value::Uuid(Uuid::from_bytes((**bytes).try_into().ok()?))),
             (Constant::Date(days), Type::Date) => Date::from_days(*days).map(Value::Date),
             (Constant::Date(days), Type::Timestamp) => {
                 Timestamp::from_micros(i64::from(*days).checked_mul(MICROS_PER_DAY)?).map(Value::Timestamp)

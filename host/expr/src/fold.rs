@@ -3,6 +3,7 @@
 use recursive::recursive;
 use wasmgrid_model::{Error, ErrorKind, Result};
 
+use crate::functions::{LOOK_UP, looked_up};
 use crate::numeric::{DIGITS_MAX, POWERS};
 use crate::time::MICROS_PER_DAY;
 use crate::{ColumnId, Comparison, Constant, Conversion, Expr, Function, Numeric, SqlType, coerce, eval};
@@ -23,10 +24,10 @@ impl Expr {
             Self::Column(id, _) => column(*id).unwrap_or_else(|| self.clone()),
             Self::Constant(..) => self.clone(),
             Self::Parameter(number, ty) => {
-                let name = format!("${}", usize::from(*number) + 1);
+                let name = || format!("${}", usize::from(*number) + 1);
                 let value = parameters.get(usize::from(*number));
-                let value = value.ok_or_else(|| Error::refused(format!("{name} has no value; bind one")))?;
-                value.clone().coerce(*ty).map_err(|error| error.context(name).with_kind(ErrorKind::Refused))?
+                let value = value.ok_or_else(|| Error::refused(format!("{} has no value; bind one", name())))?;
+                value.clone().coerce(*ty).map_err(|error| error.context(name()).with_kind(ErrorKind::Refused))?
             }
             Self::Call(Function::Now, _, ty) => Self::Constant(Constant::Micros(now_micros), *ty),
             Self::Call(function, arguments, ty) => {
@@ -60,6 +61,11 @@ pub(crate) fn apply(function: Function, mut arguments: Vec<Expr>, ty: SqlType) -
     }
     if function.is_strict() && arguments.iter().any(Expr::is_null_constant) {
         return Expr::null(ty);
+    }
+    if matches!(function, Function::Builtin(builtin) if builtin.name() == LOOK_UP)
+        && let Some(found) = looked_up(&arguments)
+    {
+        return Expr::Constant(found, ty);
     }
     if !function.is_volatile()
         && let Some(constant) = eval::constant_call(function, &arguments, ty)
@@ -201,7 +207,7 @@ fn in_list(mut arguments: Vec<Expr>) -> Expr {
 /// The argument of a cast that keeps its values' order. Of those, `narrow` knows which keep them apart.
 fn widened(expr: &Expr) -> Option<&Expr> {
     let Expr::Call(Function::Cast(Conversion::Round | Conversion::Saturate), arguments, to) = expr else { return None };
-    arguments.first().filter(|inner| coerce::is_widening(inner.ty(), *to))
+    arguments.first().filter(|inner| arguments.len() == 1 && coerce::is_widening(inner.ty(), *to))
 }
 
 fn unwrap(cast: Expr) -> Expr {

@@ -6,6 +6,7 @@
 //!
 //! Whatever cannot be given PostgreSQL's answer is refused: by `Refused` while binding, and by `JobFailed` later.
 
+mod assign;
 mod bind;
 mod cast;
 mod coerce;
@@ -19,24 +20,33 @@ mod fold;
 mod functions;
 pub mod numeric;
 mod pattern;
+mod pg_type;
 mod regex;
+mod session;
 mod text_form;
+mod text_out;
 mod time;
 mod types;
 
 pub use sqlparser;
 use wasmgrid_model::Error;
 
-pub use crate::bind::{Scope, Usage, bind, column_name};
+pub use crate::assign::{assign, read_parameter};
+pub use crate::bind::{Scope, Usage, bind, bind_declared, column_name, exported};
 pub use crate::cast::Conversion;
 pub use crate::coerce::{cast, compare_rows, unify};
 pub use crate::columns::{INLINE_BYTES_MAX, from_column, from_stored, to_column};
-pub use crate::constant::Constant;
+pub use crate::constant::{Constant, array_of};
 pub use crate::dialect::Dialect;
 pub use crate::eval::{Meter, Program, Stop};
 pub use crate::expr::{ColumnId, Comparison, Expr, Function};
-pub use crate::functions::{Builtin, call, unknown_function};
-pub use crate::time::add_interval;
+pub use crate::functions::{Builtin, Sought, call, look_up, quote_name, reserved_words, unknown_function};
+pub use crate::pg_type::{PgKind, PgType, ResultColumn};
+pub use crate::session::Session;
+pub use crate::text_out::{
+    write_date, write_decimal, write_float, write_real, write_text, write_timestamp, write_uuid,
+};
+pub use crate::time::{InForce, Zone};
 pub use crate::types::{Element, Numeric, Places, SqlType};
 
 /// The error for a value that an expression cannot take or give.

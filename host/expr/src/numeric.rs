@@ -1,9 +1,10 @@
 //! Arithmetic on a decimal's digits, which are an `i128` below 10^38.
 
 use arrow_buffer::i256;
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 
 use crate::text_form::{invalid, trim};
+use crate::text_out::{write_decimal, written};
 use crate::{Conversion, Numeric, brief, fail};
 
 /// The digits that a decimal may have.
@@ -81,6 +82,7 @@ pub(crate) fn fit(digits: Option<i128>) -> Result<i128> {
 pub(crate) fn fit_in(digits: Option<i128>, ty: Numeric) -> Result<i128> {
     digits.filter(|digits| digits.unsigned_abs() < POWERS[usize::from(ty.precision)] as u128).ok_or_else(|| {
         fail(format!("numeric overflow: a value does not fit in decimal({},{})", ty.precision, ty.scale))
+            .with_state(SqlState::NUMERIC_VALUE_OUT_OF_RANGE)
     })
 }
 
@@ -107,24 +109,26 @@ pub(crate) fn float_to_int(value: f64) -> Result<i64> {
 }
 
 pub(crate) fn show(digits: i128, scale: u8) -> String {
-    let scale = usize::from(scale);
-    let mut text = format!("{}{:02$}", if digits < 0 { "-" } else { "" }, digits.unsigned_abs(), scale + 1);
-    if scale > 0 {
-        text.insert(text.len() - scale, '.');
-    }
-    text
+    written(|out| write_decimal(out, digits, scale))
 }
 
 pub(crate) fn overflow() -> Error {
     fail("numeric overflow: a decimal has at most 38 digits; round the operands, or cast them to float")
+        .with_state(SqlState::NUMERIC_VALUE_OUT_OF_RANGE)
+}
+
+pub(crate) fn too_many_places(value: String, places: u8) -> Error {
+    fail(format!("{value} has more than {places} decimal places; cast it to decimal(p,s)"))
+        .with_state(SqlState::NUMERIC_VALUE_OUT_OF_RANGE)
 }
 
 pub(crate) fn int_overflow() -> Error {
     fail("integer overflow: an int has 64 bits; cast it to decimal or float")
+        .with_state(SqlState::NUMERIC_VALUE_OUT_OF_RANGE)
 }
 
 pub(crate) fn division_by_zero() -> Error {
-    fail("division by zero; write a / nullif(b, 0) to get null instead")
+    fail("division by zero; write a / nullif(b, 0) to get null instead").with_state(SqlState::DIVISION_BY_ZERO)
 }
 
 /// A decimal of any size, as it was written.
@@ -141,7 +145,9 @@ impl Digits {
         let written = trim(text);
         let unsigned = written.strip_prefix(['+', '-']).unwrap_or(written);
         if ["nan", "inf", "infinity"].iter().any(|name| unsigned.eq_ignore_ascii_case(name)) {
-            return Err(fail(format!("a decimal cannot be {written}; use a float")));
+            return Err(
+                fail(format!("a decimal cannot be {written}; use a float")).with_state(SqlState::FEATURE_NOT_SUPPORTED)
+            );
         }
         let (number, exponent) = unsigned.split_once(['e', 'E']).unwrap_or((unsigned, "0"));
         let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
@@ -176,8 +182,7 @@ impl Digits {
         let dropped = (self.scale - i64::from(ty.scale)).max(0) as usize;
         if conversion == Conversion::Exact && self.digits.iter().rev().take(dropped).any(|digit| *digit != b'0') {
             let value = format!("{}e{}", brief(String::from_utf8_lossy(&self.digits)), -self.scale);
-            let places = ty.scale;
-            return Err(fail(format!("{value} has more than {places} decimal places; cast it to decimal(p,s)")));
+            return Err(too_many_places(value, ty.scale));
         }
         fit_in(self.at_scale(ty.scale.into(), conversion != Conversion::Truncate), ty)
     }

@@ -1,13 +1,21 @@
 //! Values of every type to and from the text that PostgreSQL reads and writes.
 
-use wasmgrid_model::{Error, Result};
+use std::num::{IntErrorKind, ParseIntError};
+
+use wasmgrid_model::{Error, Result, SqlState};
+use wasmgrid_record::Uuid;
 
 use crate::numeric::{self, Digits};
+use crate::text_out::{write_date, write_time, write_timestamp, write_uuid, written};
 use crate::time::{self, Interval};
-use crate::{Constant, Conversion, SqlType, brief, fail};
+use crate::{Constant, Conversion, SqlType, Zone, brief, fail};
 
 /// A value as PostgreSQL prints it. Null gives `NULL`, as in an array.
 pub(crate) fn show(value: &Constant, ty: SqlType) -> String {
+    show_in(value, ty, Zone::UTC)
+}
+
+pub(crate) fn show_in(value: &Constant, ty: SqlType, zone: Zone) -> String {
     match value {
         Constant::Null => "NULL".into(),
         Constant::Bool(value) => if *value { "t" } else { "f" }.into(),
@@ -15,20 +23,24 @@ pub(crate) fn show(value: &Constant, ty: SqlType) -> String {
         Constant::Numeric(digits) => numeric::show(*digits, ty.numeric().scale),
         Constant::Float(bits) => show_float(f64::from_bits(*bits)),
         Constant::Text(text) => text.to_string(),
+        Constant::Bytes(bytes) if ty == SqlType::Uuid => written(|out| write_uuid(out, bytes)),
         Constant::Bytes(bytes) => format!("\\x{}", hex::encode(bytes)),
-        Constant::Date(days) => time::show_date(*days),
-        Constant::Micros(micros) if ty == SqlType::Time => time::show_time(micros.unsigned_abs()),
-        Constant::Micros(micros) => time::show_timestamp(*micros, ty == SqlType::TimestampTz),
+        Constant::Date(days) => written(|out| write_date(out, *days)),
+        Constant::Micros(micros) if ty == SqlType::Time => written(|out| write_time(out, micros.unsigned_abs())),
+        Constant::Micros(micros) => {
+            written(|out| write_timestamp(out, *micros, (ty == SqlType::TimestampTz).then_some(zone)))
+        }
         Constant::Interval(months, days, micros) => time::show_interval(Interval::new(*months, *days, *micros)),
         Constant::Array(items) => {
-            let items: Vec<String> = items.iter().map(|item| show_element(item, ty.element().unwrap_or(ty))).collect();
+            let items: Vec<String> =
+                items.iter().map(|item| show_element(item, ty.element().unwrap_or(ty), zone)).collect();
             format!("{{{}}}", items.join(","))
         }
     }
 }
 
-fn show_element(item: &Constant, ty: SqlType) -> String {
-    let text = show(item, ty);
+fn show_element(item: &Constant, ty: SqlType, zone: Zone) -> String {
+    let text = show_in(item, ty, zone);
     let is_special = |letter| is_space(letter) || "{},\"\\".contains(letter);
     if !item.is_null() && (text.is_empty() || text.eq_ignore_ascii_case("null") || text.contains(is_special)) {
         format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
@@ -37,7 +49,7 @@ fn show_element(item: &Constant, ty: SqlType) -> String {
     }
 }
 
-fn show_float(value: f64) -> String {
+pub(crate) fn show_float(value: f64) -> String {
     if !value.is_finite() {
         return if value.is_nan() { "NaN".into() } else { value.to_string().replace("inf", "Infinity") };
     }
@@ -67,24 +79,36 @@ fn is_midpoint(text: &str) -> bool {
 }
 
 /// Reads text as a value of `ty`.
-pub(crate) fn read(text: &str, ty: SqlType, conversion: Conversion) -> Result<Constant> {
+pub(crate) fn read_in(text: &str, ty: SqlType, conversion: Conversion, zone: Zone) -> Result<Constant> {
     Ok(match ty {
         SqlType::Unknown | SqlType::Text => Constant::Text(text.into()),
         SqlType::Bool => Constant::Bool(read_bool(text).ok_or_else(|| invalid("boolean", text))?),
-        SqlType::Int => Constant::Int(trim(text).parse().map_err(|_| invalid("int of 64 bits", text))?),
+        SqlType::Int => Constant::Int(read_int(text)?),
         SqlType::Numeric(ty) => Constant::Numeric(Digits::parse(text)?.to(ty, conversion)?),
         SqlType::Float => Constant::float(read_float(text)?),
         SqlType::Bytes => Constant::Bytes(read_bytes(text)?.into()),
+        SqlType::Uuid => Constant::Bytes(text.parse::<Uuid>().map_err(|_| invalid("uuid", text))?.to_bytes().into()),
         SqlType::Date => Constant::Date(time::read_date(text)?),
         SqlType::Time => Constant::Micros(time::read_time(text)?),
-        SqlType::Timestamp => Constant::Micros(time::read_timestamp(text, false)?),
-        SqlType::TimestampTz => Constant::Micros(time::read_timestamp(text, true)?),
+        SqlType::Timestamp => Constant::Micros(time::read_timestamp(text, None)?),
+        SqlType::TimestampTz => Constant::Micros(time::read_timestamp(text, Some(zone))?),
         SqlType::Interval => Constant::interval(time::read_interval(text, None)?),
         SqlType::Array(element) => {
-            let items = split_array(text).ok_or_else(|| invalid("array of one dimension, such as '{1,2}'", text))?;
-            let item = |item: Option<String>| item.map_or(Ok(Constant::Null), |it| read(&it, element.ty(), conversion));
+            let items = split_array(text)?;
+            let item = |item: Option<String>| {
+                item.map_or(Ok(Constant::Null), |it| read_in(&it, element.ty(), conversion, zone))
+            };
             Constant::Array(items.into_iter().map(item).collect::<Result<_>>()?)
         }
+    })
+}
+
+fn read_int(text: &str) -> Result<i64> {
+    trim(text).parse().map_err(|error: ParseIntError| match (error.kind(), invalid("int of 64 bits", text)) {
+        (IntErrorKind::PosOverflow | IntErrorKind::NegOverflow, error) => {
+            error.with_state(SqlState::NUMERIC_VALUE_OUT_OF_RANGE)
+        }
+        (_, error) => error,
     })
 }
 
@@ -101,7 +125,8 @@ pub(crate) fn read_float(text: &str) -> Result<f64> {
     let has_digits =
         text.split(['e', 'E']).next().is_some_and(|digits| digits.contains(|it| ('1'..='9').contains(&it)));
     if has_digits && (value.is_infinite() || value == 0.0) {
-        return Err(fail(format!("'{}' is out of range for a float", brief(text))));
+        return Err(fail(format!("'{}' is out of range for a float", brief(text)))
+            .with_state(SqlState::NUMERIC_VALUE_OUT_OF_RANGE));
     }
     Ok(value)
 }
@@ -134,7 +159,11 @@ pub(crate) fn read_escaped(text: &str) -> Result<Vec<u8>> {
 }
 
 /// The elements of `{a,"b c",NULL}`.
-fn split_array(text: &str) -> Option<Vec<Option<String>>> {
+pub(crate) fn split_array(text: &str) -> Result<Vec<Option<String>>> {
+    elements(text).ok_or_else(|| invalid("array of one dimension, such as '{1,2}'", text))
+}
+
+fn elements(text: &str) -> Option<Vec<Option<String>>> {
     let mut rest = trim(trim(text).strip_prefix('{')?.strip_suffix('}')?);
     let mut items = Vec::new();
     while !rest.is_empty() {
@@ -176,5 +205,5 @@ pub(crate) fn trim(text: &str) -> &str {
 }
 
 pub(crate) fn invalid(what: &str, text: &str) -> Error {
-    fail(format!("'{}' is not a valid {what}", brief(text)))
+    fail(format!("'{}' is not a valid {what}", brief(text))).with_state(SqlState::INVALID_TEXT_REPRESENTATION)
 }

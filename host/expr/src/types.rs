@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow_schema::{DataType, Field, FieldRef, IntervalUnit, TimeUnit};
 use serde::{Deserialize, Serialize};
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{ColumnDef, Declared, Error, Result, SqlState};
 use wasmgrid_record::Type;
 use wasmgrid_store::arrow::UTC;
 
@@ -28,6 +28,8 @@ pub enum SqlType {
     Text,
     /// PostgreSQL's `bytea`.
     Bytes,
+    /// A UUID's 16 bytes, held as bytes are.
+    Uuid,
     /// Days since 1970.
     Date,
     /// Microseconds since midnight.
@@ -52,6 +54,7 @@ pub enum Element {
     Float,
     Text,
     Bytes,
+    Uuid,
     Date,
     Time,
     Timestamp,
@@ -109,7 +112,7 @@ impl SqlType {
             Self::Numeric(numeric) => DataType::Decimal128(DIGITS_MAX, numeric.scale as i8),
             Self::Float => DataType::Float64,
             Self::Unknown | Self::Text => DataType::Utf8View,
-            Self::Bytes => DataType::BinaryView,
+            Self::Bytes | Self::Uuid => DataType::BinaryView,
             Self::Date => DataType::Date32,
             Self::Time => DataType::Time64(TimeUnit::Microsecond),
             Self::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, None),
@@ -119,7 +122,16 @@ impl SqlType {
         }
     }
 
-    /// The type of a cache's column.
+    /// The type of a cache's column, as it was declared.
+    pub fn of(column: &ColumnDef) -> Self {
+        match (column.declared, Self::of_column(column.ty)) {
+            (Some(Declared::Timestamp), _) => Self::Timestamp,
+            (Some(Declared::Numeric), Self::Numeric(it)) => Self::Numeric(Numeric { places: Places::Varying, ..it }),
+            (_, ty) => ty,
+        }
+    }
+
+    /// The type of a column's cells.
     pub fn of_column(ty: Type) -> Self {
         match ty {
             Type::Bool => Self::Bool,
@@ -127,7 +139,8 @@ impl SqlType {
             Type::Float => Self::Float,
             Type::Decimal { precision, scale } => Self::Numeric(Numeric { precision, scale, places: Places::Fixed }),
             Type::Text => Self::Text,
-            Type::Bytes | Type::Uuid => Self::Bytes,
+            Type::Bytes => Self::Bytes,
+            Type::Uuid => Self::Uuid,
             Type::Date => Self::Date,
             Type::Timestamp => Self::TimestampTz,
         }
@@ -141,6 +154,7 @@ impl SqlType {
             Self::Float | Self::Numeric(Numeric { places: Places::Mean, .. }) => Type::Float,
             Self::Numeric(Numeric { precision, scale, .. }) => Type::Decimal { precision: precision.max(scale), scale },
             Self::Bytes => Type::Bytes,
+            Self::Uuid => Type::Uuid,
             Self::Date => Type::Date,
             Self::Timestamp | Self::TimestampTz => Type::Timestamp,
             Self::Unknown | Self::Text | Self::Time | Self::Interval | Self::Array(_) => Type::Text,
@@ -156,12 +170,16 @@ impl SqlType {
             Self::Float => Element::Float,
             Self::Unknown | Self::Text => Element::Text,
             Self::Bytes => Element::Bytes,
+            Self::Uuid => Element::Uuid,
             Self::Date => Element::Date,
             Self::Time => Element::Time,
             Self::Timestamp => Element::Timestamp,
             Self::TimestampTz => Element::TimestampTz,
             Self::Interval => Element::Interval,
-            Self::Array(_) => return Err(Error::refused("an array of arrays is not supported; join them with ||")),
+            Self::Array(_) => {
+                return Err(Error::refused("an array of arrays is not supported; join them with ||")
+                    .with_state(SqlState::FEATURE_NOT_SUPPORTED));
+            }
         }))
     }
 
@@ -185,6 +203,7 @@ impl Element {
             Self::Float => SqlType::Float,
             Self::Text => SqlType::Text,
             Self::Bytes => SqlType::Bytes,
+            Self::Uuid => SqlType::Uuid,
             Self::Date => SqlType::Date,
             Self::Time => SqlType::Time,
             Self::Timestamp => SqlType::Timestamp,
@@ -208,6 +227,7 @@ impl fmt::Display for SqlType {
             Self::Float => "double precision",
             Self::Text => "text",
             Self::Bytes => "bytea",
+            Self::Uuid => "uuid",
             Self::Date => "date",
             Self::Time => "time",
             Self::Timestamp => "timestamp",

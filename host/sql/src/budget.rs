@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use wasmgrid_model::{Error, Memory, Reservation, Result};
+use wasmgrid_model::{Error, Memory, Reservation, Result, SqlState};
 
 /// Holds a query to its limit, and charges what it takes to the node. Clones share the count.
 #[derive(Clone, Debug)]
@@ -59,7 +59,8 @@ impl Held {
                 "the query needs more than its memory limit of {:.1} MiB on one node; raise --memory, or have it sort, \
                  group and join fewer rows",
                 self.budget.bytes_max as f64 / f64::from(1 << 20)
-            )));
+            ))
+            .with_state(SqlState::OUT_OF_MEMORY));
         }
         self.bytes = bytes;
         Ok(())

@@ -24,6 +24,7 @@ mod parse;
 mod plan;
 mod plans;
 mod prepare;
+mod system;
 mod threads;
 
 #[cfg(feature = "cluster")]

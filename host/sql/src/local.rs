@@ -8,7 +8,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use tokio::time::{Instant, interval_at};
-use wasmgrid_expr::Expr;
+use wasmgrid_expr::{Expr, Session};
 use wasmgrid_model::{CacheDef, ColumnDef, Error, Memory, Result};
 use wasmgrid_record::Batch;
 use wasmgrid_store::{BATCH_BYTES, LocalQuery, LocalTable};
@@ -58,7 +58,7 @@ pub fn run_local(memory: &Memory, mut query: LocalQuery<'_>) -> Result<(Vec<Stri
 /// The plan and its tables. A plan that was kept is used only if the job may read the very same caches.
 fn prepare(query: &mut LocalQuery<'_>, parameters: &[Expr]) -> Result<(Arc<Planned>, Vec<LocalTable>)> {
     let source = Source::new(query.text, parameters);
-    if let Some(plan) = PLANS.get(&source) {
+    if let Some(plan) = PLANS.get(&source).filter(|plan| plan.query.assumed.holds(Session::usual())) {
         let open = |cache: &Arc<CacheDef>| (query.tables)(&cache.name.to_ascii_lowercase());
         let tables = plan.caches.iter().map(open).collect::<Result<Vec<_>>>()?;
         if tables.iter().map(|table| &table.cache).eq(&plan.caches) {

@@ -1,6 +1,8 @@
 //! A query's result, in the grid's own names and types.
 
-use wasmgrid_expr::to_column;
+use std::sync::Arc;
+
+use wasmgrid_expr::{ResultColumn, to_column};
 use wasmgrid_model::{ErrorKind, Result};
 use wasmgrid_record::Batch;
 
@@ -11,12 +13,14 @@ use crate::plan::{Column, Plan, ids};
 pub struct Output {
     pub names: Vec<String>,
     pub columns: Vec<Column>,
+    /// The same, as PostgreSQL's clients are told of them.
+    pub described: Arc<[ResultColumn]>,
 }
 
 impl Output {
-    pub fn new(result: Vec<(String, Column)>) -> Self {
+    pub fn new(result: Vec<(String, Column)>, described: Vec<ResultColumn>) -> Self {
         let (names, columns) = result.into_iter().unzip();
-        Self { names, columns }
+        Self { names, columns, described: described.into() }
     }
 
     /// Starts a plan, for these columns.

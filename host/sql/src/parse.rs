@@ -43,6 +43,9 @@ pub enum Mode {
 pub struct Spelling(BTreeMap<Location, String>);
 
 impl Spelling {
+    /// That of a text in lower case.
+    pub const NONE: Self = Self(BTreeMap::new());
+
     /// A name as it was written.
     pub fn of(&self, name: &ast::Ident) -> String {
         self.0.get(&name.span.start).unwrap_or(&name.value).clone()

@@ -1,9 +1,9 @@
 //! From a query's text to an optimized plan.
 
-use wasmgrid_expr::{Expr, SqlType};
+use wasmgrid_expr::Expr;
 use wasmgrid_model::{Error, Result};
 
-use crate::bind::{Bound, Catalog, bind};
+use crate::bind::{Assumed, Bound, Catalog, Parameters, bind};
 use crate::optimize::{Facts, optimize};
 use crate::output::Output;
 use crate::parse::{Mode, parse};
@@ -14,6 +14,7 @@ pub struct Prepared {
     pub plan: Plan,
     pub mode: Mode,
     pub output: Output,
+    pub assumed: Assumed,
     pub labels: Labels,
 }
 
@@ -24,9 +25,10 @@ impl Prepared {
             let (wanted, given) = (parsed.parameters, parameters.len());
             return Err(Error::refused(format!("the query takes {wanted} parameters, but got {given}; bind one each")));
         }
-        let types: Vec<SqlType> = parameters.iter().map(Expr::ty).collect();
-        let Bound { plan, result, labels } = bind(&parsed.query, &parsed.spelling, &types, catalog)?;
-        Ok(Self { plan, mode: parsed.mode, output: Output::new(result), labels })
+        let types = Parameters::of(parameters.iter().map(Expr::ty));
+        let Bound { plan, result, described, assumed, labels } =
+            bind(&parsed.query, &parsed.spelling, &types, catalog)?;
+        Ok(Self { plan, mode: parsed.mode, output: Output::new(result, described), assumed, labels })
     }
 
     pub fn optimized(mut self, facts: &Facts<'_>) -> Self {

@@ -1,7 +1,7 @@
 //! Numbers, strings, parameters and intervals.
 
 use sqlparser::ast::{self, DateTimeField, Value};
-use wasmgrid_model::{Error, ErrorKind, Result};
+use wasmgrid_model::{Error, ErrorKind, Result, SqlState};
 
 use super::Binder;
 use crate::numeric::Digits;
@@ -17,7 +17,7 @@ impl Binder<'_> {
             Value::Placeholder(name) => {
                 let number = name.strip_prefix('$').and_then(|digits| digits.parse::<u16>().ok()?.checked_sub(1));
                 let refuse = || Error::refused(format!("`{}` is not a parameter; write $1, $2 and so on", brief(name)));
-                self.scope.parameter(number.ok_or_else(refuse)?)
+                self.scope.parameter(number.ok_or_else(refuse)?).map(|value| self.scoped(value))
             }
             _ => self.string(value),
         }
@@ -33,7 +33,7 @@ impl Binder<'_> {
             }
             Value::HexStringLiteral(_) | Value::SingleQuotedByteStringLiteral(_) => Err(Error::refused(
                 "bit strings and hexadecimal numbers are not supported; write bytes as '\\x1f'::bytea, or a number in decimal",
-            )),
+            ).with_state(SqlState::FEATURE_NOT_SUPPORTED)),
             _ => Err(Error::refused(format!("a string in plain single quotes is needed here, not {}", brief(value)))),
         }
     }
@@ -44,7 +44,8 @@ impl Binder<'_> {
         let (ast::Expr::Value(value), None, None) = (&**value, leading_precision, fractional_seconds_precision) else {
             return Err(Error::refused(
                 "INTERVAL takes a string, with no precision; for a value write x * interval '1 day'",
-            ));
+            )
+            .with_state(SqlState::FEATURE_NOT_SUPPORTED));
         };
         let text = self.string(&value.value).map_err(|error| error.context("INTERVAL"))?;
         let first = leading_field.as_ref().map(qualifier).transpose()?;

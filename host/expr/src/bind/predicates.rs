@@ -1,14 +1,14 @@
 //! Tests: comparisons of values and rows, `IS`, `IN`, `BETWEEN`, `LIKE`, `ANY` and `ALL`.
 
 use sqlparser::ast;
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 
 use super::calls::plain_call;
 use super::{Binder, Usage, bare, negate, unsupported};
 use crate::coerce::{self, same_width};
 use crate::fold::{apply, share};
 use crate::functions::{ARRAY_OF, array_and_element};
-use crate::{Comparison, Constant, Expr, Function, SqlType, call, compare_rows};
+use crate::{Comparison, Constant, Expr, Function, PgKind, SqlType, call, compare_rows};
 
 /// The function behind an operator that matches a pattern, and whether the operator negates it.
 pub(super) fn matcher(symbol: &str) -> Option<(&'static str, bool)> {
@@ -82,12 +82,21 @@ impl Binder<'_> {
             return self.scope.subquery(query, usage);
         }
         check_shapes(left, right)?;
+        if row_items(left).is_none() {
+            let sides = self.all([left, right])?;
+            let is_quoted = |side: &Expr| side.ty() == SqlType::Unknown && side.constant().is_some();
+            return call(comparison.symbol(), self.beside_real(sides, is_quoted)?);
+        }
         compare_rows(comparison, self.row(left)?, self.row(right)?)
     }
 
     fn in_list(&mut self, value: &ast::Expr, items: &[ast::Expr]) -> Result<Expr> {
         if row_items(value).is_none() {
-            return coerce::in_list(self.expr(value)?, self.all(items)?);
+            let mut values = self.all([value].into_iter().chain(items))?;
+            if items.len() > 1 && self.operands.iter().rev().take(values.len()).all(|ty| ty.kind <= PgKind::Float4) {
+                values = self.beside_real(values, |item| item.constant().is_some())?;
+            }
+            return coerce::in_list(values.remove(0), values);
         }
         let value_row = self.row(value)?;
         let rows = items.iter().map(|item| check_shapes(value, item).and_then(|()| self.row(item)));
@@ -155,8 +164,9 @@ impl Binder<'_> {
     ) -> Result<Expr> {
         let symbol = operator.to_string();
         let Some(comparison) = Comparison::named(&symbol) else {
-            let (name, negated) =
-                matcher(&symbol).ok_or_else(|| Error::refused(format!("{symbol} ANY is not supported")))?;
+            let (name, negated) = matcher(&symbol).ok_or_else(|| {
+                Error::refused(format!("{symbol} ANY is not supported")).with_state(SqlState::FEATURE_NOT_SUPPORTED)
+            })?;
             return self.matches_any(name, negated != inverted, left, right);
         };
         let comparison = if inverted { comparison.negated() } else { comparison };
@@ -180,8 +190,10 @@ impl Binder<'_> {
     }
 
     fn matches_any(&mut self, name: &str, negated: bool, text: &ast::Expr, patterns: &ast::Expr) -> Result<Expr> {
-        let refuse =
-            || Error::refused("a pattern's ANY or ALL takes a list such as ARRAY['a%', 'b%']; or write EXISTS");
+        let refuse = || {
+            Error::refused("a pattern's ANY or ALL takes a list such as ARRAY['a%', 'b%']; or write EXISTS")
+                .with_state(SqlState::FEATURE_NOT_SUPPORTED)
+        };
         if let ast::Expr::Subquery(_) = bare(patterns) {
             return Err(refuse());
         }

@@ -1,29 +1,16 @@
 //! The names of types, and casts to them.
 
 use sqlparser::ast::{self, ArrayElemTypeDef, CastKind, CharacterLength, DataType, ExactNumberInfo, TimezoneInfo};
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 
 use super::calls::plain_name;
+use super::declare::printed;
 use super::{Binder, bare};
 use crate::coerce::{LOOSE_NUMERIC, convert, to_numeric};
 use crate::fold::{apply, share};
-use crate::functions::{ROUND_TIME, SMALLINT};
+use crate::functions::{ARRAY_OF, REAL, REAL_DIGITS, ROUND_TIME, SMALLINT};
 use crate::numeric::DIGITS_MAX;
-use crate::{Constant, Conversion, Expr, Function, Numeric, Places, SqlType, brief, call};
-
-/// A type as it was written.
-#[derive(Clone, Copy, PartialEq)]
-enum Target {
-    Plain(SqlType),
-    /// `numeric` or `numeric[]`, with no scale.
-    Loose {
-        array: bool,
-    },
-    SmallInt,
-    Varchar(i64),
-    /// A time or timestamp with this many places of seconds.
-    Rounded(SqlType, i64),
-}
+use crate::{Constant, Conversion, Expr, Function, PgKind, PgType, SqlType, brief, call};
 
 impl Binder<'_> {
     pub(super) fn cast(&mut self, kind: &CastKind, value: &ast::Expr, to: &DataType) -> Result<Expr> {
@@ -34,34 +21,75 @@ impl Binder<'_> {
         };
         // A cast of `ARRAY[…]` is one of each element, which need then have no common type.
         if let (ast::Expr::Array(ast::Array { elem, named: true }), Some(element)) = (bare(value), element_of(to)) {
-            let items = elem.iter().map(|item| cast(self.expr(item)?, element, lenient)).collect::<Result<Vec<_>>>()?;
+            let (element, mut items) = (named(element)?, Vec::new());
+            for item in elem {
+                let item = self.expr(item)?;
+                items.push(self.cast_to(item, self.last(), element, lenient)?);
+                self.stated = None;
+            }
+            let ty = self.cast_to(Expr::null(SqlType::Unknown), PgKind::Unknown.into(), element, lenient)?.ty();
+            self.stated = Some(element.array());
             if items.is_empty() {
-                let ty = cast(Expr::null(SqlType::Unknown), element, lenient)?.ty();
                 return Ok(Expr::Constant(Constant::Array([].into()), ty.array()?));
             }
-            return call(crate::functions::ARRAY_OF, items);
+            return call(ARRAY_OF, items);
         }
-        cast(self.expr(value)?, to, lenient)
+        let (value, to) = (self.expr(value)?, named(to)?);
+        self.cast_to(value, self.last(), to, lenient)
+    }
+
+    /// `lenient` gives null for a value that does not convert.
+    pub(super) fn cast_to(&mut self, value: Expr, from: PgType, to: PgType, lenient: bool) -> Result<Expr> {
+        let value = match (from.kind, to.sql_type()) {
+            (_, SqlType::Text) => printed(value, from, self.scope)?,
+            (PgKind::Float4, SqlType::Numeric(_)) if !from.is_array => call(REAL_DIGITS, vec![value])?,
+            _ => value,
+        };
+        let value = match value.ty() {
+            SqlType::Unknown | SqlType::Text if to.kind.names_object() => {
+                self.scope.object(to.kind, value.coerce(SqlType::Text)?)?
+            }
+            _ => converted(value, to, lenient)?,
+        };
+        if from.kind == PgKind::Unknown {
+            self.scope.infer(&value, &[to]);
+        }
+        // A vector's elements keep their numbers.
+        self.stated = Some(if from.kind.is_vector() && from.element() == to.element() { from } else { to });
+        Ok(value)
     }
 }
 
-/// `lenient` gives null for a value that does not convert.
-pub(super) fn cast(value: Expr, to: &DataType, lenient: bool) -> Result<Expr> {
+fn converted(value: Expr, to: PgType, lenient: bool) -> Result<Expr> {
     let plain = |value, ty| if lenient { convert(value, ty, Conversion::Try) } else { crate::cast(value, ty) };
-    match target(to)? {
-        Target::Plain(ty) => plain(value, ty),
-        Target::Loose { array: false } if lenient && !matches!(value.ty(), SqlType::Int | SqlType::Numeric(_)) => {
-            plain(value, LOOSE_NUMERIC)
+    if to == PgType::from(PgKind::Numeric) && lenient && !matches!(value.ty(), SqlType::Int | SqlType::Numeric(_)) {
+        return plain(value, LOOSE_NUMERIC);
+    }
+    if to.kind == PgKind::Numeric && to.digits().is_none() {
+        return to_numeric(value, to.is_array);
+    }
+    let value = plain(value, to.sql_type())?;
+    let within = |value: Expr, low: Expr, high: Expr| {
+        share(vec![value], |value| {
+            let (value, null) = (&value[0], Expr::null(value[0].ty()));
+            let fits = Expr::and(vec![call(">=", vec![value.clone(), low])?, call("<=", vec![value.clone(), high])?]);
+            Ok(apply(Function::Case, vec![fits, value.clone(), null], value.ty()))
+        })
+    };
+    let float = |bound: f32| Expr::Constant(Constant::float(bound.into()), SqlType::Float);
+    match (to.kind, to.length()) {
+        _ if to.is_array => Ok(value),
+        (PgKind::Int2, _) if lenient => within(value, Expr::int(i16::MIN.into()), Expr::int(i16::MAX.into())),
+        (PgKind::Int2, _) => call(SMALLINT, vec![value]),
+        (PgKind::Float4, _) if lenient => call(REAL, vec![within(value, float(f32::MIN), float(f32::MAX))?]),
+        (PgKind::Float4, _) => call(REAL, vec![value]),
+        (PgKind::Char, _) => call("left", vec![value, Expr::int(1)]),
+        (PgKind::RegProc, _) => call("replace", vec![value, Expr::text("pg_catalog."), Expr::text("")]),
+        (_, Some(length)) => call("left", vec![value, Expr::int(length)]),
+        (PgKind::Time | PgKind::Timestamp | PgKind::TimestampTz, _) if to.modifier >= 0 => {
+            call(ROUND_TIME, vec![value, Expr::int(to.modifier.into())])
         }
-        Target::Loose { array } => to_numeric(value, array),
-        Target::SmallInt if lenient => share(vec![plain(value, SqlType::Int)?], |int| {
-            let bound = |symbol, bound: i16| call(symbol, vec![int[0].clone(), Expr::int(bound.into())]);
-            let fits = Expr::and(vec![bound(">=", i16::MIN)?, bound("<=", i16::MAX)?]);
-            Ok(apply(Function::Case, vec![fits, int[0].clone(), Expr::null(SqlType::Int)], SqlType::Int))
-        }),
-        Target::SmallInt => call(SMALLINT, vec![plain(value, SqlType::Int)?]),
-        Target::Varchar(length) => call("left", vec![plain(value, SqlType::Text)?, Expr::int(length)]),
-        Target::Rounded(ty, places) => call(ROUND_TIME, vec![plain(value, ty)?, Expr::int(places)]),
+        _ => Ok(value),
     }
 }
 
@@ -69,84 +97,82 @@ fn element_of(ty: &DataType) -> Option<&DataType> {
     if let DataType::Array(ArrayElemTypeDef::SquareBracket(element, _)) = ty { Some(element) } else { None }
 }
 
-fn target(ty: &DataType) -> Result<Target> {
+/// A type as it was written.
+pub(super) fn named(ty: &DataType) -> Result<PgType> {
     use DataType as Name;
-    let refuse = |hint: &str| Error::refused(format!("the type {} is not supported; {hint}", brief(ty).to_lowercase()));
-    let timed = |ty, places: &Option<u64>| places.map_or(Target::Plain(ty), |it| Target::Rounded(ty, it.min(6) as i64));
-    let plain = match ty {
-        Name::Bool | Name::Boolean => SqlType::Bool,
-        Name::Int(None) | Name::Integer(None) | Name::BigInt(None) | Name::Int4(None) | Name::Int8(None) => {
-            SqlType::Int
-        }
-        Name::SmallInt(None) | Name::Int2(None) => return Ok(Target::SmallInt),
+    let refuse = |hint: &str| {
+        Error::refused(format!("the type {} is not supported; {hint}", brief(ty).to_lowercase()))
+            .with_state(SqlState::FEATURE_NOT_SUPPORTED)
+    };
+    let unknown = || {
+        refuse(
+            "there are bool, int, decimal(p,s), float, text, bytes, uuid, date, time, timestamp, timestamptz, interval and their arrays",
+        )
+    };
+    let timed = |kind: PgKind, places: &Option<u64>| {
+        Ok(PgType { modifier: places.map_or(-1, |places| places.min(6) as i32), ..kind.into() })
+    };
+    Ok(PgType::from(match ty {
+        Name::Bool | Name::Boolean => PgKind::Bool,
+        Name::SmallInt(None) | Name::Int2(None) => PgKind::Int2,
+        Name::Int(None) | Name::Integer(None) | Name::Int4(None) => PgKind::Int4,
+        Name::BigInt(None) | Name::Int8(None) => PgKind::Int8,
+        Name::Real | Name::Float4 | Name::Float(ExactNumberInfo::Precision(1..=24)) => PgKind::Float4,
         Name::Float(ExactNumberInfo::None | ExactNumberInfo::Precision(25..=53))
         | Name::Double(ExactNumberInfo::None)
         | Name::Float8
-        | Name::DoublePrecision => SqlType::Float,
-        Name::Real | Name::Float4 | Name::Float(_) => return Err(refuse("every float has 64 bits, so write float")),
+        | Name::DoublePrecision => PgKind::Float8,
         Name::Numeric(size) | Name::Decimal(size) | Name::Dec(size) => {
             return decimal(size).ok_or_else(|| refuse("a decimal has 1 to 38 digits, and from 0 to that many places"));
         }
-        Name::Text | Name::Varchar(None) | Name::CharacterVarying(None) | Name::CharVarying(None) => SqlType::Text,
-        Name::Varchar(Some(size)) | Name::CharacterVarying(Some(size)) | Name::CharVarying(Some(size)) => {
-            let CharacterLength::IntegerLength { length: length @ 1.., unit: None } = size else {
-                return Err(refuse("write text"));
-            };
-            return Ok(Target::Varchar((*length).try_into().unwrap_or(i64::MAX)));
-        }
-        Name::Char(_) | Name::Character(_) | Name::String(_) => return Err(refuse("write text or varchar(n)")),
-        Name::Bytea | Name::Bytes(None) => SqlType::Bytes,
-        Name::Date => SqlType::Date,
-        Name::Time(places, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => {
-            return Ok(timed(SqlType::Time, places));
-        }
-        Name::Timestamp(places, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => {
-            return Ok(timed(SqlType::Timestamp, places));
-        }
-        Name::Timestamp(places, _) => return Ok(timed(SqlType::TimestampTz, places)),
-        Name::Interval { fields: None, precision: None } => SqlType::Interval,
-        Name::Interval { .. } => return Err(refuse("cast to interval, and use date_trunc")),
-        Name::Array(ArrayElemTypeDef::SquareBracket(element, _)) => match target(element)? {
-            Target::Plain(element) => element.array()?,
-            Target::Loose { array: false } => return Ok(Target::Loose { array: true }),
-            _ => return Err(refuse("give the elements a type with no length")),
+        Name::Text => PgKind::Text,
+        Name::Varchar(size) | Name::CharacterVarying(size) | Name::CharVarying(size) => match size {
+            None => PgKind::Varchar,
+            Some(CharacterLength::IntegerLength { length: length @ 1.., unit: None }) => {
+                return Ok(PgType::varchar(*length));
+            }
+            Some(_) => return Err(refuse("write text")),
         },
-        Name::Custom(name, modifiers)
-            if modifiers.is_empty() && name.0.len() == 2 && plain_name(name) == Some("text") =>
-        {
-            SqlType::Text
+        Name::Char(_) | Name::Character(_) | Name::String(_) => return Err(refuse("write text or varchar(n)")),
+        Name::Bytea | Name::Bytes(None) => PgKind::Bytea,
+        Name::Uuid => PgKind::Uuid,
+        Name::Date => PgKind::Date,
+        Name::Time(places, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => return timed(PgKind::Time, places),
+        Name::Timestamp(places, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => {
+            return timed(PgKind::Timestamp, places);
         }
-        _ => {
-            return Err(refuse(
-                "there are bool, int, decimal(p,s), float, text, bytes, date, time, timestamp, timestamptz, interval and their arrays",
-            ));
+        Name::Timestamp(places, _) => return timed(PgKind::TimestampTz, places),
+        Name::Interval { fields: None, precision: None } => PgKind::Interval,
+        Name::Interval { .. } => return Err(refuse("cast to interval, and use date_trunc")),
+        Name::Regclass => PgKind::RegClass,
+        Name::Array(ArrayElemTypeDef::SquareBracket(element, _)) => {
+            let element = named(element)?;
+            element.sql_type().array()?;
+            if element.kind.is_internal() || element.modifier >= 0 && element.kind != PgKind::Numeric {
+                return Err(refuse("give the elements a plain type with no length"));
+            }
+            return Ok(element.array());
         }
-    };
-    Ok(Target::Plain(plain))
+        Name::Custom(name, modifiers) if modifiers.is_empty() => {
+            let is_castable = |kind: &PgKind| {
+                !(kind.is_vector() || matches!(kind, PgKind::Unknown | PgKind::Json | PgKind::Bpchar | PgKind::Record))
+            };
+            plain_name(name).and_then(PgKind::named).filter(is_castable).ok_or_else(unknown)?
+        }
+        _ => return Err(unknown()),
+    }))
 }
 
-fn decimal(size: &ExactNumberInfo) -> Option<Target> {
+fn decimal(size: &ExactNumberInfo) -> Option<PgType> {
     let (precision, scale): (u8, u8) = match *size {
-        ExactNumberInfo::None => return Some(Target::Loose { array: false }),
+        ExactNumberInfo::None => return Some(PgKind::Numeric.into()),
         ExactNumberInfo::Precision(precision) => (precision.try_into().ok()?, 0),
         ExactNumberInfo::PrecisionAndScale(precision, scale) => (precision.try_into().ok()?, scale.try_into().ok()?),
     };
-    let ty = SqlType::Numeric(Numeric { precision, scale, places: Places::Fixed });
-    ((1..=DIGITS_MAX).contains(&precision) && scale <= precision).then_some(Target::Plain(ty))
+    ((1..=DIGITS_MAX).contains(&precision) && scale <= precision).then(|| PgType::numeric(precision, scale))
 }
 
 /// What PostgreSQL calls a column that is cast to this type.
 pub(super) fn column_name(ty: &DataType) -> String {
-    match (element_of(ty), ty, target(ty)) {
-        (Some(element), ..) => return column_name(element),
-        (_, DataType::Int(_) | DataType::Integer(_) | DataType::Int4(_), _) => "int4",
-        (_, DataType::Varchar(_) | DataType::CharacterVarying(_) | DataType::CharVarying(_), _) => "varchar",
-        (.., Ok(Target::SmallInt)) => "int2",
-        (.., Ok(Target::Plain(SqlType::Int))) => "int8",
-        (.., Ok(Target::Plain(SqlType::Float))) => "float8",
-        (.., Ok(Target::Plain(SqlType::Bool))) => "bool",
-        (.., Ok(Target::Plain(ty) | Target::Rounded(ty, _))) => return ty.to_string(),
-        _ => "numeric",
-    }
-    .into()
+    named(element_of(ty).unwrap_or(ty)).map_or("?column?", |ty| ty.kind.name()).into()
 }

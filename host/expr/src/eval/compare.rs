@@ -171,7 +171,7 @@ impl Set {
                 let cells = array.as_string_view();
                 BooleanBuffer::collect_bool(array.len(), |row| self.bytes.contains(cells.value(row).as_bytes()))
             }
-            SqlType::Bytes => {
+            SqlType::Bytes | SqlType::Uuid => {
                 let cells = array.as_binary_view();
                 BooleanBuffer::collect_bool(array.len(), |row| self.bytes.contains(cells.value(row)))
             }

@@ -13,7 +13,7 @@ use wasmgrid_model::Result;
 use super::Budget;
 pub(crate) use super::cells::Native;
 use super::cells::{Cell, Outcome, Output};
-use crate::{Constant, SqlType, fail};
+use crate::{Constant, SqlType, Zone, fail};
 
 /// The compiled patterns that one call keeps.
 const PREPARED_MAX: usize = 16;
@@ -214,6 +214,11 @@ impl<'a> Call<'a> {
         let arg = self.args.get(at)?;
         let (cells, row) = (arg.array.as_string_view(), arg.cell(row));
         cells.is_valid(row).then(|| cells.value(row))
+    }
+
+    /// The session's time zone, which is the argument at this place unless it is UTC.
+    pub fn zone(&self, at: usize) -> Result<Zone> {
+        self.text(at, 0).map_or(Ok(Zone::UTC), Zone::named)
     }
 
     pub fn memo<T>(&'a self) -> Memo<'a, T> {

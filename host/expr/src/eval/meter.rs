@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 
 use crate::fail;
 
@@ -64,7 +64,8 @@ impl<'a> Budget<'a> {
         Err(fail(format!(
             "a query's functions build at most {} MiB of text for one row; use shorter values",
             bytes_max >> 20
-        )))
+        ))
+        .with_state(SqlState::PROGRAM_LIMIT_EXCEEDED))
     }
 
     /// Counts a value as built.

@@ -9,7 +9,7 @@ mod meter;
 use arrow_array::{ArrayRef, new_empty_array, new_null_array};
 use foldhash::{HashMap, HashMapExt};
 use recursive::recursive;
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 
 use self::compare::Set;
 pub(crate) use self::compare::{compare, float_key, key_bytes};
@@ -189,7 +189,8 @@ fn run_eager(function: Function, call: &Call<'_>) -> Result<Datum> {
 fn one_row(call: &Call<'_>) -> Result<ArrayRef> {
     let counts = &call.args[1].array;
     if i64::values(counts).iter().enumerate().any(|(row, count)| *count > 1 && counts.is_valid(row)) {
-        return Err(fail("a subquery used as a value gave more than one row; aggregate it, or add a LIMIT 1"));
+        return Err(fail("a subquery used as a value gave more than one row; aggregate it, or add a LIMIT 1")
+            .with_state(SqlState::CARDINALITY_VIOLATION));
     }
     call.args[0].clone().expand(call.rows, call.ty, call.budget)
 }

@@ -2,7 +2,7 @@
 
 use arrow_array::ArrayRef;
 use arrow_buffer::i256;
-use wasmgrid_model::Result;
+use wasmgrid_model::{Result, SqlState};
 
 use super::overload::{NUMERIC, Overload, derived, function, rewrite};
 use crate::SqlType::{Float, Int};
@@ -98,9 +98,9 @@ fn has_risky_divisor(arguments: &[Expr], _: SqlType) -> bool {
 #[inline]
 pub(super) fn checked_float(value: f64, may_be_infinite: bool, may_be_zero: bool) -> Result<f64> {
     if value.is_infinite() && !may_be_infinite {
-        Err(fail("float overflow: a value is out of range"))
+        Err(fail("float overflow: a value is out of range").with_state(SqlState::NUMERIC_VALUE_OUT_OF_RANGE))
     } else if value == 0.0 && !may_be_zero {
-        Err(fail("float underflow: a value is too near to zero"))
+        Err(fail("float underflow: a value is too near to zero").with_state(SqlState::NUMERIC_VALUE_OUT_OF_RANGE))
     } else {
         Ok(value)
     }
@@ -170,7 +170,10 @@ fn product_type(arguments: &[Expr]) -> Result<SqlType> {
     let (places, exact) = (left.places.max(right.places), left.scale + right.scale);
     let scale = match left.places.min(right.places) >= Places::Rounded || exact > DIGITS_MAX {
         true if places >= Places::Rounded => left.scale.max(right.scale),
-        true => return Err(fail(format!("numeric overflow: a product has {exact} places; round its factors first"))),
+        true => {
+            return Err(fail(format!("numeric overflow: a product has {exact} places; round its factors first"))
+                .with_state(SqlState::NUMERIC_VALUE_OUT_OF_RANGE));
+        }
         false => exact,
     };
     Ok(SqlType::Numeric(Numeric::new(left.whole() + right.whole() + u8::from(scale < exact), scale, places)))

@@ -76,9 +76,7 @@ pub(super) static ALL: &[Overload] = &[
         |call| call.map(|all: Constant, some: Constant| found_in(&all, &some).any(|found| found)),
     ),
     rewrite("<@", &[ANY, ANY], |args| call("@>", args.into_iter().rev().collect())),
-    derived("array_to_string", &[ARRAY, Text, Text], |args| cast::check_shown(args[0].ty()).map(|()| Text), to_string)
-        .optional(1)
-        .takes_nulls(),
+    derived("array_to_string", &[ARRAY, Text, Text], shown, to_string).optional(1).takes_nulls(),
     function("string_to_array", &[Text, Text, Text], ARRAY, from_string).optional(1).takes_nulls(),
 ];
 
@@ -165,6 +163,14 @@ fn concatenate(call: &Call<'_>) -> Result<ArrayRef> {
 fn found_in(all: &Constant, some: &Constant) -> impl Iterator<Item = bool> {
     let keys: HashSet<Vec<u8>> = all.items().iter().filter(|item| !item.is_null()).map(key).collect();
     some.items().iter().map(move |item| keys.contains(&key(item)))
+}
+
+fn shown(arguments: &mut Vec<Expr>) -> Result<SqlType> {
+    if arguments[0].ty().element() == Some(SqlType::TimestampTz) {
+        let texts = cast(arguments.remove(0), Text.array()?)?;
+        arguments.insert(0, texts);
+    }
+    cast::check_shown(arguments[0].ty()).map(|()| Text)
 }
 
 fn to_string(call: &Call<'_>) -> Result<ArrayRef> {

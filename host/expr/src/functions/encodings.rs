@@ -3,7 +3,7 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use md5::{Digest, Md5};
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 
 use super::overload::{Overload, function};
 use crate::SqlType::{Bytes, Text};
@@ -26,7 +26,8 @@ pub(super) static ALL: &[Overload] = &[
     function("convert_from", &[Bytes, Text], Text, |call| {
         call.map(|bytes: &[u8], encoding: &str| {
             check_utf8(encoding)?;
-            String::from_utf8(bytes.to_vec()).map_err(|_| fail("the bytes are not UTF-8"))
+            String::from_utf8(bytes.to_vec())
+                .map_err(|_| fail("the bytes are not UTF-8").with_state(SqlState::CHARACTER_NOT_IN_REPERTOIRE))
         })
     }),
 ];
@@ -34,7 +35,8 @@ pub(super) static ALL: &[Overload] = &[
 fn check_utf8(encoding: &str) -> Result<()> {
     match encoding.to_ascii_lowercase().as_str() {
         "utf8" | "utf-8" => Ok(()),
-        _ => Err(fail(format!("the encoding '{}' is not supported; text is always 'UTF8'", brief(encoding)))),
+        _ => Err(fail(format!("the encoding '{}' is not supported; text is always 'UTF8'", brief(encoding)))
+            .with_state(SqlState::FEATURE_NOT_SUPPORTED)),
     }
 }
 
@@ -66,4 +68,5 @@ fn decode(text: &str, format: &str) -> Result<Vec<u8>> {
 
 fn unknown_format(format: &str) -> Error {
     fail(format!("there is no encoding '{}'; write 'hex', 'base64' or 'escape'", brief(format)))
+        .with_state(SqlState::INVALID_PARAMETER_VALUE)
 }

@@ -1,7 +1,7 @@
 //! `to_char`, `to_date`, `to_timestamp` and `format`.
 
 use arrow_array::ArrayRef;
-use wasmgrid_model::Result;
+use wasmgrid_model::{Result, SqlState};
 
 use super::call;
 use super::overload::{ANY, NUMERIC, Overload, derived, function, rewrite};
@@ -12,11 +12,17 @@ use crate::coerce::{to_numeric, with_places_needed};
 use crate::eval::Call;
 use crate::pattern::{NumberPattern, TimePattern};
 use crate::time::{self, Cursor};
-use crate::{Expr, SqlType, cast, fail};
+use crate::{Expr, SqlType, Zone, cast, fail, quote_name};
 
 pub(super) static ALL: &[Overload] = &[
-    derived("to_char", &[TimestampTz, Text], |args| timed(args, Text), |call| show_timestamp(call, true)),
-    derived("to_char", &[Timestamp, Text], |args| timed(args, Text), |call| show_timestamp(call, false)),
+    derived(
+        "to_char",
+        &[TimestampTz, Text],
+        |args| timed(args, Text),
+        |call| show_timestamp(call, Some(call.zone(2)?)),
+    )
+    .zoned(2),
+    derived("to_char", &[Timestamp, Text], |args| timed(args, Text), |call| show_timestamp(call, None)),
     derived(
         "to_char",
         &[Interval, Text],
@@ -58,13 +64,15 @@ pub(super) static ALL: &[Overload] = &[
         &[Text, Text],
         |args| timed(args, TimestampTz),
         |call| {
-            let mut patterns = call.memo();
+            let (mut patterns, zone) = (call.memo(), call.zone(2)?);
             call.map(|text: &str, pattern: &str| {
-                let (date, micros) = patterns.get(pattern, "", || TimePattern::new(pattern))?.read(text)?;
-                time::moment(date.into(), micros)
+                let (date, micros, has_offset) = patterns.get(pattern, "", || TimePattern::new(pattern))?.read(text)?;
+                let zone = if has_offset { Zone::UTC } else { zone };
+                zone.instant(time::moment(date.into(), micros)?)
             })
         },
-    ),
+    )
+    .zoned(2),
     derived("format", &[Text, ANY], printed, format).optional(1).variadic().takes_nulls(),
     function("quote_literal", &[Text], Text, |call| call.map(quoted)),
 ];
@@ -87,11 +95,9 @@ fn numbered(arguments: &mut Vec<Expr>) -> Result<SqlType> {
     Ok(Text)
 }
 
-fn show_timestamp(call: &Call<'_>, zoned: bool) -> Result<ArrayRef> {
+fn show_timestamp(call: &Call<'_>, zone: Option<Zone>) -> Result<ArrayRef> {
     let mut patterns = call.memo();
-    call.map(|micros: i64, pattern: &str| {
-        patterns.get(pattern, "", || TimePattern::new(pattern)).map(|pattern| pattern.show(micros, zoned))
-    })
+    call.map(|micros: i64, pattern: &str| patterns.get(pattern, "", || TimePattern::new(pattern))?.show(micros, zone))
 }
 
 fn quoted(text: &str) -> String {
@@ -115,20 +121,26 @@ fn format(call: &Call<'_>) -> Result<ArrayRef> {
             let position = after.number().filter(|_| after.eat(&['$']).is_some()).inspect(|_| cursor = after);
             last = position.map_or(last + 1, |position| position as usize);
             if !(1..call.args.len()).contains(&last) {
-                return Err(fail("format has too few arguments for its pattern"));
+                return Err(
+                    fail("format has too few arguments for its pattern").with_state(SqlState::INVALID_PARAMETER_VALUE)
+                );
             }
             place(call, &mut text, &mut cursor, call.text(last, row))?;
         }
     })
 }
 
-/// Adds a value as `[-][width]s` or `[-][width]L` says.
+/// Adds a value as `[-][width]s`, `[-][width]I` or `[-][width]L` says.
 fn place(call: &Call<'_>, text: &mut String, cursor: &mut Cursor<'_>, value: Option<&str>) -> Result<()> {
     let (pad_after, width) = (cursor.eat(&['-']).is_some(), cursor.number().unwrap_or(0));
-    let value = match cursor.eat(&['s', 'L']) {
+    let value = match cursor.eat(&['s', 'I', 'L']) {
         Some('s') => value.unwrap_or_default().to_owned(),
+        Some('I') => value.map(quote_name).ok_or_else(|| fail("format cannot write null as a name"))?,
         Some(_) => value.map_or("NULL".into(), quoted),
-        None => return Err(fail("format knows %s, %L and %%, with a position and a width, as in %2$-10s")),
+        None => {
+            return Err(fail("format knows %s, %I, %L and %%, with a position and a width, as in %2$-10s")
+                .with_state(SqlState::INVALID_PARAMETER_VALUE));
+        }
     };
     let missing = (width - length(&value)).max(0) as usize;
     call.budget.room(missing.saturating_add(text.len() + value.len()))?;

@@ -3,7 +3,7 @@
 use std::f64::consts::PI;
 
 use arrow_array::ArrayRef;
-use wasmgrid_model::Result;
+use wasmgrid_model::{Result, SqlState};
 
 use super::arithmetic::{checked_float, divisor};
 use super::overload::{Overload, function};
@@ -50,17 +50,29 @@ pub(super) static ALL: &[Overload] = &[
 /// A function that is an error wherever it would give NaN for a number.
 fn partial(call: &Call<'_>, function: impl Fn(f64) -> f64) -> Result<ArrayRef> {
     call.map(|x: f64| match function(x) {
-        value if value.is_nan() && !x.is_nan() => Err(fail(format!("{x:?} is out of range for this function"))),
+        value if value.is_nan() && !x.is_nan() => {
+            Err(fail(format!("{x:?} is out of range for this function"))
+                .with_state(SqlState::NUMERIC_VALUE_OUT_OF_RANGE))
+        }
         value => Ok(value),
     })
 }
 
 pub(super) fn root_of(negative: bool) -> Result<()> {
-    if negative { Err(fail("a negative number has no square root, and no power but a whole one")) } else { Ok(()) }
+    if negative {
+        Err(fail("a negative number has no square root, and no power but a whole one")
+            .with_state(SqlState::INVALID_ARGUMENT_FOR_POWER_FUNCTION))
+    } else {
+        Ok(())
+    }
 }
 
 pub(super) fn logarithm_of(not_positive: bool) -> Result<()> {
-    if not_positive { Err(fail("zero and negative numbers have no logarithm")) } else { Ok(()) }
+    if not_positive {
+        Err(fail("zero and negative numbers have no logarithm").with_state(SqlState::INVALID_ARGUMENT_FOR_LOGARITHM))
+    } else {
+        Ok(())
+    }
 }
 
 fn power(base: f64, exponent: f64) -> Result<f64> {

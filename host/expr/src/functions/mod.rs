@@ -12,6 +12,7 @@ mod powers;
 mod regexes;
 mod rounding;
 mod slices;
+mod system;
 mod text;
 mod times;
 mod unknown;
@@ -22,17 +23,21 @@ use std::sync::LazyLock;
 use arrow_array::ArrayRef;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
-use wasmgrid_model::{Error, ErrorKind, Result};
+use wasmgrid_model::{Error, ErrorKind, Result, SqlState};
 
 pub(crate) use self::arrays::{ARRAY_OF, SLICE, SUBSCRIPT, array_and_element};
 pub(crate) use self::conditional::KEY;
 use self::overload::{ANY, ARRAY, Binding, NUMERIC, Overload};
 pub(crate) use self::rounding::SMALLINT;
+pub(crate) use self::system::{
+    JSON_STRING, LOOK_UP, REAL, REAL_DIGITS, REAL_TEXT, WITHOUT_EXCESS_SPACES, looked_up, to_real,
+};
+pub use self::system::{Sought, look_up, quote_name, reserved_words};
 pub(crate) use self::text::{lower_letter, upper_letter};
 pub(crate) use self::times::ROUND_TIME;
 pub use self::unknown::unknown_function;
 use crate::eval::Call;
-use crate::{Comparison, Expr, Function, SqlType, brief, coerce, fail, fold};
+use crate::{Comparison, Expr, Function, SqlType, Zone, brief, coerce, fail, fold};
 
 static OVERLOADS: LazyLock<Vec<&Overload>> = LazyLock::new(|| {
     let groups = [
@@ -47,6 +52,7 @@ static OVERLOADS: LazyLock<Vec<&Overload>> = LazyLock::new(|| {
         regexes::ALL,
         rounding::ALL,
         slices::ALL,
+        system::ALL,
         text::ALL,
         times::ALL,
     ];
@@ -157,6 +163,9 @@ pub fn call(name: &str, mut arguments: Vec<Expr>) -> Result<Expr> {
         Binding::Derives(derive, _) => derive(&mut arguments).map_err(refuse)?,
         Binding::Rewrites(rewrite) => return rewrite(arguments).map_err(refuse),
     };
+    if overload.zone_at == Some(arguments.len()) {
+        arguments.extend(Zone::argument());
+    }
     Ok(fold::apply(Function::Builtin(builtin), arguments, ty))
 }
 
@@ -221,6 +230,7 @@ fn no_overload(name: &str, types: &[SqlType]) -> Error {
             format!("{name} does not take ({}), but {}", brief(list(types, &|ty| ty.to_string())), known.join(" or "))
         }
     })
+    .with_state(SqlState::UNDEFINED_FUNCTION)
 }
 
 pub(crate) fn exists(name: &str) -> bool {

@@ -26,6 +26,8 @@ pub(crate) struct Overload {
     /// Whether any null argument gives null.
     pub strict: bool,
     pub volatile: bool,
+    /// With this many arguments, it gets the session's time zone as one more, unless that is UTC.
+    pub zone_at: Option<usize>,
     /// Given the arguments and the result's type.
     pub can_fail: fn(&[Expr], SqlType) -> bool,
 }
@@ -74,6 +76,7 @@ impl Overload {
             binding,
             strict: true,
             volatile: false,
+            zone_at: None,
             can_fail: |_, _| true,
         }
     }
@@ -93,6 +96,10 @@ impl Overload {
 
     pub const fn volatile(self) -> Self {
         Self { volatile: true, ..self }
+    }
+
+    pub const fn zoned(self, at: usize) -> Self {
+        Self { zone_at: Some(at), ..self }
     }
 
     /// It never fails.

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use arrow_array::ArrayRef;
 use arrow_buffer::i256;
-use wasmgrid_model::Result;
+use wasmgrid_model::{Result, SqlState};
 
 use super::arithmetic::divisor;
 use super::call;
@@ -43,7 +43,7 @@ pub(super) static ALL: &[Overload] = &[
     derived("^", &[NUMERIC, NUMERIC], |args| Ok(rounded(args)), |call| of_two(call, power)),
     function("factorial", &[Int], SqlType::Numeric(Numeric::new(DIGITS_MAX, 0, Places::Fixed)), |call| {
         call.map(|count: i64| match count {
-            ..0 => Err(fail("a negative number has no factorial")),
+            ..0 => Err(fail("a negative number has no factorial").with_state(SqlState::NUMERIC_VALUE_OUT_OF_RANGE)),
             _ => fit((1..=count).try_fold(1i128, |product, factor| product.checked_mul(factor.into()))),
         })
     }),

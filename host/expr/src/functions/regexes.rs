@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use arrow_array::ArrayRef;
-use wasmgrid_model::Result;
+use wasmgrid_model::{Result, SqlState};
 
 use super::arrays::texts;
 use super::like::escape_character;
@@ -153,9 +153,9 @@ fn replacement<'a>(mut rest: &'a str, group: impl Fn(usize) -> &'a str) -> impl 
 
 /// An argument whose default is its least value.
 fn at_least(value: Option<i64>, least: i64, what: &str) -> Result<i64> {
-    Some(value.unwrap_or(least))
-        .filter(|value| *value >= least)
-        .ok_or_else(|| fail(format!("the {what} must be at least {least}")))
+    Some(value.unwrap_or(least)).filter(|value| *value >= least).ok_or_else(|| {
+        fail(format!("the {what} must be at least {least}")).with_state(SqlState::INVALID_PARAMETER_VALUE)
+    })
 }
 
 fn is_match(call: &Call<'_>, own_flags: &str) -> Result<ArrayRef> {
@@ -199,7 +199,8 @@ fn instr(call: &Call<'_>) -> Result<ArrayRef> {
             end @ (0 | 1) => {
                 Ok(found.map_or(0, |found| length(&text[..if end == 0 { found.start } else { found.end }]) + 1))
             }
-            _ => Err(fail("regexp_instr takes 0 for a match's start, and 1 for its end")),
+            _ => Err(fail("regexp_instr takes 0 for a match's start, and 1 for its end")
+                .with_state(SqlState::INVALID_PARAMETER_VALUE)),
         }
     })
 }

@@ -2,7 +2,7 @@
 
 use arrow_array::ArrayRef;
 use arrow_buffer::i256;
-use wasmgrid_model::Result;
+use wasmgrid_model::{Result, SqlState};
 
 use super::arithmetic::{aligned, checked_float, is_full};
 use super::call;
@@ -54,7 +54,11 @@ pub(super) static ALL: &[Overload] = &[
     })
     .safe(),
     function(SMALLINT, &[Int], Int, |call| {
-        call.map(|a: i64| i16::try_from(a).map(i64::from).map_err(|_| fail(format!("overflow: {a} is not a smallint"))))
+        call.map(|a: i64| {
+            i16::try_from(a).map(i64::from).map_err(|_| {
+                fail(format!("overflow: {a} is not a smallint")).with_state(SqlState::NUMERIC_VALUE_OUT_OF_RANGE)
+            })
+        })
     }),
     function("width_bucket", &[Float, Float, Float, Int], Int, |call| call.map(float_bucket)),
     derived("width_bucket", &[NUMERIC, NUMERIC, NUMERIC, Int], bucket_type, |call| {

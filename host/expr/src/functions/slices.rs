@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use arrow_array::ArrayRef;
-use wasmgrid_model::Result;
+use wasmgrid_model::{Result, SqlState};
 
 use super::overload::{Overload, function};
 use crate::SqlType::{Bool, Bytes, Int, Text};
@@ -67,7 +67,7 @@ fn may_count_back(arguments: &[Expr], _: SqlType) -> bool {
 #[inline]
 fn skip_and_take(start: i64, count: Option<i64>) -> Result<(i64, i64)> {
     match count {
-        Some(..0) => Err(fail("a substring's length must not be negative")),
+        Some(..0) => Err(fail("a substring's length must not be negative").with_state(SqlState::SUBSTRING_ERROR)),
         Some(count) => Ok((start.max(1) - 1, count.saturating_add(start.min(1)).saturating_sub(1).max(0))),
         None => Ok((start.max(1) - 1, i64::MAX)),
     }
@@ -100,7 +100,9 @@ fn trim(call: &Call<'_>, start: bool, end: bool) -> Result<ArrayRef> {
 
 fn split_part(text: &str, delimiter: &str, number: i64) -> Result<Range<usize>> {
     if number == 0 {
-        return Err(fail("split_part counts fields from 1, or back from -1"));
+        return Err(
+            fail("split_part counts fields from 1, or back from -1").with_state(SqlState::INVALID_PARAMETER_VALUE)
+        );
     }
     if delimiter.is_empty() {
         return Ok(0..if number.unsigned_abs() == 1 { text.len() } else { 0 });

@@ -1,7 +1,7 @@
 //! The operators and functions of dates, times and intervals.
 
 use arrow_array::ArrayRef;
-use wasmgrid_model::Result;
+use wasmgrid_model::{Result, SqlState};
 
 use super::arithmetic::divisor;
 use super::call;
@@ -32,9 +32,9 @@ pub(super) static ALL: &[Overload] = &[
     rewrite("+", &[Date, Interval], |args| with_first_as(Timestamp, "+", args)),
     rewrite("-", &[Date, Interval], |args| with_first_as(Timestamp, "-", args)),
     function("+", &[Timestamp, Interval], Timestamp, |call| call.map(time::add_interval)),
-    function("+", &[TimestampTz, Interval], TimestampTz, |call| call.map(time::add_interval)),
-    function("-", &[Timestamp, Interval], Timestamp, |call| call.map(shift_back)),
-    function("-", &[TimestampTz, Interval], TimestampTz, |call| call.map(shift_back)),
+    function("+", &[TimestampTz, Interval], TimestampTz, |call| shift(call, Ok)).zoned(2),
+    function("-", &[Timestamp, Interval], Timestamp, |call| shift(call, time::negate)),
+    function("-", &[TimestampTz, Interval], TimestampTz, |call| shift(call, time::negate)).zoned(2),
     function("-", &[TimestampTz, TimestampTz], Interval, |call| call.map(time::difference)),
     function("-", &[Timestamp, Timestamp], Interval, |call| call.map(time::difference)),
     function("+", &[Time, Interval], Time, |call| call.map(|time: i64, span: Span| around_the_clock(time, span, 1)))
@@ -61,7 +61,12 @@ pub(super) static ALL: &[Overload] = &[
     function("justify_hours", &[Interval], Interval, |call| call.map(time::justify_hours)),
     function("justify_days", &[Interval], Interval, |call| call.map(time::justify_days)),
     function("justify_interval", &[Interval], Interval, |call| call.map(time::justify_interval)),
-    function("age", &[TimestampTz, TimestampTz], Interval, |call| call.map(time::age)),
+    function("age", &[TimestampTz, TimestampTz], Interval, |call| {
+        let zone = call.zone(2)?;
+        call.map(|later: i64, earlier: i64| time::age(zone.local(later)?, zone.local(earlier)?))
+    })
+    .zoned(2),
+    function("age", &[Timestamp, Timestamp], Interval, |call| call.map(time::age)),
     rewrite("age", &[TimestampTz], |args| call("age", [cast(now(), Date)?].into_iter().chain(args).collect())),
     rewrite("now", &[], |_| Ok(now())),
     rewrite("current_timestamp", &[Int], |args| now_as(TimestampTz, args)).optional(1),
@@ -69,22 +74,23 @@ pub(super) static ALL: &[Overload] = &[
     rewrite("localtime", &[Int], |args| now_as(Time, args)).optional(1),
     rewrite("current_date", &[], |args| now_as(Date, args)),
     rewrite("date", &[TimestampTz], |mut args| cast(args.swap_remove(0), Date)),
+    rewrite("date", &[Timestamp], |mut args| cast(args.swap_remove(0), Date)),
     rewrite("date", &[Date], |mut args| Ok(args.swap_remove(0))),
     rewrite("date", &[Text], |mut args| cast(args.swap_remove(0), Date)),
     function(ROUND_TIME, &[TimestampTz, Int], TimestampTz, |call| round_seconds(call, MICROS_2000)),
     function(ROUND_TIME, &[Timestamp, Int], Timestamp, |call| round_seconds(call, MICROS_2000)),
     function(ROUND_TIME, &[Time, Int], Time, |call| round_seconds(call, 0)),
-    derived("extract", &[Text, TimestampTz], |args| extracted_type(args), extract).safe(),
+    derived("extract", &[Text, TimestampTz], |args| extracted_type(args), extract).safe().zoned(2),
     derived("extract", &[Text, Timestamp], |args| extracted_type(args), extract).safe(),
     derived("extract", &[Text, Date], |args| extracted_type(args), extract).safe(),
     derived("extract", &[Text, Time], |args| extracted_type(args), extract).safe(),
     derived("extract", &[Text, Interval], |args| extracted_type(args), extract).safe(),
-    function("date_part", &[Text, TimestampTz], Float, date_part),
+    function("date_part", &[Text, TimestampTz], Float, date_part).zoned(2),
     function("date_part", &[Text, Timestamp], Float, date_part),
     function("date_part", &[Text, Date], Float, date_part),
     function("date_part", &[Text, Time], Float, date_part),
     function("date_part", &[Text, Interval], Float, date_part),
-    function("date_trunc", &[Text, TimestampTz, Text], TimestampTz, date_trunc).optional(1),
+    function("date_trunc", &[Text, TimestampTz, Text], TimestampTz, date_trunc).optional(1).zoned(2),
     function("date_trunc", &[Text, Timestamp], Timestamp, date_trunc),
     function("date_trunc", &[Text, Interval], Interval, |call| {
         call.map(|unit: &str, span: Span| Unit::named(unit)?.truncate_interval(span))
@@ -102,7 +108,7 @@ pub(super) static ALL: &[Overload] = &[
     function("make_date", &[Int, Int, Int], Date, |call| call.map(make_date)),
     function("make_time", &[Int, Int, Float], Time, |call| call.map(make_time)),
     function("make_timestamp", SIX_FIELDS, Timestamp, |call| call.map(make_timestamp)),
-    function("make_timestamptz", SIX_FIELDS, TimestampTz, |call| call.map(make_timestamp)),
+    rewrite("make_timestamptz", SIX_FIELDS, |args| cast(call("make_timestamp", args)?, TimestampTz)),
     rewrite("make_timestamptz", &[Int, Int, Int, Int, Int, Float, Text], |mut args| {
         let zone = args.swap_remove(6);
         call("timezone", vec![zone, call("make_timestamp", args)?])
@@ -135,8 +141,9 @@ fn now_as(ty: SqlType, mut places: Vec<Expr>) -> Result<Expr> {
     places.pop().map_or(Ok(now.clone()), |places| call(ROUND_TIME, vec![now, places]))
 }
 
-fn shift_back(micros: i64, span: Span) -> Result<i64> {
-    time::add_interval(micros, time::negate(span)?)
+fn shift(call: &Call<'_>, signed: impl Fn(Span) -> Result<Span>) -> Result<ArrayRef> {
+    let zone = call.zone(2)?;
+    call.map(|micros: i64, span: Span| zone.add_interval(micros, signed(span)?))
 }
 
 fn around_the_clock(time: i64, span: Span, sign: i64) -> i64 {
@@ -162,8 +169,9 @@ fn extracted_type(arguments: &[Expr]) -> Result<SqlType> {
 fn extract(call: &Call<'_>) -> Result<ArrayRef> {
     let from = call.types[1];
     let field = Field::named(call.text(0, 0).unwrap_or_default(), from)?;
-    let call = &Call { args: &call.args[1..], ..*call };
+    let (zone, call) = (call.zone(2)?, &Call { args: &call.args[1..], ..*call });
     Ok(match from {
+        _ if zone != Zone::UTC => call.map(|micros: i64| field.of_instant(micros, zone).map(i128::from))?,
         Date => call.unary(|days: i32| i128::from(field.of(days.into(), 0, from))),
         Interval => call.unary(|span: Span| field.of_interval(span)),
         _ => call.unary(|micros: i64| i128::from(of_micros(field, micros, from))),
@@ -177,7 +185,7 @@ fn of_micros(field: Field, micros: i64, from: SqlType) -> i64 {
 
 /// The floats are summed in PostgreSQL's order, since each sum rounds.
 fn date_part(call: &Call<'_>) -> Result<ArrayRef> {
-    let (from, mut fields) = (call.types[1], call.memo());
+    let (from, zone, mut fields) = (call.types[1], call.zone(2)?, call.memo());
     let mut named = |name: &str| fields.get(name, "", || Field::named(name, from)).copied();
     let float = |field: Field, digits: i64| match field {
         Field::Unit(Unit::Second) => (digits / MICROS_PER_SECOND) as f64 + (digits % MICROS_PER_SECOND) as f64 / 1e6,
@@ -187,6 +195,9 @@ fn date_part(call: &Call<'_>) -> Result<ArrayRef> {
         _ => digits as f64 / POWERS[usize::from(field.scale(from))] as f64,
     };
     match from {
+        _ if zone != Zone::UTC => call.map(|name: &str, micros: i64| {
+            named(name).and_then(|field| Ok(float(field, field.of_instant(micros, zone)?)))
+        }),
         Date => call.map(|name: &str, days: i32| named(name).map(|field| float(field, field.of(days.into(), 0, from)))),
         Interval => call.map(|name: &str, span: Span| {
             named(name).map(|field| match field {
@@ -220,7 +231,8 @@ fn date_trunc(call: &Call<'_>) -> Result<ArrayRef> {
 
 fn date_bin(stride: Span, micros: i64, origin: i64) -> Result<i64> {
     if stride.months != 0 || time::length(stride) <= 0 {
-        return Err(fail("date_bin needs a stride above zero, with no months or years; for those use date_trunc"));
+        return Err(fail("date_bin needs a stride above zero, with no months or years; for those use date_trunc")
+            .with_state(SqlState::FEATURE_NOT_SUPPORTED));
     }
     let past = (i128::from(micros) - i128::from(origin)).rem_euclid(time::length(stride));
     time::timestamp((i128::from(micros) - past).try_into().ok())
@@ -241,7 +253,7 @@ fn offset(span: Span) -> Result<Zone> {
 /// A year below zero is BC.
 fn make_date(year: i64, month: i64, day: i64) -> Result<i32> {
     if year == 0 {
-        Err(fail("there is no year 0"))
+        Err(fail("there is no year 0").with_state(SqlState::DATETIME_FIELD_OVERFLOW))
     } else {
         Civil { year: year + i64::from(year < 0), month, day }.date()
     }

@@ -1,6 +1,6 @@
 //! What to say of a function that does not exist.
 
-use wasmgrid_model::Error;
+use wasmgrid_model::{Error, SqlState};
 
 use super::{BY_NAME, is_operator};
 use crate::brief;
@@ -43,14 +43,16 @@ const REWRITES: &[(&[&str], &str)] = &[
     (&["arrow_try_cast"], "try_cast(x as type)"),
     (&["make_array"], "array[a, b]"),
     (&["struct", "named_struct", "get_field"], "the values as columns of their own"),
-    (&["uuid", "gen_random_uuid"], "md5(random()::text)"),
+    (&["uuid", "uuid_generate_v4"], "gen_random_uuid()"),
+    (&["nextval", "currval", "lastval", "setval"], "INSERT … RETURNING, with an identity column"),
 ];
 
 /// The error for a function that does not exist. It suggests a scalar function, or one of `others`, if that is close.
 pub fn unknown_function(name: &str, others: &[&str]) -> Error {
     let name = brief(name);
     if let Some((_, rewrite)) = REWRITES.iter().find(|(names, _)| names.contains(&name.as_str())) {
-        return Error::refused(format!("there is no function `{name}`; write {rewrite}"));
+        return Error::refused(format!("there is no function `{name}`; write {rewrite}"))
+            .with_state(SqlState::UNDEFINED_FUNCTION);
     }
     let known = BY_NAME.keys().chain(others).filter(|known| !is_operator(known) && !known.contains(' '));
     let nearest = known.map(|known| (strsim::osa_distance(&name, known), known)).min();
@@ -58,4 +60,5 @@ pub fn unknown_function(name: &str, others: &[&str]) -> Error {
         Some((_, known)) => format!("there is no function `{name}`; did you mean `{known}`?"),
         None => format!("there is no function `{name}`; docs/sql-functions.md lists those that there are"),
     })
+    .with_state(SqlState::UNDEFINED_FUNCTION)
 }

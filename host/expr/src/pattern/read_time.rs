@@ -1,7 +1,7 @@
 //! Reading a time by a pattern. PostgreSQL passes over much that does not fit, where this fails.
 
 use foldhash::HashMap;
-use wasmgrid_model::Result;
+use wasmgrid_model::{Result, SqlState};
 
 use super::time::{DAYS, Field, Item, Key, TimePattern};
 use crate::numeric::POWERS;
@@ -20,15 +20,18 @@ struct Reader<'a> {
 }
 
 impl TimePattern {
-    /// The date, and the microseconds from its start in UTC.
-    pub fn read(&self, text: &str) -> Result<(i32, i64)> {
-        let misfit = || fail(format!("'{}' does not fit the pattern", brief(text)));
+    /// The date, and the microseconds from its start: in UTC if the text had an offset, which the last says.
+    pub fn read(&self, text: &str) -> Result<(i32, i64, bool)> {
+        let misfit = || {
+            fail(format!("'{}' does not fit the pattern", brief(text))).with_state(SqlState::INVALID_DATETIME_FORMAT)
+        };
         let mut reader =
             Reader { cursor: Cursor(text), values: HashMap::default(), surplus: 0, after_dash: false, zone_sign: 1 };
         for (at, item) in self.0.iter().enumerate() {
             match item {
                 Item::Field(field) if !field.is_readable() => {
-                    return Err(fail(format!("{} is not supported in a pattern for reading a time", field.written)));
+                    return Err(fail(format!("{} is not supported in a pattern for reading a time", field.written))
+                        .with_state(SqlState::FEATURE_NOT_SUPPORTED));
                 }
                 _ if reader.cursor.0.is_empty() => Some(()),
                 Item::Field(field) => reader.field(field, self.0.get(at + 1)),
@@ -52,7 +55,8 @@ impl TimePattern {
         let (year, month, day) =
             (value(Key::Year).unwrap_or(0), value(Key::Month).unwrap_or(1), value(Key::Day).unwrap_or(1));
         let offset = reader.zone_sign * (zone_hours * 60 + zone_minutes) * MICROS_PER_MINUTE;
-        Ok((Civil { year, month, day }.date()?, clock(hour, minute, second * MICROS_PER_SECOND + fraction)? - offset))
+        let time = clock(hour, minute, second * MICROS_PER_SECOND + fraction)? - offset;
+        Ok((Civil { year, month, day }.date()?, time, value(Key::ZoneHours).or(value(Key::ZoneMinutes)).is_some()))
     }
 }
 

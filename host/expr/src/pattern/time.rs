@@ -2,13 +2,13 @@
 
 use std::fmt::Write;
 
-use wasmgrid_model::Result;
+use wasmgrid_model::{Result, SqlState};
 
 use super::{check_length, take_literal};
 use crate::fail;
 use crate::numeric::POWERS;
 use crate::time::{
-    Civil, Interval, JULIAN_1970, MICROS_PER_HOUR, MICROS_PER_MINUTE, MICROS_PER_SECOND, MONTHS, iso_week, split,
+    Civil, Interval, JULIAN_1970, MICROS_PER_HOUR, MICROS_PER_MINUTE, MICROS_PER_SECOND, MONTHS, Zone, iso_week, split,
     weekday,
 };
 
@@ -92,7 +92,9 @@ struct Moment {
     /// As it is written.
     year: i64,
     time: i64,
-    zoned: bool,
+    /// How far its zone is ahead of UTC, in minutes.
+    offset: i64,
+    zone_name: String,
 }
 
 impl TimePattern {
@@ -115,10 +117,13 @@ impl TimePattern {
     }
 
     /// An empty pattern gives null.
-    pub fn show(&self, micros: i64, zoned: bool) -> Option<String> {
-        let (days, time) = split(micros);
+    pub fn show(&self, micros: i64, zone: Option<Zone>) -> Result<Option<String>> {
+        let local = zone.map_or(Ok(micros), |zone| zone.local(micros))?;
+        let is_named = self.0.iter().any(|item| matches!(item, Item::Field(field) if field.key == Key::ZoneName));
+        let zone_name = zone.filter(|_| is_named).map_or(Ok(String::new()), |zone| zone.abbreviation(micros))?;
+        let ((days, time), offset) = (split(local), (local - micros) / MICROS_PER_MINUTE);
         let civil = Civil::of(days);
-        self.write(&Moment { days, civil, year: civil.year_of_era(), time, zoned })
+        Ok(self.write(&Moment { days, civil, year: civil.year_of_era(), time, offset, zone_name }))
     }
 
     pub fn show_interval(&self, span: Interval) -> Result<Option<String>> {
@@ -135,7 +140,14 @@ impl TimePattern {
             ));
         }
         let civil = Civil { year: (span.months / 12).into(), month: (span.months % 12).into(), day: span.days.into() };
-        Ok(self.write(&Moment { days: 0, civil, year: civil.year, time: span.nanoseconds, zoned: false }))
+        Ok(self.write(&Moment {
+            days: 0,
+            civil,
+            year: civil.year,
+            time: span.nanoseconds,
+            offset: 0,
+            zone_name: String::new(),
+        }))
     }
 
     fn write(&self, moment: &Moment) -> Option<String> {
@@ -168,7 +180,8 @@ impl Field {
         if key == Key::Unsupported || (ordinal.is_none() && after.starts_with("SP")) {
             return Err(fail(
                 "FX, TM, SP and Y,YYY are not supported in a pattern; leave them out, or quote plain text",
-            ));
+            )
+            .with_state(SqlState::FEATURE_NOT_SUPPORTED));
         }
         *rest = after;
         Ok(Some(Self { key, width, written: written.into(), unpadded, ordinal }))
@@ -176,6 +189,9 @@ impl Field {
 
     fn write(&self, moment: &Moment, text: &mut String) {
         let width = if self.unpadded && !matches!(self.key, Key::Fraction | Key::ZoneMinutes) { 0 } else { self.width };
+        if self.key == Key::ZoneHours {
+            return self.write_offset(moment.offset, text);
+        }
         let Some(number) = self.number(moment) else {
             let name = self.name(moment);
             let name = match self.written.matches(char::is_uppercase).count() {
@@ -183,8 +199,7 @@ impl Field {
                 1 => name.into(),
                 _ => name.to_ascii_uppercase(),
             };
-            let name = if self.key == Key::ZoneHours { name } else { format!("{name:width$}") };
-            return text.push_str(&name);
+            return text.push_str(&format!("{name:width$}"));
         };
         _ = write!(text, "{number:0width$}", width = width + usize::from(number < 0));
         if let Some(written) = self.ordinal.filter(|_| self.key != Key::ZoneMinutes) {
@@ -194,7 +209,17 @@ impl Field {
         }
     }
 
-    fn number(&self, &Moment { days, civil, year, time, .. }: &Moment) -> Option<i64> {
+    /// `TZH` has only the hours, and `OF` the minutes too, if there are any.
+    fn write_offset(&self, offset: i64, text: &mut String) {
+        let (sign, is_whole) = (if offset < 0 { '-' } else { '+' }, self.width == 0);
+        let width = if self.unpadded && is_whole { 0 } else { 2 };
+        _ = write!(text, "{sign}{:0width$}", offset.abs() / 60);
+        if is_whole && offset % 60 != 0 {
+            _ = write!(text, ":{:02}", offset.abs() % 60);
+        }
+    }
+
+    fn number(&self, &Moment { days, civil, year, time, offset, .. }: &Moment) -> Option<i64> {
         let shortened = |year: i64| if self.width < 4 { year % POWERS[self.width] as i64 } else { year };
         let day_of_year = || days - Civil::new_year(civil.year) + 1;
         Some(match self.key {
@@ -224,12 +249,12 @@ impl Field {
             Key::Second => time / MICROS_PER_SECOND % 60,
             Key::SecondOfDay => time / MICROS_PER_SECOND,
             Key::Fraction => time % MICROS_PER_SECOND / POWERS[6 - self.width] as i64,
-            Key::ZoneMinutes => 0,
+            Key::ZoneMinutes => offset.abs() % 60,
             _ => return None,
         })
     }
 
-    fn name(&self, moment: &Moment) -> &'static str {
+    fn name<'a>(&self, moment: &'a Moment) -> &'a str {
         let cut = |name: &'static str| &name[..name.len().min(self.width)];
         let either = |names: [&'static str; 4], second: bool| {
             names[2 * usize::from(self.written.len() > 2) + usize::from(second)]
@@ -240,9 +265,7 @@ impl Field {
             Key::MonthName => cut(MONTHS[moment.civil.month as usize - 1]),
             Key::MonthNumeral => NUMERALS[moment.civil.month as usize - 1],
             Key::DayName => cut(DAYS[weekday(moment.days) as usize]),
-            Key::ZoneName if moment.zoned => "UTC",
-            Key::ZoneHours if self.unpadded && self.width == 0 => "+0",
-            Key::ZoneHours => "+00",
+            Key::ZoneName => &moment.zone_name,
             _ => "",
         }
     }

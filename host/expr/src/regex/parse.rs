@@ -1,7 +1,7 @@
 //! Reading PostgreSQL's advanced regular expressions.
 
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, HirKind, Look};
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 
 use super::{Node, Syntax};
 use crate::fail;
@@ -41,7 +41,10 @@ pub(super) fn parse(pattern: &str, flags: &str) -> Result<Syntax> {
             'i' | 'c' => parser.ignores_case = flag == 'i',
             'n' | 'm' | 's' => parser.by_lines = flag != 's',
             'g' => {}
-            _ => return Err(fail(format!("the flag `{flag}` is not supported; there are i, c, n, m, s and g"))),
+            _ => {
+                return Err(fail(format!("the flag `{flag}` is not supported; there are i, c, n, m, s and g"))
+                    .with_state(SqlState::INVALID_PARAMETER_VALUE));
+            }
         }
     }
     let root = Node::Group(None, parser.branches(0)?);
@@ -53,6 +56,7 @@ pub(super) fn parse(pattern: &str, flags: &str) -> Result<Syntax> {
 
 fn invalid(cause: &str) -> Error {
     fail(format!("a regular expression is invalid or not supported: {cause}"))
+        .with_state(SqlState::INVALID_REGULAR_EXPRESSION)
 }
 
 fn set_of(letters: impl IntoIterator<Item = char>) -> ClassUnicode {

@@ -1,11 +1,11 @@
 //! The units of time, and the parts of a value that `extract` gives and `date_trunc` keeps.
 
-use wasmgrid_model::Result;
+use wasmgrid_model::{Result, SqlState};
 
 use super::interval::DAYS_PER_MONTH;
 use super::{
-    Civil, Interval, JULIAN_1970, MICROS_PER_DAY, MICROS_PER_HOUR, MICROS_PER_MINUTE, MICROS_PER_SECOND, iso_week,
-    moment, split, weekday,
+    Civil, Interval, JULIAN_1970, MICROS_PER_DAY, MICROS_PER_HOUR, MICROS_PER_MINUTE, MICROS_PER_SECOND, Zone,
+    iso_week, moment, split, weekday,
 };
 use crate::{SqlType, brief, fail};
 
@@ -35,8 +35,10 @@ pub(crate) enum Field {
     IsoYear,
     Julian,
     Epoch,
-    /// The zone's offset, or a part of it.
+    /// The zone's offset in seconds, and its whole hours and further minutes.
     Zone,
+    ZoneHour,
+    ZoneMinute,
 }
 
 impl Unit {
@@ -55,7 +57,10 @@ impl Unit {
             "decade" | "decades" | "dec" | "decs" => Self::Decade,
             "century" | "centuries" | "c" | "cent" => Self::Century,
             "millennium" | "millennia" | "mil" | "mils" => Self::Millennium,
-            _ => return Err(fail(format!("'{}' is not a unit of time, as year, month, day or hour are", brief(name)))),
+            _ => {
+                return Err(fail(format!("'{}' is not a unit of time, as year, month, day or hour are", brief(name)))
+                    .with_state(SqlState::INVALID_PARAMETER_VALUE));
+            }
         })
     }
 
@@ -96,7 +101,10 @@ impl Unit {
         Ok(match self {
             _ if self < Self::Day => Interval { nanoseconds: span.nanoseconds / self.size() * self.size(), ..span },
             Self::Day => Interval { nanoseconds: 0, ..span },
-            Self::Week => return Err(fail("an interval cannot be truncated to weeks, as a month has no whole number")),
+            Self::Week => {
+                return Err(fail("an interval cannot be truncated to weeks, as a month has no whole number")
+                    .with_state(SqlState::FEATURE_NOT_SUPPORTED));
+            }
             _ => Interval::new(span.months - span.months % self.size() as i32, 0, 0),
         })
     }
@@ -112,18 +120,25 @@ impl Field {
             "isoyear" => Self::IsoYear,
             "julian" => Self::Julian,
             "epoch" => Self::Epoch,
-            "timezone" | "timezone_hour" | "timezone_minute" => Self::Zone,
+            "timezone" => Self::Zone,
+            "timezone_hour" => Self::ZoneHour,
+            "timezone_minute" => Self::ZoneMinute,
             _ => Self::Unit(Unit::named(name)?),
         };
         let has = match (field, ty) {
             (Self::Epoch, _) => true,
             (Self::Unit(unit), SqlType::Time) => unit < Unit::Day,
             (Self::Unit(unit), SqlType::Interval) => unit != Unit::Week,
-            (Self::Zone, _) => ty == SqlType::TimestampTz,
+            (Self::Zone | Self::ZoneHour | Self::ZoneMinute, _) => ty == SqlType::TimestampTz,
             (Self::Julian, _) => ty == SqlType::Date,
             _ => !matches!(ty, SqlType::Time | SqlType::Interval),
         };
-        if has { Ok(field) } else { Err(fail(format!("'{name}' cannot be extracted from a value of type {ty}"))) }
+        if has {
+            Ok(field)
+        } else {
+            Err(fail(format!("'{name}' cannot be extracted from a value of type {ty}"))
+                .with_state(SqlState::FEATURE_NOT_SUPPORTED))
+        }
     }
 
     /// The decimal places of what `of` and `of_interval` give.
@@ -160,8 +175,20 @@ impl Field {
             Self::Julian => days + JULIAN_1970,
             Self::Epoch if ty == SqlType::Date => days * (MICROS_PER_DAY / MICROS_PER_SECOND),
             Self::Epoch => days.wrapping_mul(MICROS_PER_DAY).wrapping_add(time),
-            Self::Zone => 0,
+            Self::Zone | Self::ZoneHour | Self::ZoneMinute => 0,
         }
+    }
+
+    /// This field of an instant, on the clocks of a zone.
+    pub fn of_instant(self, micros: i64, zone: Zone) -> Result<i64> {
+        let local = zone.local(micros)?;
+        Ok(match (self, split(local)) {
+            (Self::Epoch, _) => micros,
+            (Self::Zone, _) => (local - micros) / MICROS_PER_SECOND,
+            (Self::ZoneHour, _) => (local - micros) / MICROS_PER_HOUR,
+            (Self::ZoneMinute, _) => (local - micros) / MICROS_PER_MINUTE % 60,
+            (_, (days, time)) => self.of(days, time, SqlType::TimestampTz),
+        })
     }
 
     pub fn of_interval(self, span: Interval) -> i128 {

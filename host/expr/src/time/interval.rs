@@ -54,7 +54,7 @@ pub(crate) fn scale(span: Interval, by: impl Fn(f64) -> f64) -> Result<Interval>
 }
 
 /// Adds the months, keeping within the month that is reached, then the days, and then the time.
-pub fn add_interval(micros: i64, span: Interval) -> Result<i64> {
+pub(crate) fn add_interval(micros: i64, span: Interval) -> Result<i64> {
     let (mut days, time) = split(micros);
     if span.months != 0 {
         let from = Civil::of(days);

@@ -9,18 +9,17 @@ mod zone;
 
 use std::ops::RangeInclusive;
 
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 
 pub(crate) use self::fields::{Field, Unit};
-pub use self::interval::add_interval;
 pub(crate) use self::interval::{
-    Interval, add, age, difference, interval, justify_days, justify_hours, justify_interval, length, negate, scale,
-    subtract,
+    Interval, add, add_interval, age, difference, interval, justify_days, justify_hours, justify_interval, length,
+    negate, scale, subtract,
 };
-pub(crate) use self::read::{Cursor, read_date, read_time, read_timestamp};
+pub(crate) use self::read::{Cursor, read_date, read_time, read_timestamp, read_wall_clock};
 pub(crate) use self::read_interval::read_interval;
-pub(crate) use self::show::{show_date, show_interval, show_time, show_timestamp};
-pub(crate) use self::zone::Zone;
+pub(crate) use self::show::show_interval;
+pub use self::zone::{InForce, Zone};
 use crate::fail;
 
 pub(crate) const MICROS_PER_SECOND: i64 = 1_000_000;
@@ -87,7 +86,8 @@ impl Civil {
     pub fn date(self) -> Result<i32> {
         let Self { year, month, day } = self;
         if year.unsigned_abs() > 1 << 30 || !(1..=12).contains(&month) || !(1..=self.month_days()).contains(&day) {
-            return Err(fail(format!("the date {year:04}-{month:02}-{day:02} does not exist")));
+            return Err(fail(format!("the date {year:04}-{month:02}-{day:02} does not exist"))
+                .with_state(SqlState::DATETIME_FIELD_OVERFLOW));
         }
         date(self.days())
     }
@@ -156,5 +156,5 @@ pub(crate) fn clock(hour: i64, minute: i64, micros: i64) -> Result<i64> {
 }
 
 pub(crate) fn out_of_range(what: &str) -> Error {
-    fail(format!("the {what} is out of range"))
+    fail(format!("the {what} is out of range")).with_state(SqlState::DATETIME_FIELD_OVERFLOW)
 }

@@ -1,6 +1,6 @@
 //! Reading dates and times. These are the usual forms among the many that PostgreSQL reads, with its meaning.
 
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 
 use super::{Civil, MICROS_PER_SECOND, MONTHS, Zone, clock, moment};
 use crate::text_form::{is_space, trim};
@@ -21,16 +21,23 @@ pub(crate) fn read_date(text: &str) -> Result<i32> {
     Ok(read(text, "date")?.days)
 }
 
-pub(crate) fn read_timestamp(text: &str, zoned: bool) -> Result<i64> {
+/// A `timestamptz`, if it is given the zone of one that names none.
+pub(crate) fn read_timestamp(text: &str, session: Option<Zone>) -> Result<i64> {
     let Written { days, time, zone } = read(text, "timestamp")?;
     let local = moment(days.into(), time)?;
-    match zone {
-        None | Some(Zone::Fixed(0)) => Ok(local),
-        Some(zone) if zoned => zone.instant(local),
-        Some(_) => {
-            Err(fail(format!("a timestamp would drop the zone of '{}'; write timestamptz instead", brief(text))))
+    match (zone, session) {
+        (None | Some(Zone::UTC), None) => Ok(local),
+        (_, Some(session)) => zone.unwrap_or(session).instant(local),
+        (Some(_), None) => {
+            Err(fail(format!("a timestamp would drop the zone of '{}'; write timestamptz instead", brief(text)))
+                .with_state(SqlState::FEATURE_NOT_SUPPORTED))
         }
     }
+}
+
+/// A `timestamp`, whatever zone follows it.
+pub(crate) fn read_wall_clock(text: &str) -> Result<i64> {
+    read(text, "timestamp").and_then(|written| moment(written.days.into(), written.time))
 }
 
 pub(crate) fn read_time(text: &str) -> Result<i64> {
@@ -41,7 +48,7 @@ pub(crate) fn read_time(text: &str) -> Result<i64> {
 
 fn read(text: &str, what: &str) -> Result<Written> {
     if trim(text).eq_ignore_ascii_case("epoch") {
-        return Ok(Written { days: 0, time: 0, zone: None });
+        return Ok(Written { days: 0, time: 0, zone: Some(Zone::UTC) });
     }
     let unreadable = || unreadable(text, what, if what == "date" { "2024-03-25" } else { "2024-03-25 13:45:00" });
     let mut cursor = Cursor(trim(text));
@@ -73,11 +80,11 @@ fn unreadable(text: &str, what: &str, example: &str) -> Error {
         "infinity" | "-infinity" => "no time is infinite here, so use a distant one".into(),
         _ => format!("write it as in '{example}'"),
     };
-    fail(format!("'{}' is not a valid {what}; {hint}", brief(text)))
+    fail(format!("'{}' is not a valid {what}; {hint}", brief(text))).with_state(SqlState::INVALID_DATETIME_FORMAT)
 }
 
 /// `+02`, `-0330` or `+05:45`.
-fn read_offset(text: &str) -> Option<i64> {
+pub(super) fn read_offset(text: &str) -> Option<i64> {
     let mut cursor = Cursor(text);
     let sign = if cursor.eat(&['+', '-'])? == '-' { -1 } else { 1 };
     let first = cursor.digits();

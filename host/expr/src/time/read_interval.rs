@@ -1,6 +1,6 @@
 //! Reading intervals: `1 day 02:00:00`, `1.5 hours ago`, `1-2` and `P1DT2H`.
 
-use wasmgrid_model::Result;
+use wasmgrid_model::{Result, SqlState};
 
 use super::interval::DAYS_PER_MONTH;
 use super::read::Cursor;
@@ -30,7 +30,10 @@ pub(crate) fn read_interval(text: &str, range: Option<(Unit, Unit)>) -> Result<I
         Some(rest) => sum.read_iso(Cursor(rest)),
         None => sum.read_words(Cursor(trim(trim(text).trim_start_matches('@'))), range),
     };
-    read.ok_or_else(|| fail(format!("'{}' is not a valid interval; write it as in '1 day 02:30:00'", brief(text))))?;
+    read.ok_or_else(|| {
+        fail(format!("'{}' is not a valid interval; write it as in '1 day 02:30:00'", brief(text)))
+            .with_state(SqlState::INVALID_DATETIME_FORMAT)
+    })?;
     let span = interval(sum.months, sum.days, sum.micros)?;
     range.filter(|(_, last)| *last > Unit::Second).map_or(Ok(span), |(_, last)| last.truncate_interval(span))
 }

@@ -1,11 +1,19 @@
-//! Time zones.
+//! Time zones, and the one that is in force while a statement is bound.
+
+use std::cell::Cell;
+use std::fmt;
+use std::marker::PhantomData;
 
 use chrono::{DateTime, NaiveDateTime, Offset, TimeZone};
 use chrono_tz::{TZ_VARIANTS, Tz};
-use wasmgrid_model::Result;
+use wasmgrid_model::{Result, SqlState};
 
-use super::{Civil, MICROS_PER_DAY, MICROS_PER_MINUTE, MICROS_PER_SECOND, split, timestamp, weekday};
-use crate::{brief, fail};
+use super::read::read_offset;
+use super::{
+    Civil, Interval, MICROS_PER_DAY, MICROS_PER_MINUTE, MICROS_PER_SECOND, add_interval, split, timestamp, weekday,
+};
+use crate::text_out::{write_offset, written};
+use crate::{Expr, brief, fail};
 
 /// The zone database lists each change of the clocks up to this year.
 const LAST_LISTED_YEAR: i64 = 2099;
@@ -40,15 +48,82 @@ const ABBREVIATIONS: [(&str, i64); 22] = [
     ("edt", -240),
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Zone {
+/// What starts a session's zone where it is a call's argument. No name starts so, and `CET` there is no abbreviation.
+const EXACT: char = ':';
+
+thread_local! {
+    static IN_FORCE: Cell<Zone> = const { Cell::new(Zone::UTC) };
+}
+
+/// A time zone. It displays as `SHOW TimeZone` names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Zone {
     /// Microseconds ahead of UTC.
     Fixed(i64),
+    /// One of the zone database's.
     Named(Tz),
 }
 
+/// Keeps a zone in force on this thread, until it is dropped.
+pub struct InForce {
+    before: Zone,
+    _on_one_thread: PhantomData<*const ()>,
+}
+
+impl Drop for InForce {
+    fn drop(&mut self) {
+        IN_FORCE.set(self.before);
+    }
+}
+
 impl Zone {
+    /// The zone of a session that has set none.
+    pub const UTC: Self = Self::Fixed(0);
+
+    /// Makes it the zone of the literals, casts and calls that this thread binds. Any coercion may need it, and each that
+    /// does gets it as a constant, so that an [`Expr`] means the same wherever it is evaluated.
+    pub fn enter(self) -> InForce {
+        InForce { before: IN_FORCE.replace(self), _on_one_thread: PhantomData }
+    }
+
+    pub(crate) fn in_force() -> Self {
+        IN_FORCE.get()
+    }
+
+    /// The zone in force as a last argument, unless it is UTC.
+    pub fn argument() -> Option<Expr> {
+        Some(Self::in_force()).filter(|zone| *zone != Self::UTC).map(|zone| Expr::text(&format!("{EXACT}{zone}")))
+    }
+
+    /// The zone that `SET TIME ZONE` means. A number is hours east, but `UTC+2` and `+02:00` are west, as in POSIX.
+    pub fn of_setting(name: &str) -> Result<Self> {
+        const UTC: [&str; 5] = ["utc", "gmt", "etc/utc", "etc/gmt", "z"];
+        let listed =
+            || TZ_VARIANTS.iter().find(|zone| zone.name().eq_ignore_ascii_case(name)).copied().map(Self::Named);
+        let east = || {
+            name.parse::<f64>()
+                .ok()
+                .filter(|hours| hours.abs() < 16.0)
+                .map(|hours| (hours * 3600.0) as i64 * MICROS_PER_SECOND)
+        };
+        let west = || {
+            let offset =
+                name.split_once('>').map_or_else(|| name.trim_start_matches(char::is_alphabetic), |(_, rest)| rest);
+            read_offset(&if offset.starts_with(['+', '-']) { offset.into() } else { format!("+{offset}") })
+                .map(|west| -west)
+        };
+        let utc = UTC.iter().any(|utc| utc.eq_ignore_ascii_case(name)).then_some(Self::UTC);
+        utc.or_else(listed).or_else(|| east().or_else(west).map(Self::Fixed)).ok_or_else(|| {
+            fail(format!("no time zone '{}'; name one as in 'Europe/Oslo'", brief(name)))
+                .with_state(SqlState::INVALID_PARAMETER_VALUE)
+        })
+    }
+
+    /// The zone that `AT TIME ZONE` or a literal names, or that [`argument`](Self::argument) made.
     pub fn named(name: &str) -> Result<Self> {
+        if let Some(setting) = name.strip_prefix(EXACT) {
+            return Self::of_setting(setting);
+        }
         if let Some((_, minutes)) = ABBREVIATIONS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
             return Ok(Self::Fixed(minutes * MICROS_PER_MINUTE));
         }
@@ -58,6 +133,7 @@ impl Zone {
             fail(format!(
                 "no time zone '{name}'; name one as in 'Europe/Oslo', or write an offset as interval '2 hours'"
             ))
+            .with_state(SqlState::INVALID_PARAMETER_VALUE)
         })
     }
 
@@ -82,6 +158,39 @@ impl Zone {
         };
         timestamp(local.checked_sub(offset.map_or_else(|| self.offset(local - MICROS_PER_DAY), Ok)?))
     }
+
+    /// Adds an interval to an instant: its months and days on the zone's calendar, and then its time.
+    pub fn add_interval(self, mut micros: i64, span: Interval) -> Result<i64> {
+        if self == Self::UTC {
+            return add_interval(micros, span);
+        }
+        for part in [Interval::new(span.months, 0, 0), Interval::new(0, span.days, 0)] {
+            if part != Interval::ZERO {
+                micros = self.instant(add_interval(self.local(micros)?, part)?)?;
+            }
+        }
+        timestamp(micros.checked_add(span.nanoseconds))
+    }
+
+    /// What its time is called at an instant, such as `CEST` or `+03`.
+    pub(crate) fn abbreviation(self, micros: i64) -> Result<String> {
+        Ok(match self {
+            Self::UTC => "UTC".into(),
+            Self::Fixed(offset) => written(|out| write_offset(out, offset)),
+            Self::Named(zone) => zone.offset_from_utc_datetime(&known(zone, micros)?).to_string(),
+        })
+    }
+}
+
+impl fmt::Display for Zone {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let signed = |offset| written(|out| write_offset(out, offset));
+        match *self {
+            Self::UTC => f.write_str("UTC"),
+            Self::Fixed(offset) => write!(f, "<{}>{}", signed(offset), signed(-offset)),
+            Self::Named(zone) => f.write_str(zone.name()),
+        }
+    }
 }
 
 fn ahead(offset: impl Offset) -> i64 {
@@ -93,7 +202,8 @@ fn known(zone: Tz, micros: i64) -> Result<NaiveDateTime> {
     if micros < 0 && MERGED.split_whitespace().any(|name| name == zone.name()) {
         return Err(fail(format!(
             "the clocks of '{zone}' are known only from 1970 on; give the offset, as interval '1 hour'"
-        )));
+        ))
+        .with_state(SqlState::FEATURE_NOT_SUPPORTED));
     }
     Ok(listed(micros))
 }

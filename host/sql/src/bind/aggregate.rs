@@ -1,14 +1,16 @@
 //! Calls that look at more than one row, and the aggregates among them.
 
 use wasmgrid_expr::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, FunctionArgumentClause, FunctionArguments};
-use wasmgrid_expr::{Expr, Function, Numeric, Places, SqlType, call, cast, unknown_function};
-use wasmgrid_model::{Error, Result};
+use wasmgrid_expr::{Expr, Function, Numeric, PgKind, PgType, Places, SqlType, call, cast, unknown_function};
+use wasmgrid_model::{Error, Result, SqlState};
 use wasmgrid_record::Decimal;
 
 use super::clause::{Allowed, Clause};
+use super::expand::EXPANDING;
 use super::query::Ordering;
+use super::system::SYSTEM_FUNCTIONS;
 use super::window::WINDOW_FUNCTIONS;
-use super::{parts, quote, refuse_any, typed, unsupported};
+use super::{Typed, parts, quote, refuse_any, typed, unsupported};
 use crate::plan::{AggregateCall, Aggregator, Column, Op, SortKey, Statistic};
 
 const STATISTICS: [(&str, Statistic); 17] = [
@@ -81,13 +83,26 @@ pub struct Parts {
     pub calls: Vec<(AggregateCall, SqlType)>,
     /// Whether they are the total and the count of a mean.
     mean: bool,
+    /// The type of the first argument, if there is one.
+    over: Option<PgType>,
 }
 
 impl Parts {
     /// The value, from the column of each call.
-    pub fn combine(&self, columns: &[Column]) -> Result<Expr> {
-        if !self.mean {
-            return Ok(columns[0].expr());
+    pub fn combine(&self, columns: &[Column]) -> Result<Typed> {
+        use Aggregator::{Array, BitAnd, BitOr, BitXor, Max, Min, Mode, PercentileDiscrete, Sum};
+        let (value, widest) = (columns[0].expr(), PgType::of(columns[0].ty));
+        match (self.calls[0].0.function, self.over) {
+            _ if self.mean => {}
+            // It is a `bigint`, which a quotient shows, where that of `bigint`s is a decimal.
+            (Sum, Some(PgType { kind: PgKind::Int2 | PgKind::Int4, .. })) => {
+                return Ok((cast(value, SqlType::Int)?, PgKind::Int8.into()));
+            }
+            (Min | Max | Mode | PercentileDiscrete | BitAnd | BitOr | BitXor, Some(over)) => {
+                return Ok((value, over.plain()));
+            }
+            (Array, Some(over)) => return Ok((value, over.plain().array())),
+            _ => return Ok((value, widest)),
         }
         let mut mean = call("/", columns.iter().map(|column| column.expr()).collect())?;
         if let (Expr::Call(_, _, SqlType::Numeric(numeric)), SqlType::Int) =
@@ -95,50 +110,78 @@ impl Parts {
         {
             numeric.places = Places::Mean;
         }
-        Ok(mean)
+        Ok((mean, widest))
     }
 }
 
 impl Clause<'_, '_> {
     /// The value of a call, unless it is a scalar function's.
-    pub fn call(&mut self, function: &ast::Function) -> Result<Option<Expr>> {
-        let ([name] | ["pg_catalog", name]) = parts(&function.name)?[..] else { return Ok(None) };
+    pub fn call(&mut self, function: &ast::Function) -> Result<Option<Typed>> {
+        let ([name] | ["pg_catalog" | "information_schema", name]) = parts(&function.name)?[..] else {
+            return Ok(None);
+        };
         if let Some((_, instead)) = ELSEWHERE.iter().find(|(other, _)| *other == name) {
             return Err(unsupported(format_args!("`{name}`"), instead));
         }
         let is_aggregate = AGGREGATES.contains(&name) || STATISTICS.iter().any(|(other, _)| *other == name);
         let is_window = WINDOW_FUNCTIONS.contains(&name);
-        let is_other = matches!(name, "grouping" | "generate_series" | "unnest");
+        let is_other = name == "grouping" || EXPANDING.contains(&name);
         match &function.over {
             Some(window) if is_aggregate || is_window => self.window(&Written::new(name, function)?, window).map(Some),
-            Some(_) => {
-                Err(unknown_function(name, &[&AGGREGATES[..], &WINDOW_FUNCTIONS].concat()).context("before OVER"))
-            }
-            None if is_window => Err(Error::refused(format!("`{name}` is a window function; add OVER (…)"))),
+            Some(_) => Err(unknown_function(name, &function_names()).context("before OVER")),
+            None if is_window => Err(Error::refused(format!("`{name}` is a window function; add OVER (…)"))
+                .with_state(SqlState::WRONG_OBJECT_TYPE)),
             None if is_aggregate => self.aggregate(&Written::new(name, function)?).map(Some),
             None if is_other => self.other(&Written::new(name, function)?).map(Some),
+            None if SYSTEM_FUNCTIONS.split(' ').any(|known| known == name) => self.system(name, function).map(Some),
             None => Ok(None),
         }
     }
 
-    fn other(&mut self, written: &Written<'_>) -> Result<Expr> {
+    fn system(&mut self, name: &str, function: &ast::Function) -> Result<Typed> {
+        if function.args == FunctionArguments::None {
+            return self.binder.system_function(name, &[]);
+        }
+        let written = Written::new(name, function)?;
         written.check_plain()?;
         let arguments = written.arguments.iter().map(|argument| self.bind(argument)).collect::<Result<Vec<_>>>()?;
+        self.binder.system_function(name, &arguments)
+    }
+
+    pub fn arguments(&mut self, written: &Written<'_>) -> Result<Vec<Typed>> {
+        written.arguments.iter().map(|argument| self.typed(argument)).collect()
+    }
+
+    fn other(&mut self, written: &Written<'_>) -> Result<Typed> {
+        written.check_plain()?;
+        let arguments = self.arguments(written)?;
         if written.name == "grouping" {
             self.require(Allowed::Aggregates, written.name)?;
             if !(1..32).contains(&arguments.len()) {
                 return Err(Error::refused("`grouping` takes 1 to 31 keys"));
             }
             let column = self.binder.labels.column("grouping", SqlType::Int);
-            return Ok(self.found.groupings.push_mut((column, arguments)).0.expr());
+            self.found.groupings.push((column, arguments.into_iter().map(|(key, _)| key).collect()));
+            return Ok((column.expr(), PgKind::Int4.into()));
         }
         self.require(Allowed::Windows, written.name)?;
-        let expand = self.binder.expansion(written.name, arguments)?;
-        let value = expand.value.expr();
+        let (expand, fields) = self.binder.expansion(written.name, arguments)?;
+        let value = match &fields[..] {
+            [only] => (only.value.clone(), only.pg_type()),
+            [x, n] if written.name == "_pg_expandarray" && x.value.ty() == SqlType::Int => {
+                (call("array", vec![x.value.clone(), n.value.clone()])?, PgKind::Record.into())
+            }
+            _ => {
+                return Err(unsupported(
+                    format_args!("`{}` of these values in a select list", written.name),
+                    "call it in FROM",
+                ));
+            }
+        };
         self.add_step(Op::Expand(expand)).map(|()| value)
     }
 
-    fn aggregate(&mut self, written: &Written<'_>) -> Result<Expr> {
+    fn aggregate(&mut self, written: &Written<'_>) -> Result<Typed> {
         // These subqueries are run before grouping, so they stand for none that are written outside an aggregate.
         let subqueries = std::mem::take(&mut self.found.subqueries);
         let (first_name, steps) = (self.binder.levels_used.len(), self.found.steps.len());
@@ -184,7 +227,8 @@ impl Clause<'_, '_> {
         let is_ordered_set = matches!(name, "percentile_cont" | "percentile_disc" | "mode");
         if is_ordered_set != (written.within_group.len() == 1) || written.within_group.len() > 1 {
             let verb = if is_ordered_set { "needs" } else { "takes no" };
-            return Err(Error::refused(format!("`{name}` {verb} WITHIN GROUP (ORDER BY one value)")));
+            return Err(Error::refused(format!("`{name}` {verb} WITHIN GROUP (ORDER BY one value)"))
+                .with_state(SqlState::WRONG_OBJECT_TYPE));
         }
         refuse_any(&[
             (written.ignore_nulls, "IGNORE NULLS in an aggregate"),
@@ -194,11 +238,15 @@ impl Clause<'_, '_> {
                 "DISTINCT or ORDER BY beside WITHIN GROUP",
             ),
         ])?;
-        let mut arguments = written.arguments.iter().map(|argument| self.bind(argument)).collect::<Result<Vec<_>>>()?;
+        let (mut arguments, mut types): (Vec<_>, Vec<_>) = self.arguments(written)?.into_iter().unzip();
         if name == "avg" || written.distinct {
             arguments = arguments.into_iter().map(|argument| self.drawn_once(argument)).collect::<Result<_>>()?;
         }
-        let ordering = |item| Ordering::new(item, |expr| self.bind(expr));
+        let ordering = |item: &ast::OrderByExpr| {
+            let (value, ty) = self.typed(&item.expr)?;
+            types.splice(..0, is_ordered_set.then_some(ty));
+            Ordering::new(item, |_| Ok(value))
+        };
         let mut order = written.order.iter().chain(written.within_group).map(ordering).collect::<Result<Vec<_>>>()?;
         if is_ordered_set {
             if arguments
@@ -233,7 +281,7 @@ impl Clause<'_, '_> {
         if name == "avg" {
             calls.push((AggregateCall { function: Aggregator::Count, ..calls[0].0.clone() }, SqlType::Int));
         }
-        Ok(Parts { calls, mean: name == "avg" })
+        Ok(Parts { calls, mean: name == "avg", over: types.first().copied() })
     }
 }
 
@@ -297,9 +345,16 @@ fn resolve(name: &str, arguments: Vec<Expr>, all_rows: bool, star: bool) -> Resu
     })
 }
 
+/// The functions that are bound here, and not by `wasmgrid_expr`.
+pub fn function_names() -> Vec<&'static str> {
+    let listed = AGGREGATES.into_iter().chain(WINDOW_FUNCTIONS).chain(EXPANDING).chain(["grouping"]);
+    listed.chain(STATISTICS.map(|(name, _)| name)).chain(SYSTEM_FUNCTIONS.split(' ')).collect()
+}
+
 pub fn no_overload(name: &str, types: &[SqlType]) -> Error {
     let types: Vec<String> = types.iter().take(8).map(SqlType::to_string).collect();
     Error::refused(format!("`{name}` does not take ({}); check its arguments, or cast them", types.join(", ")))
+        .with_state(SqlState::UNDEFINED_FUNCTION)
 }
 
 impl<'a> Written<'a> {
@@ -345,7 +400,8 @@ impl<'a> Written<'a> {
             return Err(Error::refused(format!(
                 "`{}` is no aggregate, so it takes no `*`, DISTINCT, ORDER BY or FILTER",
                 self.name
-            )));
+            ))
+            .with_state(SqlState::WRONG_OBJECT_TYPE));
         }
         Ok(())
     }

@@ -1,11 +1,11 @@
 //! The expressions of one clause. Their subqueries, aggregates and windows become columns, which steps of the plan add.
 
 use wasmgrid_expr::sqlparser::ast;
-use wasmgrid_expr::{Expr, Function, Scope, SqlType, Usage, compare_rows};
-use wasmgrid_model::{Error, Result};
+use wasmgrid_expr::{Expr, Function, PgKind, PgType, Scope, SqlType, Usage, compare_rows};
+use wasmgrid_model::{Error, Result, SqlState};
 
 use super::names::find;
-use super::{Binder, Field, bare, typed};
+use super::{Binder, Field, Typed, bare, typed};
 use crate::limits::WINDOWS_MAX;
 use crate::plan::{Aggregate, AggregateCall, Aggregator, Column, ExprExt, JoinKind, Op, Phase, Plan, conjuncts};
 
@@ -37,7 +37,7 @@ pub struct Found {
     /// The calls of `grouping`, with their arguments.
     pub groupings: Vec<(Column, Vec<Expr>)>,
     /// So that a subquery that is written twice is one value, as `GROUP BY` and `DISTINCT` need.
-    pub subqueries: Vec<(ast::Query, Usage, Expr)>,
+    pub subqueries: Vec<(ast::Query, Usage, Typed)>,
 }
 
 /// The plan with these steps on top of it.
@@ -125,20 +125,30 @@ impl Clause<'_, '_> {
     }
 
     pub fn condition(&mut self, expr: &ast::Expr) -> Result<Expr> {
-        self.bind(expr)?.condition(self.name)
+        self.bind(expr)?.condition(self.name).inspect(|condition| self.binder.parameters.note(condition, &[]))
+    }
+
+    pub fn typed(&mut self, expr: &ast::Expr) -> Result<Typed> {
+        wasmgrid_expr::bind_declared(expr, self)
+    }
+
+    /// A value for the expression's binder, which will ask for its type.
+    fn give(&mut self, (value, ty): Typed) -> Expr {
+        self.binder.given = Some(ty);
+        value
     }
 
     /// An item of the select list, with the name that it has unless it is given one.
     pub fn item(&mut self, expr: &ast::Expr) -> Result<Field> {
-        let value = self.bind(expr)?;
+        let value = self.typed(expr)?;
         let name = match bare(expr) {
             ast::Expr::Identifier(name) => std::slice::from_ref(name),
             ast::Expr::CompoundIdentifier(name) => name,
             _ => &[],
         };
         match self.binder.field(name) {
-            Ok(field) if field.value == value => Ok(field),
-            _ => Ok(Field { name: wasmgrid_expr::column_name(expr), table: None, value }),
+            Ok(field) if field.value == value.0 => Ok(field),
+            _ => Ok(Field::typed(wasmgrid_expr::column_name(expr), value)),
         }
     }
 
@@ -164,7 +174,8 @@ impl Clause<'_, '_> {
         if self.binder.steps > WINDOWS_MAX {
             return Err(Error::refused(format!(
                 "a query has at most {WINDOWS_MAX} different calls of window functions or `random`; split it"
-            )));
+            ))
+            .with_state(SqlState::PROGRAM_LIMIT_EXCEEDED));
         }
         self.found.steps.push(Plan::one_row().under(op));
         Ok(())
@@ -173,7 +184,7 @@ impl Clause<'_, '_> {
     pub fn require(&self, needed: Allowed, function: &str) -> Result<()> {
         if self.allowed < needed {
             let message = format!("`{function}` is not allowed in {}; compute it in a subquery", self.name);
-            return Err(Error::refused(message));
+            return Err(Error::refused(message).with_state(SqlState::GROUPING_ERROR));
         }
         Ok(())
     }
@@ -181,6 +192,13 @@ impl Clause<'_, '_> {
 
 impl Scope for Clause<'_, '_> {
     fn column(&mut self, name: &[ast::Ident]) -> Result<Expr> {
+        // The parser takes these two for names.
+        if let [word @ ast::Ident { quote_style: None, .. }] = name
+            && matches!(&*word.value, "current_schema" | "current_role")
+            && self.binder.field(name).is_err()
+        {
+            return self.binder.system_function(&word.value, &[]).map(|value| self.give(value));
+        }
         let mut may_be_collated = self.binder.collates_columns;
         let field = self.binder.field(name).or_else(|error| match name {
             [name] if error.kind() == wasmgrid_model::ErrorKind::NotFound => {
@@ -189,10 +207,11 @@ impl Scope for Clause<'_, '_> {
             }
             _ => Err(error),
         });
-        let value = field?.value;
+        let field = field?;
+        let (ty, value) = (field.pg_type(), field.value);
         let is_text = matches!(value.ty(), SqlType::Unknown | SqlType::Text | SqlType::Array(_));
         self.binder.collations += usize::from(may_be_collated && is_text);
-        Ok(value)
+        Ok(self.give((value, ty)))
     }
 
     fn collations(&mut self) -> &mut usize {
@@ -200,12 +219,27 @@ impl Scope for Clause<'_, '_> {
     }
 
     fn parameter(&mut self, number: u16) -> Result<Expr> {
-        let ty = self.binder.parameters.get(usize::from(number));
-        Ok(Expr::Parameter(number, *ty.ok_or_else(|| Error::refused(format!("${} has no value", number + 1)))?))
+        self.binder.parameters.get(number).map(|value| self.give(value))
     }
 
     fn function(&mut self, call: &ast::Function) -> Result<Option<Expr>> {
-        self.call(call)
+        Ok(self.call(call)?.map(|value| self.give(value)))
+    }
+
+    fn declared(&mut self) -> Option<PgType> {
+        self.binder.given.take()
+    }
+
+    fn infer(&mut self, value: &Expr, near: &[PgType]) {
+        self.binder.parameters.note(value, near);
+    }
+
+    fn object(&mut self, kind: PgKind, value: Expr) -> Result<Expr> {
+        self.binder.object(kind, value)
+    }
+
+    fn function_names(&self) -> Vec<&'static str> {
+        super::aggregate::function_names()
     }
 
     fn subquery(&mut self, query: &ast::Query, mut usage: Usage) -> Result<Expr> {
@@ -213,9 +247,11 @@ impl Scope for Clause<'_, '_> {
             self.found.subqueries.iter().find(|(other, used, _)| (other, used) == (query, &usage))
         {
             self.binder.collations += usize::from(self.binder.collations > 0);
-            return Ok(value.clone());
+            let value = value.clone();
+            return Ok(self.give(value));
         }
         let relation = self.binder.query(query)?;
+        let types: Vec<PgType> = relation.fields.iter().map(Field::pg_type).collect();
         let (plan, columns) = self.binder.settle(relation, None)?;
         let wanted = match &usage {
             Usage::Exists => columns.len(),
@@ -224,12 +260,13 @@ impl Scope for Clause<'_, '_> {
         };
         if columns.len() != wanted {
             let message = format!("a subquery gives {} columns where {wanted} are needed", columns.len());
-            return Err(Error::refused(message));
+            return Err(Error::refused(message).with_state(SqlState::SYNTAX_ERROR));
         }
 
         if let Usage::Any(_, left) = &mut usage {
             *left = left.iter().map(|value| self.drawn_once(value.clone())).collect::<Result<_>>()?;
         }
+        let parameters = self.binder.parameters;
         let mut mark = |test| {
             let mark = self.binder.labels.column("subquery", SqlType::Bool);
             (JoinKind::Mark(mark, test), mark.expr())
@@ -238,6 +275,7 @@ impl Scope for Clause<'_, '_> {
             Usage::Exists => (plan, mark(None)),
             Usage::Any(comparison, left) => {
                 let test = compare_rows(comparison, left, columns.iter().map(|column| column.expr()).collect())?;
+                parameters.note(&test, &types);
                 (plan, mark(Some(test)))
             }
             Usage::Value => {
@@ -253,10 +291,16 @@ impl Scope for Clause<'_, '_> {
                 (plan, (JoinKind::Inner, array))
             }
         };
+        let ty = match usage {
+            Usage::Value => types[0],
+            Usage::Array => types[0].array(),
+            _ => PgKind::Bool.into(),
+        };
+        let value = (value, ty);
         if !plan.is_volatile() {
             self.found.subqueries.push((query.clone(), usage, value.clone()));
         }
         self.found.steps.push(Plan::one_row().join(kind, plan, Vec::new()));
-        Ok(value)
+        Ok(self.give(value))
     }
 }

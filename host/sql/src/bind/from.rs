@@ -3,15 +3,18 @@
 use std::rc::Rc;
 
 use wasmgrid_expr::sqlparser::ast::{self, JoinConstraint, JoinOperator, TableFactor};
-use wasmgrid_expr::{ColumnId, Expr, SqlType, unify};
-use wasmgrid_model::{ColumnDef, Error, Result};
+use wasmgrid_expr::{ColumnId, PgType, SqlType};
+use wasmgrid_model::{ColumnDef, Error, ErrorKind, Result, SqlState};
 
 use super::aggregate::plain_arguments;
 use super::clause::{Found, attach};
 use super::join::Side;
 use super::names::Names;
 use super::{Binder, Field, Relation, parts, quote, refuse_any, unsupported, with_values};
-use crate::plan::{Column, Expand, JoinKind, Op, Plan, Scan};
+use crate::plan::{Column, JoinKind, Op, Plan, Scan};
+
+/// A guess, for the order of joins.
+const SYS_VIEW_ROWS: f64 = 100.0;
 
 pub type Source = (Plan, Names);
 
@@ -43,7 +46,8 @@ impl Binder<'_> {
             if matches!(kept, Side::Right | Side::Both) && !right.0.free().is_disjoint(&left.0.column_set()) {
                 return Err(Error::refused(
                     "the right side of a RIGHT or FULL JOIN cannot refer to the left; use LEFT JOIN",
-                ));
+                )
+                .with_state(SqlState::INVALID_COLUMN_REFERENCE));
             }
             left = self.join(left, kept, constraint, right)?;
         }
@@ -141,9 +145,10 @@ impl Binder<'_> {
                 name.value,
                 fields.len(),
                 columns.len()
-            )));
+            ))
+            .with_state(SqlState::INVALID_COLUMN_REFERENCE));
         }
-        fields.iter_mut().zip(columns).for_each(|(field, column)| field.name = self.spelling.of(&column.name));
+        fields.iter_mut().zip(columns).for_each(|(field, column)| field.rename(&column.name, self.spelling));
         Ok(())
     }
 
@@ -154,29 +159,30 @@ impl Binder<'_> {
         {
             return Ok((relation, Vec::new()));
         }
-        let mut declare = |declared: &[ColumnDef]| -> (Vec<Field>, Vec<Column>) {
-            let declare = |it: &ColumnDef| {
-                let column = self.labels.column(format!("{alias}.{}", it.name), SqlType::of_column(it.ty));
-                (Field { name: it.name.clone(), table: None, value: column.expr() }, column)
-            };
-            declared.iter().map(declare).unzip()
-        };
+        if let Some(relation) = self.system_table(path, alias)? {
+            return Ok((relation, Vec::new()));
+        }
         match path {
             [name] | ["public", name] => {
-                let cache = self.catalog.cache(name)?;
-                let (mut fields, columns) = declare(&cache.schema.columns);
+                let cache = self.catalog.cache(name).map_err(no_table)?;
+                let column = |it: &ColumnDef| self.labels.column(format!("{alias}.{}", it.name), SqlType::of(it));
+                let columns: Vec<Column> = cache.schema.columns.iter().map(column).collect();
+                let field = |at: u16| Field::of_column(&cache, at, columns[usize::from(at)].expr());
+                let fields = cache.schema.all().into_iter().map(field).collect();
                 let key = cache.schema.key.iter().map(|&at| columns[usize::from(at)].id).collect();
-                let mut is_shown = cache.schema.columns.iter().map(ColumnDef::is_shown);
-                fields.retain(|_| is_shown.next() == Some(true));
                 let read = cache.schema.stored().into_iter().map(|at| (columns[usize::from(at)], at)).collect();
                 let scan = Scan { cache, read, filters: Vec::new() };
                 Ok((Relation { plan: Plan::new(Op::Scan(scan), []), fields }, key))
             }
             ["sys", name] => {
-                let (fields, columns) = declare(&self.catalog.view(name)?);
-                Ok((Relation { plan: Plan::new(Op::View((*name).to_owned(), columns), []), fields }, Vec::new()))
+                let declared = self.catalog.view(name).map_err(no_table)?;
+                let (fields, columns) =
+                    self.declare(alias, declared.iter().map(|it| (&*it.name, PgType::of_column(it))));
+                let plan = Plan { rows: SYS_VIEW_ROWS, ..Plan::new(Op::View(format!("sys.{name}"), columns), []) };
+                Ok((Relation { plan, fields }, Vec::new()))
             }
-            _ => Err(Error::not_found(format!("no table {}; name a cache, or a view in `sys`", quote(path.join("."))))),
+            _ => Err(Error::not_found(format!("no table {}; name a cache, or a view in `sys`", quote(path.join("."))))
+                .with_state(SqlState::UNDEFINED_TABLE)),
         }
     }
 
@@ -189,52 +195,22 @@ impl Binder<'_> {
     ) -> Result<Source> {
         let mut found = Found::default();
         let mut clause = self.clause("FROM", &mut found);
-        let arguments = arguments.iter().map(|argument| clause.bind(argument)).collect::<Result<_>>()?;
-        let expand = self.expansion(name, arguments)?;
-        let field = |name: String, column: Column| Field { name, table: None, value: column.expr() };
-        let mut fields =
-            vec![field(alias.as_ref().map_or(name.to_owned(), |it| self.spelling.of(&it.name)), expand.value)];
-        fields.extend(numbered.then(|| field("ordinality".to_owned(), expand.ordinal)));
+        let arguments = arguments.iter().map(|argument| clause.typed(argument)).collect::<Result<_>>()?;
+        let name = name.trim_start_matches("pg_catalog.").trim_start_matches("information_schema.");
+        let (expand, mut fields) = self.expansion(name, arguments)?;
+        if let ([only], Some(alias)) = (&mut fields[..], alias)
+            && only.name == name
+        {
+            only.rename(&alias.name, self.spelling);
+        }
+        fields.extend(numbered.then(|| Field::new("ordinality", expand.ordinal.expr())));
         let plan = attach(Plan::one_row(), found.steps).under(Op::Expand(expand));
         self.source(Some(name.to_owned()), alias.as_ref(), Relation { plan, fields }, Vec::new())
     }
+}
 
-    /// A call of `generate_series` or `unnest`.
-    pub(super) fn expansion(&mut self, name: &str, mut arguments: Vec<Expr>) -> Result<Expand> {
-        let wrong = |takes: &str| Error::refused(format!("`{name}` takes {takes}"));
-        let series = || wrong("a start, a stop and a step: numbers, or two times and an interval");
-        let ty = match (name, &arguments[..]) {
-            ("unnest", [array]) => array.ty().element().ok_or_else(|| wrong("an array"))?,
-            ("unnest", _) => return Err(wrong("one array")),
-            ("generate_series", [start, stop] | [start, stop, _]) => {
-                let timed = |ty| matches!(ty, SqlType::Date | SqlType::Timestamp | SqlType::TimestampTz);
-                let (ty, step) = match unify([start.ty(), stop.ty()], name)? {
-                    SqlType::Timestamp if arguments.len() == 3 => (SqlType::Timestamp, SqlType::Interval),
-                    ty if timed(ty) && arguments.len() == 3 => (SqlType::TimestampTz, SqlType::Interval),
-                    _ => {
-                        arguments.resize(3, Expr::int(1));
-                        let ty = unify(arguments.iter().map(Expr::ty), name)?;
-                        matches!(ty, SqlType::Int | SqlType::Numeric(_)).then_some((ty, ty)).ok_or_else(series)?
-                    }
-                };
-                arguments =
-                    arguments.into_iter().zip([ty, ty, step]).map(|(it, ty)| it.coerce(ty)).collect::<Result<_>>()?;
-                ty
-            }
-            ("generate_series", _) => return Err(series()),
-            _ => {
-                return Err(unsupported(
-                    format_args!("the function {} in FROM", quote(name)),
-                    "there are `generate_series` and `unnest`",
-                ));
-            }
-        };
-        Ok(Expand {
-            arguments,
-            value: self.labels.column(name, ty),
-            ordinal: self.labels.column("ordinality", SqlType::Int),
-        })
-    }
+fn no_table(error: Error) -> Error {
+    if error.kind() == ErrorKind::NotFound { error.with_state(SqlState::UNDEFINED_TABLE) } else { error }
 }
 
 fn refuse_sample(present: bool) -> Result<()> {

@@ -2,38 +2,46 @@
 
 use wasmgrid_expr::sqlparser::ast::{self, GroupByExpr};
 use wasmgrid_expr::{ColumnId, Expr, Function, SqlType, call};
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 
 use super::clause::{Clause, Found, attach};
 use super::names::find;
 use super::select::take_needed;
 use super::{Binder, Field, bare, quote, typed, unsupported};
 use crate::limits::GROUPING_SETS_MAX;
-use crate::plan::{Aggregate, AggregateCall, Aggregator, Column, Expand, ExprExt, JoinKind, Op, Phase, Plan};
+use crate::plan::{Aggregate, AggregateCall, Aggregator, Column, Expand, ExprExt, JoinKind, Op, Phase, Plan, Series};
 
 /// The keys, and the positions of those in each grouping set.
 pub struct Sets {
     keys: Vec<Expr>,
     sets: Vec<Vec<usize>>,
+    /// With several sets, the columns that stand for constant keys, each with the item of the select list that it is.
+    constants: Option<Vec<(Option<usize>, Expr)>>,
 }
 
 impl Default for Sets {
     fn default() -> Self {
-        Self { keys: Vec::new(), sets: vec![Vec::new()] }
+        Self { keys: Vec::new(), sets: vec![Vec::new()], constants: None }
     }
 }
 
 impl Sets {
-    /// The sets of a `GROUP BY`, if there is one.
-    pub fn bind(clause: &mut Clause<'_, '_>, group_by: &GroupByExpr, outputs: &[Field]) -> Result<Option<Self>> {
+    /// The sets of a `GROUP BY`, if there is one. `written` has the expressions of the clause's aliases.
+    pub fn bind(
+        mut clause: Clause<'_, '_>,
+        group_by: &GroupByExpr,
+        written: &[Option<&ast::Expr>],
+    ) -> Result<Option<Self>> {
         let items = match group_by {
             GroupByExpr::Expressions(items, modifiers) if modifiers.is_empty() => items,
             other => return Err(unsupported(quote(other), "list the keys, within ROLLUP (…) or CUBE (…) if need be")),
         };
-        let mut all = Self::default();
+        let has_sets =
+            |item: &ast::Expr| matches!(item, ast::Expr::GroupingSets(_) | ast::Expr::Rollup(_) | ast::Expr::Cube(_));
+        let mut all = Self { constants: items.iter().any(has_sets).then(Vec::new), ..Self::default() };
         for item in items {
             let mut lists = |lists: &[Vec<ast::Expr>]| {
-                lists.iter().map(|list| all.positions(clause, list, outputs)).collect::<Result<Vec<_>>>()
+                lists.iter().map(|list| all.positions(&mut clause, list, written)).collect::<Result<Vec<_>>>()
             };
             let choices: Vec<Vec<usize>> = match item {
                 ast::Expr::GroupingSets(sets) => lists(sets)?,
@@ -52,28 +60,68 @@ impl Sets {
             if all.sets.len() * choices.len() > GROUPING_SETS_MAX {
                 return Err(Error::refused(format!(
                     "GROUP BY has at most {GROUPING_SETS_MAX} grouping sets; split the query"
-                )));
+                ))
+                .with_state(SqlState::PROGRAM_LIMIT_EXCEEDED));
             }
             all.sets = all.sets.iter().flat_map(|set| choices.iter().map(|more| [&set[..], more].concat())).collect();
         }
         Ok(Some(all).filter(|_| !items.is_empty()))
     }
 
-    fn positions(&mut self, clause: &mut Clause<'_, '_>, items: &[ast::Expr], outputs: &[Field]) -> Result<Vec<usize>> {
-        let mut positions = Vec::new();
+    fn positions(
+        &mut self,
+        clause: &mut Clause<'_, '_>,
+        items: &[ast::Expr],
+        written: &[Option<&ast::Expr>],
+    ) -> Result<Vec<usize>> {
+        let (mut positions, outputs) = (Vec::new(), clause.aliases);
         for item in items {
             let inputs = clause.binder.scopes.last().map_or(&[][..], |names| &names.fields);
             let key = match bare(item) {
                 ast::Expr::Tuple(items) => {
-                    positions.extend(self.positions(clause, items, outputs)?);
+                    positions.extend(self.positions(clause, items, written)?);
                     continue;
                 }
                 ast::Expr::Identifier(name) if find(inputs, &name.value)?.is_some() => clause.bind(item)?,
                 _ => clause.output_or_input(item, outputs)?,
             };
+            let key = if is_constant(&key) { self.constant(clause, key, item, written)? } else { key };
             positions.push(self.position(key));
         }
         Ok(positions)
+    }
+
+    /// As in PostgreSQL, only the item of the select list that a constant key names is null in the sets that lack the key.
+    fn constant(
+        &mut self,
+        clause: &mut Clause<'_, '_>,
+        key: Expr,
+        item: &ast::Expr,
+        written: &[Option<&ast::Expr>],
+    ) -> Result<Expr> {
+        let Some(constants) = &mut self.constants else { return Ok(key) };
+        let output = match bare(item) {
+            ast::Expr::Identifier(name) => {
+                clause.aliases.iter().position(|it| it.name.eq_ignore_ascii_case(&name.value))
+            }
+            ast::Expr::Value(it) if let ast::Value::Number(digits, _) = &it.value => {
+                digits.parse::<usize>().ok().map(|at| at - 1)
+            }
+            item => written.iter().position(|other| other.map(bare) == Some(item)),
+        };
+        if let Some((_, column)) = constants.iter().find(|(other, _)| output.is_some() && *other == output) {
+            return Ok(column.clone());
+        }
+        let key = typed(key)?;
+        let column = clause.binder.labels.column("key", key.ty());
+        constants.push((output, column.expr()));
+        clause.add_step(Op::Compute(vec![(column, key)])).map(|()| column.expr())
+    }
+
+    pub fn replace_constants(&self, outputs: &mut [Field]) {
+        for (output, column) in self.constants.iter().flatten() {
+            output.iter().for_each(|&at| outputs[at].value = column.clone());
+        }
     }
 
     fn position(&mut self, key: Expr) -> usize {
@@ -106,7 +154,8 @@ impl Binder<'_> {
         if early.iter().any(|step| matches!(step.op, Op::Window(_)))
             || calls.iter().any(|(it, _)| used.contains(&it.id))
         {
-            return Err(Error::refused("GROUP BY cannot have an aggregate or a window; compute it in a subquery"));
+            return Err(Error::refused("GROUP BY cannot have an aggregate or a window; compute it in a subquery")
+                .with_state(SqlState::GROUPING_ERROR));
         }
         let plan = attach(plan, early);
         let ungrouped = plan.column_set();
@@ -135,12 +184,6 @@ impl Binder<'_> {
         let keys = sets.keys.iter().cloned().map(typed).collect::<Result<Vec<_>>>()?;
         let (plan, columns, number) = match sets.sets.len() {
             1 => self.aggregate(plan, keys, calls).map(|(plan, columns)| (plan, columns, None))?,
-            _ if sets.keys.iter().any(is_constant) => {
-                return Err(unsupported(
-                    "a constant key in ROLLUP, CUBE or GROUPING SETS",
-                    "compute it in a subquery of FROM",
-                ));
-            }
             _ => self.aggregate_sets(plan, &sets, keys, calls)?,
         };
         rewrite(&mut |expr| {
@@ -160,7 +203,8 @@ impl Binder<'_> {
             _ => Err(Error::refused(format!(
                 "the column `{}` has many values in a group; add it to GROUP BY, or put it in an aggregate",
                 self.labels.of(id)
-            ))),
+            ))
+            .with_state(SqlState::GROUPING_ERROR)),
         }
     }
 
@@ -228,7 +272,13 @@ impl Binder<'_> {
     /// Each row once for every number from `first` to `last`, and the column of that number.
     pub(super) fn repeat(&mut self, plan: Plan, first: Expr, last: Expr) -> (Plan, Column) {
         let [value, ordinal] = [(); 2].map(|()| self.labels.column("number", SqlType::Int));
-        (plan.under(Op::Expand(Expand { arguments: vec![first, last, Expr::int(1)], value, ordinal })), value)
+        (
+            plan.under(Op::Expand(Expand {
+                series: vec![Series { arguments: vec![first, last, Expr::int(1)], value }],
+                ordinal,
+            })),
+            value,
+        )
     }
 }
 
@@ -241,7 +291,10 @@ fn is_constant(key: &Expr) -> bool {
 fn grouping(sets: &Sets, arguments: &[Expr], number: Option<Column>) -> Result<Expr> {
     arguments.iter().try_fold(Expr::int(0), |bits, argument| {
         let key = sets.keys.iter().position(|key| key == argument);
-        let key = key.ok_or_else(|| Error::refused("`grouping` takes only what is in its own query's GROUP BY"))?;
+        let key = key.ok_or_else(|| {
+            Error::refused("`grouping` takes only what is in its own query's GROUP BY")
+                .with_state(SqlState::GROUPING_ERROR)
+        })?;
         let Some(number) = number else { return Ok(bits) };
         let bit =
             Expr::Call(Function::Case, vec![sets.having_key(key, number), Expr::int(0), Expr::int(1)], SqlType::Int);

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use wasmgrid_expr::sqlparser::ast::JoinConstraint;
 use wasmgrid_expr::{Expr, Function, SqlType, call, unify};
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 
 use super::clause::{Found, attach, restrict};
 use super::from::Source;
@@ -32,7 +32,8 @@ impl Binder<'_> {
         let shared: Vec<String> = match constraint {
             None => Vec::new(),
             Some(JoinConstraint::None) => {
-                return Err(Error::refused("a JOIN needs ON or USING; for all pairs, write CROSS JOIN"));
+                return Err(Error::refused("a JOIN needs ON or USING; for all pairs, write CROSS JOIN")
+                    .with_state(SqlState::SYNTAX_ERROR));
             }
             Some(JoinConstraint::Using(columns)) => {
                 columns.iter().map(|it| Ok(parts(it)?.join("."))).collect::<Result<_>>()?
@@ -51,13 +52,17 @@ impl Binder<'_> {
         let (mut equalities, mut merged) = (Vec::new(), Vec::new());
         for name in &shared {
             let side = |names: &Names| {
-                let missing = || Error::not_found(format!("USING names `{name}`, which one side of the join lacks"));
+                let missing = || {
+                    Error::not_found(format!("USING names `{name}`, which one side of the join lacks"))
+                        .with_state(SqlState::UNDEFINED_COLUMN)
+                };
                 find(&names.fields, name)?.cloned().ok_or_else(missing)
             };
             let (first, second) = (side(&left.1)?, side(&right.1)?);
             equalities.push(call("=", vec![first.value.clone(), second.value.clone()])?);
             let ty = unify([first.value.ty(), second.value.ty()], "USING")?;
             let is_converted = std::mem::discriminant(&first.value.ty()) != std::mem::discriminant(&ty);
+            let field = first.meeting(&second);
             let value = match kept {
                 Side::Right => widen(second.value, ty)?,
                 // PostgreSQL shows the side that already has the common type.
@@ -67,7 +72,7 @@ impl Binder<'_> {
                     Expr::Call(Function::Coalesce, vec![first.value.coerce(ty)?, second.value.coerce(ty)?], ty)
                 }
             };
-            merged.push(Field { name: first.name, table: None, value });
+            merged.push(Field { value, ..field });
         }
         let mut names = left.1.beside(right.1)?;
         let plan = self.join_on([left.0, right.0], kept, Vec::new(), Expr::and(equalities), &mut names)?;

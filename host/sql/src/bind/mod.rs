@@ -5,13 +5,16 @@
 
 mod aggregate;
 mod clause;
+mod expand;
 mod from;
 mod group;
 mod join;
 mod names;
+mod parameters;
 mod query;
 mod select;
 mod sets;
+mod system;
 mod window;
 mod with;
 
@@ -21,20 +24,35 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use wasmgrid_expr::sqlparser::ast;
-use wasmgrid_expr::{ColumnId, Expr, Numeric, SqlType, cast};
+use wasmgrid_expr::{
+    ColumnId, Expr, InForce, Numeric, PgKind, PgType, Places, ResultColumn, Session, SqlType, cast, exported,
+};
 use wasmgrid_model::limits::COLUMNS_MAX;
-use wasmgrid_model::{CacheDef, ColumnDef, Error, Result};
+use wasmgrid_model::{CacheDef, ClusterMap, ColumnDef, Error, Result, SqlState};
 
+use self::clause::Found;
 use self::names::Names;
+pub use self::parameters::Parameters;
+pub use self::system::Assumed;
 use self::with::Cte;
 use crate::parse::Spelling;
 use crate::plan::{AggregateCall, Column, ColumnSet, ExprExt, Labels, Plan};
+use crate::system::{column_number, table_oid};
 
 /// All that a query can name. Names are in lower case.
 pub trait Catalog {
     fn cache(&mut self, name: &str) -> Result<Arc<CacheDef>>;
     /// The columns of a view in `sys`.
     fn view(&mut self, name: &str) -> Result<Vec<ColumnDef>>;
+
+    /// The map that `pg_catalog` describes. A job has none.
+    fn map(&self) -> Option<&ClusterMap> {
+        None
+    }
+
+    fn session(&self) -> &Session {
+        Session::usual()
+    }
 }
 
 /// A query whose names and types are resolved.
@@ -42,52 +60,27 @@ pub struct Bound {
     pub plan: Plan,
     /// The result's columns, each with a name that no other has.
     pub result: Vec<(String, Column)>,
+    /// The same, as PostgreSQL's clients are told of them.
+    pub described: Vec<ResultColumn>,
+    pub assumed: Assumed,
     pub labels: Labels,
 }
 
 pub fn bind(
     query: &ast::Query,
     spelling: &Spelling,
-    parameters: &[SqlType],
+    parameters: &Parameters,
     catalog: &mut dyn Catalog,
 ) -> Result<Bound> {
-    let (labels, scopes, ctes, levels_used, outer_aggregates, whole, queries, steps) = Default::default();
-    let mut binder = Binder {
-        catalog,
-        spelling,
-        parameters,
-        labels,
-        scopes,
-        ctes,
-        levels_used,
-        outer_aggregates,
-        whole,
-        queries,
-        steps,
-        collations: 0,
-        collates_columns: false,
-    };
-    let mut relation = binder.query(query)?;
-    if !(1..=COLUMNS_MAX).contains(&relation.fields.len()) {
-        return Err(Error::refused(format!("a result has 1 to {COLUMNS_MAX} columns; name those that you need")));
-    }
-    for field in &mut relation.fields {
-        if field.value.as_column().is_some_and(|id| binder.whole.contains(&id)) {
-            field.value = cast(field.value.clone(), SqlType::Int)?;
-        }
-    }
-    let names = result_names(&relation.fields);
-    let (plan, columns) = binder.settle(relation, None)?;
-    if !plan.free().is_empty() {
-        return Err(unsupported("this use of a function that returns rows", "call it in FROM"));
-    }
-    Ok(Bound { plan, result: names.into_iter().zip(columns).collect(), labels: binder.labels })
+    let mut binder = Binder::new(catalog, spelling, parameters);
+    let relation = binder.query(query)?;
+    binder.result(relation)
 }
 
 struct Binder<'a> {
     catalog: &'a mut dyn Catalog,
     spelling: &'a Spelling,
-    parameters: &'a [SqlType],
+    parameters: &'a Parameters,
     labels: Labels,
     /// The columns that each query can see, from the outermost in.
     scopes: Vec<Rc<Names>>,
@@ -106,6 +99,12 @@ struct Binder<'a> {
     collations: usize,
     /// Whether an item of a `FROM` or `WITH` has had a `COLLATE`, which any column of text may then be under.
     collates_columns: bool,
+    /// See [`Scope::declared`](wasmgrid_expr::Scope::declared).
+    given: Option<PgType>,
+    assumed: Assumed,
+    /// What the catalogs' functions have put into the plan.
+    listed_bytes: usize,
+    _zone: InForce,
 }
 
 /// A plan and the names of its values.
@@ -121,9 +120,123 @@ struct Field {
     table: Option<String>,
     /// A column, or a literal that has no type yet.
     value: Expr,
+    declared: Declared,
 }
 
-impl Binder<'_> {
+/// What PostgreSQL's clients are told of a field.
+#[derive(Clone, Copy, Default)]
+struct Declared {
+    /// With none, it is the widest that is held as the value is.
+    ty: Option<PgType>,
+    /// The OID of the table whose column it is, and its number there.
+    origin: (u32, i16),
+    /// Whether its name was written without quotes, which PostgreSQL puts in lower case.
+    is_folded: bool,
+}
+
+/// A value, and the type that PostgreSQL gives it.
+type Typed = (Expr, PgType);
+
+impl Field {
+    fn new(name: impl Into<String>, value: Expr) -> Self {
+        Self { name: name.into(), table: None, value, declared: Declared::default() }
+    }
+
+    fn typed(name: impl Into<String>, (value, ty): Typed) -> Self {
+        Self { declared: Declared { ty: Some(ty), ..Declared::default() }, ..Self::new(name, value) }
+    }
+
+    /// The field for the column at a position in a cache.
+    fn of_column(cache: &CacheDef, position: u16, value: Expr) -> Self {
+        let column = cache.schema.column(position);
+        let mut field = Self::typed(&column.name, (value, PgType::of_column(column)));
+        field.declared.origin = (table_oid(cache), column_number(&cache.schema, position));
+        field
+    }
+
+    fn pg_type(&self) -> PgType {
+        self.declared.ty.map_or(PgType::of(self.value.ty()), |ty| ty.fitted(self.value.ty()))
+    }
+
+    /// The first of two fields whose values meet in one column.
+    fn meeting(&self, other: &Self) -> Self {
+        let declared = Declared { ty: Some(self.pg_type().common(other.pg_type())), origin: (0, 0), ..self.declared };
+        Self { table: None, declared, ..self.clone() }
+    }
+
+    fn rename(&mut self, name: &ast::Ident, spelling: &Spelling) {
+        (self.name, self.declared.is_folded) = (spelling.of(name), name.quote_style.is_none());
+    }
+}
+
+impl<'a> Binder<'a> {
+    /// The session's time zone is in force on this thread while it lives, for every cast that is made meanwhile.
+    fn new(catalog: &'a mut dyn Catalog, spelling: &'a Spelling, parameters: &'a Parameters) -> Self {
+        let (labels, scopes, ctes, levels_used, outer_aggregates, whole, queries, steps) = Default::default();
+        let zone = catalog.session().zone;
+        Self {
+            catalog,
+            spelling,
+            parameters,
+            labels,
+            scopes,
+            ctes,
+            levels_used,
+            outer_aggregates,
+            whole,
+            queries,
+            steps,
+            collations: 0,
+            collates_columns: false,
+            given: None,
+            assumed: Assumed::of(zone),
+            listed_bytes: 0,
+            _zone: zone.enter(),
+        }
+    }
+
+    /// A statement whose result is a relation's rows.
+    fn result(mut self, mut relation: Relation) -> Result<Bound> {
+        if !(1..=COLUMNS_MAX).contains(&relation.fields.len()) {
+            let message = format!("a result has 1 to {COLUMNS_MAX} columns; name those that you need");
+            return Err(Error::refused(message).with_state(SqlState::PROGRAM_LIMIT_EXCEEDED));
+        }
+        let described = relation.fields.iter_mut().map(|field| self.describe(field)).collect::<Result<_>>()?;
+        let names = result_names(&relation.fields);
+        let (plan, columns) = self.settle(relation, None)?;
+        if !plan.free().is_empty() {
+            return Err(unsupported("this use of a function that returns rows", "call it in FROM"));
+        }
+        let result = names.into_iter().zip(columns).collect();
+        Ok(Bound { plan, result, described, assumed: self.assumed, labels: self.labels })
+    }
+
+    /// Gives a field the value that it has in a result.
+    fn describe(&mut self, field: &mut Field) -> Result<ResultColumn> {
+        /// More places than a column is declared with: those of a bare `numeric`.
+        const LOOSE_PLACES_MIN: u8 = 10;
+        if field.value.as_column().is_some_and(|id| self.whole.contains(&id)) {
+            field.value = cast(field.value.clone(), SqlType::Int)?;
+        }
+        let (mut ty, (table, column)) = (field.pg_type(), field.declared.origin);
+        (field.value, ty) = exported(field.value.clone(), ty, &mut self.clause("SELECT", &mut Found::default()))?;
+        let numeric = if let SqlType::Numeric(numeric) = field.value.ty() { Some(numeric) } else { None };
+        Ok(ResultColumn {
+            name: if field.declared.is_folded { field.name.to_ascii_lowercase() } else { field.name.clone() },
+            ty: if numeric.is_some_and(|it| it.places == Places::Mean) { PgKind::Float8.into() } else { ty },
+            table,
+            column,
+            is_loose: numeric.is_some_and(|it| it.places == Places::Varying && it.scale >= LOOSE_PLACES_MIN),
+        })
+    }
+
+    /// A value as `INSERT` or `UPDATE` puts it into a column. A parameter that has no type yet gets the column's.
+    fn assign(&mut self, value: Expr, column: &ColumnDef) -> Result<Expr> {
+        let value = wasmgrid_expr::assign(value, column)?;
+        self.parameters.note(&value, &[PgType::of_column(column)]);
+        Ok(value)
+    }
+
     /// A column for a value that is made from these.
     fn column_from<'e>(&mut self, label: &str, ty: SqlType, sources: impl IntoIterator<Item = &'e Expr>) -> Column {
         let column = self.labels.column(label, ty);
@@ -180,6 +293,8 @@ fn typed(value: Expr) -> Result<Expr> {
 fn decimal_columns(expr: &Expr, found: &mut Vec<ColumnId>) {
     match expr {
         Expr::Column(id, SqlType::Numeric(_)) => found.push(*id),
+        // Its places, and so the result's type, would depend on its value.
+        Expr::Parameter(_, SqlType::Numeric(_)) => found.push(ColumnId(u32::MAX)),
         Expr::Call(_, arguments, _) => arguments.iter().for_each(|argument| decimal_columns(argument, found)),
         _ => {}
     }
@@ -211,7 +326,7 @@ fn result_names(fields: &[Field]) -> Vec<String> {
 }
 
 fn unsupported(construct: impl Display, instead: &str) -> Error {
-    Error::refused(format!("{construct} is not supported; {instead}"))
+    Error::refused(format!("{construct} is not supported; {instead}")).with_state(SqlState::FEATURE_NOT_SUPPORTED)
 }
 
 /// Refuses the first of these constructs that is present.

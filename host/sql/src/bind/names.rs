@@ -2,7 +2,7 @@
 
 use wasmgrid_expr::ColumnId;
 use wasmgrid_expr::sqlparser::ast::Ident;
-use wasmgrid_model::{Error, Result, unknown_name};
+use wasmgrid_model::{Error, Result, SqlState, unknown_name};
 
 use super::{Binder, Field};
 use crate::limits::FROM_COLUMNS_MAX;
@@ -36,7 +36,8 @@ impl Names {
         if self.fields.len() + other.fields.len() > FROM_COLUMNS_MAX {
             return Err(Error::refused(format!(
                 "a FROM has at most {FROM_COLUMNS_MAX} columns; join subqueries that name fewer"
-            )));
+            ))
+            .with_state(SqlState::PROGRAM_LIMIT_EXCEEDED));
         }
         self.fields.extend(other.fields);
         self.tables.extend(other.tables);
@@ -54,7 +55,8 @@ pub fn find<'a>(fields: &'a [Field], name: &str) -> Result<Option<&'a Field>> {
     match named.next() {
         Some(first) if named.any(|other| other.value != first.value) => Err(Error::refused(format!(
             "the column `{name}` is ambiguous; put its table's name in front, or rename one"
-        ))),
+        ))
+        .with_state(SqlState::AMBIGUOUS_COLUMN)),
         first => Ok(first),
     }
 }
@@ -67,8 +69,11 @@ impl Binder<'_> {
             [.., table, column] => (Some(&table.value), &column.value),
             [] => return Err(Error::refused("a column has no name")),
         };
-        if name.len() > 3 || name.len() == 3 && !matches!(&*name[0].value, "public" | "sys") {
-            return Err(Error::not_found(format!("no schema `{}`; write `table.column`", name[0].value)));
+        if name.len() > 3
+            || name.len() == 3 && !matches!(&*name[0].value, "public" | "sys" | "pg_catalog" | "information_schema")
+        {
+            return Err(Error::not_found(format!("no schema `{}`; write `table.column`", name[0].value))
+                .with_state(SqlState::UNDEFINED_TABLE));
         }
         let scopes = match table {
             Some(table) => {
@@ -88,13 +93,14 @@ impl Binder<'_> {
         }
         let show = |name: &str| table.map_or(name.to_owned(), |table| format!("{table}.{name}")).to_ascii_lowercase();
         let known: Vec<String> = scopes.iter().flat_map(|(_, fields)| *fields).map(|field| show(&field.name)).collect();
-        Err(unknown_name("column", &show(column), known.iter().map(String::as_str)))
+        Err(unknown_name("column", &show(column), known.iter().map(String::as_str))
+            .with_state(SqlState::UNDEFINED_COLUMN))
     }
 
     /// The innermost table with a name, and its scope.
     pub(super) fn table(&self, name: &str) -> Result<(usize, &Table)> {
         let found = self.scopes.iter().enumerate().rev().find_map(|(level, names)| Some((level, names.table(name)?)));
         let known = || self.scopes.iter().flat_map(|names| &names.tables).map(|table| &*table.name);
-        found.ok_or_else(|| unknown_name("table in scope called", name, known()))
+        found.ok_or_else(|| unknown_name("table in scope called", name, known()).with_state(SqlState::UNDEFINED_TABLE))
     }
 }

@@ -4,11 +4,11 @@ use std::rc::Rc;
 
 use wasmgrid_expr::sqlparser::ast::{self, LimitClause, OrderByKind, SetExpr};
 use wasmgrid_expr::{Expr, SqlType, cast, unify};
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 
 use super::clause::{Clause, Found, attach, depending};
 use super::names::{Names, find};
-use super::{Binder, Field, Relation, bare, quote, refuse_any, typed, unsupported, with_values};
+use super::{Binder, Field, Relation, Typed, bare, quote, refuse_any, typed, unsupported, with_values};
 use crate::limits::RELATIONS_MAX;
 use crate::parse::read_only;
 use crate::plan::{Column, Limit, Op, Plan, SortKey};
@@ -77,7 +77,8 @@ impl Binder<'_> {
         ])?;
         self.queries += 1;
         if self.queries > 8 * RELATIONS_MAX {
-            return Err(Error::refused("the query's recursions nest too deep; split it"));
+            return Err(Error::refused("the query's recursions nest too deep; split it")
+                .with_state(SqlState::PROGRAM_LIMIT_EXCEEDED));
         }
         let order = match order_by {
             None => &[][..],
@@ -93,12 +94,13 @@ impl Binder<'_> {
         if !order.is_empty() {
             plan = plan.under(Op::Sort(order.clone(), limit.clone().filter(|_| !ties && found.steps.is_empty())));
         } else if ties {
-            return Err(Error::refused("WITH TIES needs an ORDER BY"));
+            return Err(Error::refused("WITH TIES needs an ORDER BY").with_state(SqlState::SYNTAX_ERROR));
         }
         if let Some(limit) = limit {
             plan = depending(plan.under(Op::Limit(limit, if ties { order } else { Vec::new() })), found.steps);
         }
         self.ctes.truncate(outer_ctes);
+        self.parameters.note_plan(&plan);
         Ok(Relation { plan, fields })
     }
 
@@ -133,21 +135,26 @@ impl Binder<'_> {
         let mut found = Found::default();
         let rows = self.within(&Rc::default(), |binder| {
             let mut clause = binder.clause("VALUES", &mut found);
-            let row = |row: &ast::Parens<Vec<ast::Expr>>| row.content.iter().map(|cell| clause.bind(cell)).collect();
-            rows.iter().map(row).collect::<Result<Vec<Vec<Expr>>>>()
+            let row = |row: &ast::Parens<Vec<ast::Expr>>| row.content.iter().map(|cell| clause.typed(cell)).collect();
+            rows.iter().map(row).collect::<Result<Vec<Vec<Typed>>>>()
         })?;
         let width = rows.first().map_or(0, Vec::len);
         if rows.iter().any(|row| row.len() != width) {
-            return Err(Error::refused("the rows of VALUES differ in length; give each the same columns"));
+            return Err(Error::refused("the rows of VALUES differ in length; give each the same columns")
+                .with_state(SqlState::SYNTAX_ERROR));
         }
         let column = |at: usize| {
-            Ok(self.labels.column(format!("column{}", at + 1), unify(rows.iter().map(|row| row[at].ty()), "VALUES")?))
+            Ok(self.labels.column(format!("column{}", at + 1), unify(rows.iter().map(|row| row[at].0.ty()), "VALUES")?))
         };
         let columns = (0..width).map(column).collect::<Result<Vec<_>>>()?;
-        let coerce = |row: Vec<Expr>| row.into_iter().zip(&columns).map(|(cell, it)| cell.coerce(it.ty)).collect();
+        let field = |(at, it): (usize, &Column)| {
+            let ty = rows.iter().fold(rows[0][at].1, |common, row| common.common(row[at].1));
+            Field::typed(self.labels.of(it.id), (it.expr(), ty))
+        };
+        let fields = columns.iter().enumerate().map(field).collect();
+        let coerce =
+            |row: Vec<Typed>| row.into_iter().zip(&columns).map(|((cell, _), it)| cell.coerce(it.ty)).collect();
         let rows = rows.into_iter().map(coerce).collect::<Result<_>>()?;
-        let field = |it: &Column| Field { name: self.labels.of(it.id).to_owned(), table: None, value: it.expr() };
-        let fields = columns.iter().map(field).collect();
         Ok(Relation { plan: depending(Plan::new(Op::Values(columns, rows), []), found.steps), fields })
     }
 }
@@ -172,6 +179,7 @@ impl Clause<'_, '_> {
                 quote(expr),
                 outputs.len()
             ))
+            .with_state(SqlState::INVALID_COLUMN_REFERENCE)
         };
         let is_number =
             |expr: &ast::Expr| matches!(bare(expr), ast::Expr::Value(it) if matches!(it.value, ast::Value::Number(..)));
@@ -217,7 +225,8 @@ impl Clause<'_, '_> {
         match value.ty() {
             _ if value.is_volatile() => Err(unsupported(format_args!("random() in {}", self.name), "bind a value")),
             SqlType::Unknown | SqlType::Int | SqlType::Numeric(_) | SqlType::Float => cast(value, SqlType::Int),
-            other => Err(Error::refused(format!("{} takes a number, not {other}", self.name))),
+            other => Err(Error::refused(format!("{} takes a number, not {other}", self.name))
+                .with_state(SqlState::DATATYPE_MISMATCH)),
         }
     }
 }

@@ -5,14 +5,15 @@ use std::rc::Rc;
 use wasmgrid_expr::sqlparser::ast::{self, Distinct, SelectItem, SelectItemQualifiedWildcardKind};
 use wasmgrid_expr::{Expr, SqlType, call};
 use wasmgrid_model::limits::COLUMNS_MAX;
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 
 use super::clause::{Allowed, Clause, Found, attach, restrict};
 use super::group::Sets;
 use super::query::{Ordering, Unsorted, sort_keys};
 use super::{Binder, Field, Relation, bare, parts, quote, refuse_any, typed, unsupported, with_values};
 use crate::plan::{
-    AggregateCall, Column, ColumnSet, ExprExt, Frame, Op, Plan, SortKey, Window, WindowCall, WindowFunction, conjuncts,
+    AggregateCall, Column, ColumnSet, Expand, ExprExt, Frame, Op, Plan, SortKey, Window, WindowCall, WindowFunction,
+    conjuncts,
 };
 
 /// The clauses that come after `WHERE`.
@@ -90,7 +91,8 @@ impl Binder<'_> {
             if !binder.take_inner_aggregates().is_empty() {
                 return Err(Error::refused(
                     "a subquery in FROM or WHERE cannot aggregate this query's rows; use HAVING",
-                ));
+                )
+                .with_state(SqlState::GROUPING_ERROR));
             }
             let (plan, values) = binder.evaluate(plan, &clauses)?;
             binder.finish(plan, values, matches!(distinct, Some(Distinct::Distinct)))
@@ -102,8 +104,12 @@ impl Binder<'_> {
         let mut found = Found::default();
         let named_windows = clauses.named_windows;
         let mut clause = Clause { allowed: Allowed::Windows, named_windows, ..self.clause("SELECT", &mut found) };
-        let fields = clause.select_list(clauses.projection)?;
-        let mut clause = Clause { aliases: &fields, name: "ORDER BY", ..clause };
+        let (mut fields, written) = clause.select_list(clauses.projection)?;
+        let keys = Clause { aliases: &fields, name: "GROUP BY", allowed: Allowed::Scalars, ..clause };
+        let sets = Sets::bind(keys, clauses.group_by, &written)?;
+        sets.iter().for_each(|sets| sets.replace_constants(&mut fields));
+        let allowed = Allowed::Windows;
+        let mut clause = Clause { allowed, named_windows, aliases: &fields, ..self.clause("ORDER BY", &mut found) };
         let order = clause.order(clauses.order, &fields)?;
         let distinct_on = match clauses.distinct {
             Some(Distinct::On(keys)) => keys.iter().map(|it| typed(clause.output_or_input(it, &fields)?)).collect(),
@@ -114,8 +120,6 @@ impl Binder<'_> {
         };
         let having = condition("HAVING", Allowed::Aggregates, clauses.having)?;
         let qualify = condition("QUALIFY", Allowed::Windows, clauses.qualify)?;
-        let sets =
-            clause.narrowed("GROUP BY", Allowed::Scalars, |clause| Sets::bind(clause, clauses.group_by, &fields))?;
         let mut values = Values { fields, order, distinct_on, having, qualify };
         found.aggregates.extend(self.take_inner_aggregates());
 
@@ -136,11 +140,12 @@ impl Binder<'_> {
         };
         let (expansions, steps) =
             found.steps.into_iter().partition::<Vec<_>, _>(|step| matches!(step.op, Op::Expand(_)));
-        if expansions.len() > 1 {
-            return Err(unsupported("a second function that returns rows in one select list", "call them in FROM"));
+        let given: ColumnSet = expansions.iter().flat_map(Plan::column_set).collect();
+        if expansions.iter().any(|step| !step.free().is_disjoint(&given)) {
+            return Err(unsupported("a function that returns rows within another", "call them in FROM"));
         }
         plan = attach(plan, steps).filter(conjuncts(values.qualify.clone()));
-        Ok((attach(plan, expansions), values))
+        Ok((in_step(expansions).into_iter().fold(plan, |plan, expand| plan.under(Op::Expand(expand))), values))
     }
 
     /// The aggregates that this query's subqueries have over its rows.
@@ -171,7 +176,8 @@ impl Binder<'_> {
         let (mut plan, mut columns) = self.define(plan, all);
         if distinct {
             if columns.len() > outputs.len() {
-                return Err(Error::refused("with SELECT DISTINCT, what is in ORDER BY must be in the select list too"));
+                return Err(Error::refused("with SELECT DISTINCT, what is in ORDER BY must be in the select list too")
+                    .with_state(SqlState::INVALID_COLUMN_REFERENCE));
             }
             (plan, columns) = self.aggregate(plan, columns.iter().map(|column| column.expr()).collect(), Vec::new())?;
         }
@@ -208,6 +214,12 @@ impl Values {
     }
 }
 
+/// The functions that return rows in one select list give theirs side by side.
+fn in_step(expansions: Vec<Plan>) -> Option<Expand> {
+    let expands = expansions.into_iter().filter_map(|step| if let Op::Expand(it) = step.op { Some(it) } else { None });
+    expands.reduce(|all, more| Expand { series: [all.series, more.series].concat(), ..all })
+}
+
 /// Takes out the steps that these expressions need, in their order.
 pub fn take_needed<'e>(steps: &mut Vec<Plan>, exprs: impl IntoIterator<Item = &'e Expr>) -> Vec<Plan> {
     let mut needed = exprs.into_iter().flat_map(Expr::columns).collect::<ColumnSet>();
@@ -222,13 +234,14 @@ pub fn take_needed<'e>(steps: &mut Vec<Plan>, exprs: impl IntoIterator<Item = &'
 }
 
 impl Clause<'_, '_> {
-    fn select_list(&mut self, items: &[SelectItem]) -> Result<Vec<Field>> {
-        let mut fields = Vec::new();
+    /// Its fields, and the expression of each that does not come from a `*`.
+    fn select_list<'s>(&mut self, items: &'s [SelectItem]) -> Result<(Vec<Field>, Vec<Option<&'s ast::Expr>>)> {
+        let (mut fields, mut written) = (Vec::new(), Vec::new());
         for item in items {
             match item {
                 SelectItem::UnnamedExpr(expr) => fields.push(self.shown(expr)?),
                 SelectItem::ExprWithAlias { expr, alias } => {
-                    fields.push(Field { name: self.binder.spelling.of(alias), table: None, ..self.shown(expr)? });
+                    fields.push_mut(Field { table: None, ..self.shown(expr)? }).rename(alias, self.binder.spelling);
                 }
                 SelectItem::Wildcard(options) => {
                     plain_wildcard(options)?;
@@ -237,7 +250,8 @@ impl Clause<'_, '_> {
                 }
                 SelectItem::QualifiedWildcard(SelectItemQualifiedWildcardKind::ObjectName(name), options) => {
                     plain_wildcard(options)?;
-                    let ([table] | ["public" | "sys", table]) = parts(name)?[..] else {
+                    let ([table] | ["public" | "sys" | "pg_catalog" | "information_schema", table]) = parts(name)?[..]
+                    else {
                         return Err(unsupported(quote(item), "write `table.*`"));
                     };
                     fields.extend_from_slice(&self.binder.table(table)?.1.fields);
@@ -246,11 +260,19 @@ impl Clause<'_, '_> {
                     return Err(unsupported(quote(item), "name each column"));
                 }
             }
+            written.resize(
+                fields.len(),
+                match item {
+                    SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } => Some(expr),
+                    _ => None,
+                },
+            );
             if fields.len() > 2 * COLUMNS_MAX {
-                return Err(Error::refused(format!("a select list has at most {} columns", 2 * COLUMNS_MAX)));
+                return Err(Error::refused(format!("a select list has at most {} columns", 2 * COLUMNS_MAX))
+                    .with_state(SqlState::PROGRAM_LIMIT_EXCEEDED));
             }
         }
-        Ok(fields)
+        Ok((fields, written))
     }
 
     fn shown(&mut self, expr: &ast::Expr) -> Result<Field> {

@@ -2,7 +2,7 @@
 
 use wasmgrid_expr::sqlparser::ast::{SetOperator, SetQuantifier};
 use wasmgrid_expr::{Expr, SqlType, call, unify};
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 
 use super::{Binder, Field, Relation, unsupported, with_values};
 use crate::plan::{AggregateCall, Aggregator, Column, Op, Plan, Renaming, ids};
@@ -16,11 +16,11 @@ impl Binder<'_> {
         mut right: Relation,
     ) -> Result<Relation> {
         let all = keeps_repeats(quantifier)?;
-        let fields: Vec<Field> = left.fields.iter().map(|field| Field { table: None, ..field.clone() }).collect();
+        let fields: Vec<Field> = meeting(&left, &right);
         if operator != SetOperator::Union {
             // Each side gets a column of its own to be counted by.
             let (some, none) = (Expr::bool(true), Expr::null(SqlType::Bool));
-            let tag = |value: &Expr| Field { name: "side".to_owned(), table: None, value: value.clone() };
+            let tag = |value: &Expr| Field::new("side", value.clone());
             left.fields.extend([tag(&some), tag(&none)]);
             right.fields.extend([tag(&none), tag(&some)]);
         }
@@ -60,6 +60,11 @@ impl Binder<'_> {
     }
 }
 
+/// The fields of two sides that are united.
+pub fn meeting(left: &Relation, right: &Relation) -> Vec<Field> {
+    left.fields.iter().zip(&right.fields).map(|(left, right)| left.meeting(right)).collect()
+}
+
 pub fn keeps_repeats(quantifier: SetQuantifier) -> Result<bool> {
     match quantifier {
         SetQuantifier::All => Ok(true),
@@ -72,7 +77,8 @@ pub fn keeps_repeats(quantifier: SetQuantifier) -> Result<bool> {
 
 pub fn common_types(left: &Relation, right: &Relation, construct: &str) -> Result<Vec<SqlType>> {
     if left.fields.len() != right.fields.len() {
-        return Err(Error::refused(format!("the two sides of {construct} differ in their number of columns")));
+        return Err(Error::refused(format!("the two sides of {construct} differ in their number of columns"))
+            .with_state(SqlState::SYNTAX_ERROR));
     }
     left.fields.iter().zip(&right.fields).map(|(a, b)| unify([a.value.ty(), b.value.ty()], construct)).collect()
 }

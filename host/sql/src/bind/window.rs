@@ -3,14 +3,14 @@
 use wasmgrid_expr::sqlparser::ast::{
     self, NamedWindowExpr, WindowFrameBound, WindowFrameUnits, WindowSpec, WindowType,
 };
-use wasmgrid_expr::{Expr, Numeric, Places, SqlType, call, cast, unify};
+use wasmgrid_expr::{Expr, Numeric, PgKind, PgType, Places, SqlType, call, cast, unify};
 use wasmgrid_model::{Error, Result};
 use wasmgrid_record::{Decimal, ValueRef};
 
 use super::aggregate::{Written, no_overload};
 use super::clause::{Allowed, Clause};
 use super::query::Ordering;
-use super::{refuse_any, typed};
+use super::{Typed, refuse_any, typed};
 use crate::parse::exclusion;
 use crate::plan::{Bound, Column, Exclusion, ExprExt, Frame, Op, Plan, Window, WindowCall, WindowFunction};
 
@@ -37,7 +37,7 @@ struct Clauses<'a> {
 }
 
 impl Clause<'_, '_> {
-    pub fn window(&mut self, written: &Written<'_>, over: &WindowType) -> Result<Expr> {
+    pub fn window(&mut self, written: &Written<'_>, over: &WindowType) -> Result<Typed> {
         self.require(Allowed::Windows, written.name)?;
         let clauses = match over {
             WindowType::WindowSpec(spec) => Clauses::of(spec, self.named_windows)?,
@@ -46,7 +46,7 @@ impl Clause<'_, '_> {
         self.narrowed("a window", Allowed::Aggregates, |clause| clause.windowed(written, &clauses))
     }
 
-    fn windowed(&mut self, written: &Written<'_>, clauses: &Clauses<'_>) -> Result<Expr> {
+    fn windowed(&mut self, written: &Written<'_>, clauses: &Clauses<'_>) -> Result<Typed> {
         let partition =
             clauses.partition.iter().map(|key| typed(self.bind(key)?)?.key()).collect::<Result<Vec<_>>>()?;
         let order =
@@ -64,10 +64,13 @@ impl Clause<'_, '_> {
         };
         if WINDOW_FUNCTIONS.contains(&written.name) {
             written.check_plain()?;
-            let arguments = written.arguments.iter().map(|argument| self.bind(argument)).collect::<Result<_>>()?;
+            let (arguments, types): (Vec<_>, Vec<_>) = self.arguments(written)?.into_iter().unzip();
+            // A value, a count and a default.
+            let declared = types.into_iter().step_by(2).reduce(PgType::common).map(PgType::plain);
             let (function, arguments, ty) = resolve(written.name, arguments, written.ignore_nulls)?;
             let column = self.binder.column_from(written.name, ty, &arguments);
-            return Ok(add(self, column, function, arguments)?.expr());
+            let declared = if written.name == "ntile" { Some(PgKind::Int4.into()) } else { declared };
+            return Ok((add(self, column, function, arguments)?.expr(), declared.unwrap_or(PgType::of(ty))));
         }
         let parts = self.parts(written)?;
         let is_ordered = !(written.order.is_empty() && written.within_group.is_empty());

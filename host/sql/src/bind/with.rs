@@ -6,12 +6,12 @@ use std::rc::Rc;
 
 use wasmgrid_expr::sqlparser::ast::{self, SetExpr, SetOperator, visit_relations};
 use wasmgrid_expr::{ColumnId, Numeric, SqlType};
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 use wasmgrid_record::Decimal;
 
 use super::names::Names;
 use super::query::Unsorted;
-use super::sets::{common_types, keeps_repeats};
+use super::sets::{common_types, keeps_repeats, meeting};
 use super::{Binder, Field, Relation, refuse_any, unsupported, with_values};
 use crate::plan::{Column, Op, Plan, Renaming, ids};
 
@@ -145,8 +145,9 @@ impl Binder<'_> {
         // The step is bound again if it needs a wider type than the first rows have.
         for _ in 0..3 {
             let work: Vec<Column> = types.iter().map(|ty| Column { id, ty: *ty }).collect();
-            self.ctes
-                .push(Rc::new(Cte { name: name.clone(), source: Source::Work(id, with_values(&seed.fields, &work)) }));
+            // A later round's values may be of a wider type than the first's.
+            let work = seed.fields.iter().zip(work).map(|(field, column)| Field::new(&field.name, column.expr()));
+            self.ctes.push(Rc::new(Cte { name: name.clone(), source: Source::Work(id, work.collect()) }));
             let step = self.body(step, &[]);
             self.ctes.pop();
             let step = step?.relation;
@@ -154,14 +155,15 @@ impl Binder<'_> {
             if std::mem::replace(&mut types, wider) != types {
                 continue;
             }
-            let fields = seed.fields.clone();
+            let fields = meeting(&seed, &step);
             let (inputs, renaming) = self.unite([seed, step], &types)?;
             let keys = || renaming.columns.iter().map(|column| column.expr().key()).collect::<Result<Vec<_>>>();
             let keys = (!keeps_repeats(quantifier)?).then(keys).transpose()?;
             let fields = with_values(&fields, &renaming.columns);
             return Ok(Relation { plan: Plan::new(Op::Recursive(id, renaming, keys), inputs), fields });
         }
-        Err(Error::refused(format!("a decimal of `{name}` gains places in every round; round it, or cast it to float")))
+        Err(Error::refused(format!("a decimal of `{name}` gains places in every round; round it, or cast it to float"))
+            .with_state(SqlState::FEATURE_NOT_SUPPORTED))
     }
 }
 

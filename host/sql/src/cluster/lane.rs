@@ -7,7 +7,7 @@ use arrow_array::UInt32Array;
 use async_trait::async_trait;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
-use wasmgrid_model::{CacheDef, GroupId, NodeId, PartitionId, Result};
+use wasmgrid_model::{CacheDef, ClusterMap, GroupId, NodeId, PartitionId, Result};
 use wasmgrid_record::Batch;
 use wasmgrid_store::LocalTable;
 
@@ -103,7 +103,11 @@ impl Site for Lane {
     }
 
     async fn view(&self, name: &str) -> Result<Batch> {
-        sys::View::named(name)?.rows(self.share.grid()).await
+        sys::View::named(name.trim_start_matches("sys."))?.rows(self.share.grid()).await
+    }
+
+    fn map(&self) -> Result<Arc<ClusterMap>> {
+        Ok(self.share.map.clone())
     }
 
     async fn receive<'a>(&self, exchange: &'a Exchange, stage: &'a Plan, env: &Env) -> Result<Rows<'a>> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use wasmgrid_expr::Expr;
+use wasmgrid_expr::{Expr, Session};
 use wasmgrid_model::{CacheDef, ClusterMap, ColumnDef, GroupId, NodeId, PartitionId, Result};
 use wasmgrid_net::message::{AsOf, CallId, Response, SqlHome, SqlQuery, SqlResponse, SqlTerms};
 use wasmgrid_record::Batch;
@@ -13,7 +13,7 @@ use super::place::place;
 use super::short::Shortness;
 use super::{Engine, sys};
 use crate::access::Access;
-use crate::bind::Catalog;
+use crate::bind::{Assumed, Catalog};
 use crate::error::fault;
 use crate::exec::now_micros;
 use crate::optimize::{Facts, Size};
@@ -49,6 +49,7 @@ pub struct Planned {
     encoded: Vec<u8>,
     lanes: usize,
     caches: Vec<Arc<CacheDef>>,
+    assumed: Assumed,
 }
 
 /// The caches that a query has named so far.
@@ -64,6 +65,10 @@ impl Catalog for Named<'_> {
 
     fn view(&mut self, name: &str) -> Result<Vec<ColumnDef>> {
         Ok(sys::View::named(name)?.columns)
+    }
+
+    fn map(&self) -> Option<&ClusterMap> {
+        Some(self.map)
     }
 }
 
@@ -83,7 +88,10 @@ impl Planned {
     /// The plan that was made for this text, if its caches are still as they were then.
     pub fn kept(engine: &Engine, map: &ClusterMap, query: &SqlQuery, parameters: &[Expr]) -> Option<Arc<Self>> {
         let is_current = |plan: &Arc<Self>| plan.caches.iter().all(|cache| map.caches.get(&cache.id) == Some(cache));
-        engine.plans.get(&Source::new(&query.text, parameters)).filter(|plan| is_current(plan) && !query.assume_large)
+        engine
+            .plans
+            .get(&Source::new(&query.text, parameters))
+            .filter(|plan| is_current(plan) && plan.assumed.holds(Session::usual()) && !query.assume_large)
     }
 
     fn new(engine: &Engine, map: &ClusterMap, query: &SqlQuery, parameters: &[Expr]) -> Result<Self> {
@@ -98,7 +106,7 @@ impl Planned {
             }
         };
         let facts = Facts { size: &size, nodes: map.members.len(), parameters };
-        let Prepared { plan, mode, output, mut labels } =
+        let Prepared { plan, mode, output, assumed, mut labels } =
             Prepared::new(&query.text, parameters, &mut named)?.optimized(&facts);
         let (plan, joins) = place(plan, map, &mut labels);
 
@@ -139,6 +147,7 @@ impl Planned {
             encoded,
             lanes,
             caches,
+            assumed,
         })
     }
 

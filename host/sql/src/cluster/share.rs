@@ -33,7 +33,7 @@ pub struct Share {
     has_joins: bool,
     ended: CancellationToken,
     engine: Arc<Engine>,
-    map: Arc<ClusterMap>,
+    pub map: Arc<ClusterMap>,
     /// Taken once, so that all scans of a partition see the same rows.
     pinned: OnceCell<()>,
     snapshots: Mutex<HashMap<PartitionId, Snapshot>>,

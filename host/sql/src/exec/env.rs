@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use wasmgrid_expr::{ColumnId, Expr};
-use wasmgrid_model::{CacheDef, Error, GroupId, Result};
+use wasmgrid_model::{CacheDef, ClusterMap, Error, GroupId, Result};
 use wasmgrid_record::Batch;
 use wasmgrid_store::LocalTable;
 
@@ -53,6 +53,11 @@ pub trait Site: Send + Sync {
 
     async fn view(&self, _name: &str) -> Result<Batch> {
         Err(fault("there are no views here"))
+    }
+
+    /// The map that `pg_catalog` describes.
+    fn map(&self) -> Result<Arc<ClusterMap>> {
+        Err(fault("there are no catalogs here"))
     }
 
     /// This lane's rows of a stage.

@@ -4,11 +4,14 @@ use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Decimal128Type, Int64Type, IntervalMonthDayNanoType, TimestampMicrosecondType};
-use arrow_array::{Array, ArrayRef, Decimal128Array, Int64Array, TimestampMicrosecondArray, UInt32Array};
+use arrow_array::{
+    Array, ArrayRef, Decimal128Array, Int64Array, TimestampMicrosecondArray, UInt32Array, new_null_array,
+};
+use arrow_buffer::{IntervalMonthDayNano, NullBufferBuilder};
 use arrow_schema::DataType;
 use async_trait::async_trait;
-use wasmgrid_expr::add_interval;
-use wasmgrid_model::{Error, Result};
+use wasmgrid_expr::Zone;
+use wasmgrid_model::{Error, Result, SqlState};
 
 use super::aggregate::length;
 use super::chunk::take;
@@ -22,10 +25,13 @@ struct Expanding<'a> {
     /// The input's columns that are repeated.
     passed: Vec<usize>,
     chunk: Chunk,
+    /// Those of all the functions, and how many each has.
     arguments: Vec<ArrayRef>,
-    /// The row of the chunk that is being expanded, and how far.
+    widths: Vec<usize>,
+    /// The row of the chunk that is being expanded, how far each function is, and the rows that it has given.
     row: usize,
-    series: Option<Series>,
+    series: Vec<Series>,
+    given: i64,
     env: Env,
 }
 
@@ -35,7 +41,13 @@ struct Series {
     last: i128,
     /// For times, only its sign counts.
     step: i128,
-    given: i64,
+    interval: Option<(IntervalMonthDayNano, Zone)>,
+}
+
+/// One function's cells of a chunk.
+struct Cells {
+    values: Vec<i128>,
+    valid: NullBufferBuilder,
 }
 
 pub async fn open<'a>(plan: &'a Plan, expand: &Expand, env: &Env) -> Result<Rows<'a>> {
@@ -43,11 +55,13 @@ pub async fn open<'a>(plan: &'a Plan, expand: &Expand, env: &Env) -> Result<Rows
     // An array that is only unnested must not be copied for each of its elements.
     let (passed, mut columns): (Vec<usize>, Vec<Column>) =
         given.iter().copied().enumerate().filter(|(_, it)| plan.columns.contains(it)).unzip();
-    columns.extend([expand.value, expand.ordinal]);
-    let input = Evaluated::open(&plan.inputs[0], expand.arguments.iter().collect(), env).await?;
+    columns.extend(expand.series.iter().map(|it| it.value).chain([expand.ordinal]));
+    let input =
+        Evaluated::open(&plan.inputs[0], expand.series.iter().flat_map(|it| &it.arguments).collect(), env).await?;
+    let widths = expand.series.iter().map(|it| it.arguments.len()).collect();
     let (chunk, arguments, env) = (Chunk::default(), Vec::new(), env.clone());
     Selected::of(
-        Box::new(Expanding { input, passed, chunk, arguments, row: 0, series: None, env }),
+        Box::new(Expanding { input, passed, chunk, arguments, widths, row: 0, series: Vec::new(), given: 0, env }),
         &columns,
         &ids(&plan.columns),
     )
@@ -69,72 +83,107 @@ impl Operator for Expanding<'_> {
 
 impl Expanding<'_> {
     fn fill(&mut self) -> Result<Option<Chunk>> {
-        let (mut rows, mut values, mut ordinals) = (Vec::new(), Vec::new(), Vec::new());
+        let mut rest = &self.arguments[..];
+        let functions: Vec<&[ArrayRef]> = self.widths.iter().filter_map(|width| rest.split_off(..*width)).collect();
+        let mut all: Vec<_> =
+            functions.iter().map(|_| Cells { values: Vec::new(), valid: NullBufferBuilder::new(0) }).collect();
+        let (mut rows, mut ordinals) = (Vec::new(), Vec::new());
         while self.row < self.chunk.rows && rows.len() < CHUNK_ROWS {
-            let mut series = self.series.take().map_or_else(|| self.start(), Ok)?;
-            let interval = self.arguments.get(2).and_then(|steps| steps.as_primitive_opt::<IntervalMonthDayNanoType>());
-            while rows.len() < CHUNK_ROWS
-                && let Some(value) =
-                    series.next.filter(|next| if series.step > 0 { *next <= series.last } else { *next >= series.last })
-            {
-                series.given += 1;
-                rows.push(self.row as u32);
-                values.push(value);
-                ordinals.push(series.given);
-                series.next = match interval {
-                    Some(steps) => Some(add_interval(value as i64, steps.value(self.row))?.into()),
-                    None => value.checked_add(series.step),
-                };
+            if self.series.is_empty() {
+                self.given = 0;
+                for arguments in &functions {
+                    self.series.push(Series::start(arguments, self.row)?);
+                }
             }
-            if rows.len() < CHUNK_ROWS {
+            self.series.iter_mut().zip(&mut all).try_for_each(|(series, cells)| series.fill(&mut cells.values))?;
+            let end = all.iter().map(|cells| cells.values.len()).max().unwrap_or(0);
+            all.iter_mut().for_each(|cells| cells.pad(end));
+            let count = (end - rows.len()) as i64;
+            ordinals.extend(self.given + 1..=self.given + count);
+            self.given += count;
+            rows.resize(end, self.row as u32);
+            if end < CHUNK_ROWS {
                 self.row += 1;
-            } else {
-                self.series = Some(series);
+                self.series.clear();
             }
         }
         if rows.is_empty() {
             return Ok(None);
         }
-        let more = [self.values(values)?, Arc::new(Int64Array::from(ordinals))];
+        let values = all.into_iter().zip(functions).map(|(cells, arguments)| cells.finish(&arguments[0], &self.env));
+        let mut more = values.collect::<Result<Vec<_>>>()?;
+        more.push(Arc::new(Int64Array::from(ordinals)));
         Ok(Some(self.chunk.take(&rows.into(), self.env.budget())?.with(more)))
     }
+}
 
-    fn start(&self) -> Result<Series> {
-        let row = self.row;
-        if self.arguments.iter().any(|argument| argument.is_null(row)) {
-            return Ok(Series { next: None, last: 0, step: 1, given: 0 });
+impl Series {
+    fn start(arguments: &[ArrayRef], row: usize) -> Result<Self> {
+        let none = Self { next: None, last: 0, step: 1, interval: None };
+        if arguments.iter().any(|argument| argument.is_null(row)) {
+            return Ok(none);
         }
-        if let Some(lists) = self.arguments[0].as_list_opt::<i32>() {
+        if let Some(lists) = arguments[0].as_list_opt::<i32>() {
             let offsets = lists.value_offsets();
-            return Ok(Series {
-                next: Some(offsets[row].into()),
-                last: i128::from(offsets[row + 1]) - 1,
-                step: 1,
-                given: 0,
-            });
+            return Ok(Self { next: Some(offsets[row].into()), last: i128::from(offsets[row + 1]) - 1, ..none });
         }
-        let [first, last, step] = [0, 1, 2].map(|at| match (&self.arguments[at], self.arguments[at].data_type()) {
+        let [first, last, step] = [0, 1, 2].map(|at| match (&arguments[at], arguments[at].data_type()) {
             (array, DataType::Int64) => array.as_primitive::<Int64Type>().value(row).into(),
             (array, DataType::Decimal128(..)) => array.as_primitive::<Decimal128Type>().value(row),
             (array, DataType::Interval(_)) => length(array.as_primitive::<IntervalMonthDayNanoType>().value(row)),
             (array, _) => array.as_primitive::<TimestampMicrosecondType>().value(row).into(),
         });
         if step == 0 {
-            return Err(Error::job_failed("the step of `generate_series` must not be zero"));
+            let message = "the step of `generate_series` must not be zero";
+            return Err(Error::job_failed(message).with_state(SqlState::INVALID_PARAMETER_VALUE));
         }
-        Ok(Series { next: Some(first), last, step, given: 0 })
+        let zone = arguments.get(3).map_or(Ok(Zone::UTC), |names| Zone::named(names.as_string_view().value(row)))?;
+        let interval =
+            arguments[2].as_primitive_opt::<IntervalMonthDayNanoType>().map(|steps| (steps.value(row), zone));
+        Ok(Self { next: Some(first), last, step, interval })
     }
 
-    fn values(&self, values: Vec<i128>) -> Result<ArrayRef> {
-        let (source, narrow) = (&self.arguments[0], values.iter().map(|value| *value as i64));
+    /// Adds values until it ends, or there are enough for a chunk.
+    fn fill(&mut self, values: &mut Vec<i128>) -> Result<()> {
+        while values.len() < CHUNK_ROWS
+            && let Some(value) =
+                self.next.filter(|next| if self.step > 0 { *next <= self.last } else { *next >= self.last })
+        {
+            values.push(value);
+            self.next = match self.interval {
+                Some((step, zone)) => Some(zone.add_interval(value as i64, step)?.into()),
+                None => value.checked_add(self.step),
+            };
+        }
+        Ok(())
+    }
+}
+
+impl Cells {
+    /// Adds nulls, up to this many cells.
+    fn pad(&mut self, end: usize) {
+        self.valid.append_n_non_nulls(self.values.len() - self.valid.len());
+        if self.values.len() < end {
+            self.valid.append_n_nulls(end - self.values.len());
+            self.values.resize(end, 0);
+        }
+    }
+
+    fn finish(mut self, source: &ArrayRef, env: &Env) -> Result<ArrayRef> {
+        let (valid, narrow) = (self.valid.finish(), self.values.iter().map(|value| *value as i64));
         Ok(match source.data_type().clone() {
-            DataType::List(_) => {
-                let positions = UInt32Array::from_iter_values(narrow.map(|at| at as u32));
-                take(source.as_list::<i32>().values(), &positions, self.env.budget())?
+            DataType::List(field) if source.as_list::<i32>().values().is_empty() => {
+                new_null_array(field.data_type(), self.values.len())
             }
-            DataType::Int64 => Arc::new(Int64Array::from_iter_values(narrow)),
-            ty @ DataType::Decimal128(..) => Arc::new(Decimal128Array::from(values).with_data_type(ty)),
-            ty => Arc::new(TimestampMicrosecondArray::from_iter_values(narrow).with_data_type(ty)),
+            DataType::List(_) => {
+                let positions = UInt32Array::new(narrow.map(|at| at as u32).collect(), valid);
+                take(source.as_list::<i32>().values(), &positions, env.budget())?
+            }
+            DataType::Int64 => Arc::new(Int64Array::new(narrow.collect(), valid)),
+            ty @ DataType::Decimal128(..) => {
+                Arc::new(Decimal128Array::new(self.values.into(), valid).with_data_type(ty))
+            }
+            ty => Arc::new(TimestampMicrosecondArray::new(narrow.collect(), valid).with_data_type(ty)),
         })
     }
 }

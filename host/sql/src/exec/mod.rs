@@ -39,6 +39,7 @@ use self::rows::Selected;
 pub use self::sort::merge;
 use crate::error::fault;
 use crate::plan::{Column, Op, Plan};
+use crate::system::Table;
 
 /// The rows of a chunk, at most.
 const CHUNK_ROWS: usize = 8192;
@@ -74,6 +75,9 @@ where
             Op::Filter(conditions) => return rows::filter(plan, conditions, env).await,
             Op::Expand(expand) => return expand::open(plan, expand, env).await,
             Op::Join(join) => return join::open(plan, join, env).boxed().await,
+            Op::View(name, all) if let Some(table) = Table::named(name) => {
+                return system_table(table, all, &plan.columns, env);
+            }
             Op::View(name, _) => Ready::of(Chunk::of_batch(env.site.view(name).await?), env.budget().nothing()),
             Op::Values(columns, rows) => rows::values(columns, rows, env).boxed().await?,
 
@@ -97,6 +101,13 @@ where
         Selected::of(rows, &plan.available(), &wanted)
     }
     .boxed()
+}
+
+fn system_table<'a>(table: &Table, all: &[Column], wanted: &[Column], env: &Env) -> Result<Rows<'a>> {
+    let (map, mut rows) = (env.site.map()?, chunk::Gathering::new(env.budget()));
+    let wanted_at = positions(all, wanted.iter().map(|column| column.id))?;
+    table.rows(&map, &wanted_at, &mut |columns, count| rows.push(Chunk { columns, rows: count }))?;
+    Ok(Ready::shared(rows.finish(wanted.iter().map(|column| column.ty), env.budget())?.into()))
 }
 
 /// Starts a plan, for these of its columns in this order.

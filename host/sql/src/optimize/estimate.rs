@@ -63,9 +63,10 @@ impl<'a> Estimator<'a> {
         let input = plan.inputs.first().map_or(1.0, |input| input.rows);
         match &plan.op {
             Op::Scan(scan) => self.scanned(scan),
-            Op::View(..) | Op::Work(..) => 100.0,
+            Op::View(..) => plan.rows,
+            Op::Work(..) => 100.0,
             Op::Values(_, rows) => rows.len() as f64,
-            Op::Expand(expand) => match expand.arguments[..] {
+            Op::Expand(expand) => match expand.series[0].arguments[..] {
                 [Expr::Constant(Constant::Int(first), _), Expr::Constant(Constant::Int(last), _), _] => {
                     input * (last.abs_diff(first) as f64 + 1.0)
                 }

@@ -33,9 +33,12 @@ impl Labels {
             Op::Scan(scan) => {
                 format!("Scan {}({}) where {}", scan.cache.name, made(), self.list(&scan.filters, " and "))
             }
-            Op::View(name, _) => format!("View sys.{name}"),
+            Op::View(name, _) => format!("View {name}"),
             Op::Values(..) => "Values".to_owned(),
-            Op::Expand(expand) => format!("Expand {}", self.list(&expand.arguments, ", ")),
+            Op::Expand(expand) => {
+                let all: Vec<_> = expand.series.iter().map(|it| self.list(&it.arguments, ", ")).collect();
+                format!("Expand {}", all.join("; "))
+            }
             Op::Filter(conditions) => format!("Filter {}", self.list(conditions, " and ")),
             Op::Compute(columns) => format!("Compute {}", self.list(columns.iter().map(|(_, value)| value), ", ")),
             Op::Join(join) => match join.method {

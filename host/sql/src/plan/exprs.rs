@@ -17,7 +17,11 @@ macro_rules! exprs {
             match self {
                 Self::Scan(scan) => found.extend(&$($mutable)? scan.filters),
                 Self::Values(_, rows) => found.extend(rows.into_iter().flatten()),
-                Self::Expand(expand) => found.extend(&$($mutable)? expand.arguments),
+                Self::Expand(expand) => {
+                    for series in &$($mutable)? expand.series {
+                        found.extend(&$($mutable)? series.arguments);
+                    }
+                }
                 Self::Filter(exprs)
                 | Self::Recursive(_, _, Some(exprs))
                 | Self::Exchange(Exchange { route: Route::Hash(exprs), .. }) => found.extend(exprs),

@@ -39,10 +39,10 @@ pub struct Column {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Op {
     Scan(Scan),
-    /// A view in `sys`, with all its columns.
+    /// A view in `sys` or a table of `pg_catalog`, by its name with the schema's, and all its columns.
     View(String, Vec<Column>),
     Values(Vec<Column>, Vec<Vec<Expr>>),
-    /// Repeats each row for every value that a function gives for it.
+    /// Repeats each row for every value that some functions give for it.
     Expand(Expand),
     /// A condition is tested only on the rows that passed those before it.
     Filter(Vec<Expr>),
@@ -80,11 +80,17 @@ pub struct Scan {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Expand {
-    /// The start, stop and step of a series, or one array.
-    pub arguments: Vec<Expr>,
-    pub value: Column,
+    /// They give their values side by side, and those that end early give nulls.
+    pub series: Vec<Series>,
     /// Counts each row's values from 1.
     pub ordinal: Column,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Series {
+    /// One array; or a start, a stop, a step, and the time zone that steps are taken in unless that is UTC.
+    pub arguments: Vec<Expr>,
+    pub value: Column,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -265,7 +271,7 @@ impl Op {
         match self {
             Self::Scan(scan) => firsts(&scan.read),
             Self::View(_, columns) | Self::Values(columns, _) | Self::Work(_, columns) => columns.clone(),
-            Self::Expand(expand) => vec![expand.value, expand.ordinal],
+            Self::Expand(expand) => expand.series.iter().map(|it| it.value).chain([expand.ordinal]).collect(),
             Self::Compute(columns) => firsts(columns),
             Self::Join(Join { kind: JoinKind::Mark(mark, _), .. }) => vec![*mark],
             Self::Aggregate(aggregate) => [firsts(&aggregate.keys), firsts(&aggregate.calls)].concat(),

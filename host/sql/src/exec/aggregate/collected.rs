@@ -9,7 +9,7 @@ use arrow_array::{Array, ArrayRef, Float64Array, ListArray, UInt32Array, new_nul
 use arrow_buffer::{NullBuffer, OffsetBuffer};
 use arrow_schema::DataType;
 use wasmgrid_expr::SqlType;
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 
 use super::Accumulator;
 use crate::budget::Budget;
@@ -128,7 +128,8 @@ fn fraction(fractions: &ArrayRef, rows: &[u32]) -> Result<Option<f64>> {
     let row = rows.first().map(|row| *row as usize).filter(|row| fractions.is_valid(*row));
     match row.map(|row| fractions.as_primitive::<Float64Type>().value(row)) {
         Some(fraction) if !(0.0..=1.0).contains(&fraction) => {
-            Err(Error::job_failed(format!("a percentile is between 0 and 1, not {fraction}")))
+            Err(Error::job_failed(format!("a percentile is between 0 and 1, not {fraction}"))
+                .with_state(SqlState::NUMERIC_VALUE_OUT_OF_RANGE))
         }
         fraction => Ok(fraction),
     }

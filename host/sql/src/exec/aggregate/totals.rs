@@ -13,7 +13,7 @@ use arrow_buffer::{IntervalMonthDayNano, NullBuffer, i256};
 use arrow_row::{OwnedRow, RowConverter, SortField};
 use arrow_schema::DataType;
 use wasmgrid_expr::SqlType;
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::{Error, Result, SqlState};
 use wasmgrid_record::Decimal;
 
 use super::Accumulator;
@@ -80,6 +80,7 @@ fn each_value<T: ArrowPrimitiveType>(array: &ArrayRef, groups: &[usize], mut eac
 
 fn overflow() -> Error {
     Error::job_failed("arithmetic overflow: a sum is too large for its type; cast its terms to float")
+        .with_state(SqlState::NUMERIC_VALUE_OUT_OF_RANGE)
 }
 
 struct Count(Vec<i64>);
