@@ -21,6 +21,7 @@ mod signal;
 mod sql;
 mod status;
 mod verify;
+mod watch;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -78,6 +79,7 @@ enum Command {
     #[command(after_help = "Examples:\n  wasmgrid locate customers 47")]
     Locate(rows::KeyArgs),
     Scan(rows::ScanArgs),
+    Watch(watch::Args),
     Verify(verify::Args),
     Job(job::Args),
     Run(run::Args),
@@ -140,6 +142,7 @@ async fn dispatch(command: Command, session: &Session) -> Result<()> {
         Command::Delete(args) => rows::delete(args, session).await,
         Command::Locate(args) => rows::locate(args, session).await,
         Command::Scan(args) => rows::scan(args, session).await,
+        Command::Watch(args) => watch::run(args, session).await,
         Command::Completions { shell } => completions(shell),
     }
 }

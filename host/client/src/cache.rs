@@ -168,7 +168,7 @@ impl<T: CacheRow> Cache<T> {
     }
 
     #[cold]
-    fn misread(&self, error: ValueError) -> Error {
+    pub(crate) fn misread(&self, error: ValueError) -> Error {
         Error::from(error).context(format_args!("cache `{}`", self.untyped.definition().name))
     }
 }

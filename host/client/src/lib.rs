@@ -31,6 +31,7 @@ mod admin;
 mod cache;
 mod compute;
 mod config;
+mod feed;
 mod grid;
 mod homes;
 mod keys;
@@ -53,6 +54,7 @@ pub use admin::NodeStatus;
 pub use cache::{Cache, Loader};
 pub use compute::*;
 pub use config::CacheConfig;
+pub use feed::{ChangedRows, Event, Near, NearCache, Position, UntypedEvent, Watch};
 pub use grid::Grid;
 pub use loader::{LoadFailure, UntypedLoader};
 pub use parcel::Parcel;
@@ -65,8 +67,8 @@ pub use untyped::{Found, Owners, UntypedCache};
 pub use verify::*;
 pub use wasmgrid_macros::ClientRecord as Record;
 pub use wasmgrid_model::{
-    CacheDef, CacheSpec, ChangeKind, ClusterMap, ColumnDef, ColumnDefault, Declared, Definition, Error, ErrorKind,
-    IndexDef, Member, Result, Schema,
+    CacheDef, CacheSpec, ChangeKind, ClusterMap, ColumnDef, ColumnDefault, Declared, Definition, Effect, Error,
+    ErrorKind, IndexDef, Member, Result, Schema,
 };
 pub use wasmgrid_net::message::{Alteration, CopyReport, NodeReport};
 pub use wasmgrid_net::{Credentials, Role};
@@ -91,3 +93,7 @@ struct Manual;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/transactions.md")]
 struct Transactions;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/feed.md")]
+struct Feed;

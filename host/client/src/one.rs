@@ -9,6 +9,9 @@ use wasmgrid_routing::{Policy, Route};
 use crate::UntypedCache;
 use crate::untyped::rows_written;
 
+/// Most keys are packed without growing their buffer.
+const USUAL_KEY_BYTES: usize = 64;
+
 impl UntypedCache {
     /// The packed cells of these columns of the row with `key`, if there is one.
     pub(crate) async fn get_one<K: Key + ?Sized>(&self, columns: &[u16], key: &K) -> Result<Option<Vec<u8>>> {
@@ -69,6 +72,14 @@ impl UntypedCache {
             self.keys([key])?;
         }
         Ok(self.route(key.part(self.schema().affinity_in_key())))
+    }
+
+    /// A key as the cells that its columns would hold.
+    pub(crate) fn pack_key<K: Key + ?Sized>(&self, key: &K) -> Result<Vec<u8>> {
+        self.place_key(key)?;
+        let mut packed = Vec::with_capacity(USUAL_KEY_BYTES);
+        self.key_cells(key).flatten().for_each(|value| cells::push(&mut packed, value));
+        Ok(packed)
     }
 
     #[inline]

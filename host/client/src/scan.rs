@@ -83,10 +83,19 @@ impl Grid {
         caches: Vec<(Arc<CacheDef>, Vec<u16>)>,
         partitions: impl IntoIterator<Item = u32>,
     ) -> BoxStream<'static, Result<(CacheId, Batch)>> {
+        self.scan_matching(caches, partitions, None)
+    }
+
+    /// The same, for the rows that pass a watcher's filter.
+    pub(crate) fn scan_matching(
+        &self,
+        caches: Wanted,
+        partitions: impl IntoIterator<Item = u32>,
+        filter: Option<String>,
+    ) -> BoxStream<'static, Result<(CacheId, Batch)>> {
         // An error keeps its place in the order, so that it follows every row that was received.
-        until_error(
-            self.receive(caches, partitions).map(|received| async { received?.decode().await }).buffered(*CORES),
-        )
+        let received = self.receive(caches, partitions, filter);
+        until_error(received.map(|received| async { received?.decode().await }).buffered(*CORES))
     }
 
     /// As [`scan_group`](Self::scan_group), but rows that a node holds sealed are left so. A segment knows its columns
@@ -96,13 +105,14 @@ impl Grid {
         caches: Vec<(Arc<CacheDef>, Vec<u16>)>,
         partitions: impl IntoIterator<Item = u32>,
     ) -> BoxStream<'static, Result<(CacheId, Parcel)>> {
-        until_error(self.receive(caches, partitions).map(|received| received?.into_parcel()))
+        until_error(self.receive(caches, partitions, None).map(|received| received?.into_parcel()))
     }
 
     fn receive(
         &self,
         caches: Vec<(Arc<CacheDef>, Vec<u16>)>,
         partitions: impl IntoIterator<Item = u32>,
+        filter: Option<String>,
     ) -> BoxStream<'static, Result<Received>> {
         let Some(group) = caches.first().map(|(cache, _)| cache.group) else {
             return stream::iter([Err(Error::refused("a scan names at least one cache"))]).boxed();
@@ -111,7 +121,7 @@ impl Grid {
         let scan = move |attempt: Attempt, partitions| {
             let caches = wanted.iter().map(|(cache, columns)| (cache.id, columns.clone())).collect();
             let mut held = Held { wanted: wanted.clone(), partition: None, batches: Vec::new(), bytes: 0 };
-            let request = ScanRequest::Rows { caches, partitions, as_of: attempt.as_of() };
+            let request = ScanRequest::Rows { caches, filter: filter.clone(), partitions, as_of: attempt.as_of() };
             attempt.responses(request.into(), StreamChoice::Own).map(move |response| held.take(response?))
         };
         let pieces = self.router.fan_out_at_once(group, partitions, Policy::READ, scan);
@@ -125,12 +135,8 @@ impl Received {
             Self::Rows(cache, rows) => return Ok((cache, rows)),
             Self::Segment { wanted, at, bytes } => (wanted, at, bytes),
         };
-        let is_small = bytes.len() < CONVERTED_BYTES_MIN;
-        let decode = move || {
-            let (cache, columns) = &wanted[at];
-            Ok((cache.id, Segment::read_rows(&bytes, &cache.schema, columns)?))
-        };
-        if is_small { decode() } else { convert(decode).await? }
+        let (cache, columns) = wanted[at].clone();
+        Ok((cache.id, decode_segment(cache, columns, bytes).await?))
     }
 
     fn into_parcel(self) -> Result<(CacheId, Parcel)> {
@@ -139,6 +145,13 @@ impl Received {
             Self::Segment { wanted, at, bytes } => (wanted[at].0.id, Parcel::Sealed(Segment::read(&bytes)?)),
         })
     }
+}
+
+/// These columns of a segment that a node has sent.
+pub(crate) async fn decode_segment(cache: Arc<CacheDef>, columns: Vec<u16>, bytes: Vec<u8>) -> Result<Batch> {
+    let is_small = bytes.len() < CONVERTED_BYTES_MIN;
+    let decode = move || Segment::read_rows(&bytes, &cache.schema, &columns);
+    if is_small { decode() } else { convert(decode).await? }
 }
 
 pub(crate) fn until_error<T>(items: impl Stream<Item = Result<T>> + Send + 'static) -> BoxStream<'static, Result<T>>

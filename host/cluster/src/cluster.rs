@@ -5,8 +5,8 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tokio::time::timeout;
 use wasmgrid_model::{
-    Change, ClusterMap, Error, GroupId, Member, Memory, NodeId, PackedRow, PartitionId, Result, SealedRows, Stamp,
-    WriteId,
+    CacheId, Change, ClusterMap, Error, GroupId, Member, Memory, NodeId, PackedRow, PartitionId, Result, SealedRows,
+    Stamp, WriteId,
 };
 use wasmgrid_net::message::{AsOf, CopyReport, Hold, PeerRequest, Room};
 use wasmgrid_net::{Endpoint, Pool, Reply};
@@ -16,7 +16,7 @@ use wasmgrid_store::Snapshot;
 use crate::membership::STOP_STEP_TIME_MAX;
 use crate::replication::Replication;
 use crate::storage::{Disk, Recovery};
-use crate::{Begun, Clock, Env, Membership, Participant, Pinned, Wanted};
+use crate::{Begun, Clock, Env, Feed, Membership, Participant, Pinned, Wanted};
 
 /// What a node is told about itself.
 pub struct ClusterConfig {
@@ -189,6 +189,16 @@ impl Cluster {
     /// This node's part in transactions.
     pub fn transactions(&self) -> Participant<'_> {
         Participant(&self.0.replication)
+    }
+
+    /// The changes of a cache that this node's primaries keep, while its feed has this generation.
+    pub fn feed(&self, cache: CacheId, generation: u32) -> Feed<'_> {
+        Feed { replication: &self.0.replication, cache, generation }
+    }
+
+    /// Returns once the node has handed its partitions over, and waits only for the calls under way.
+    pub async fn stopping(&self) {
+        self.0.replication.stopping().await;
     }
 
     /// Serves another node's request, without blocking.

@@ -48,3 +48,5 @@ pub const TRANSACTION_IDLE_MAX: Duration = Duration::from_secs(60);
 pub const TRANSACTION_SILENCE_MAX: Duration = Duration::from_secs(3);
 /// How long it waits for one lock.
 pub const LOCK_WAIT_MAX: Duration = Duration::from_secs(30);
+/// The watchers and near caches of one client connection. Each is a call to each node, of which 4,096 may be open.
+pub const WATCHERS_MAX: usize = 2000;

@@ -19,6 +19,8 @@ struct Budget {
     used: AtomicU64,
     max: u64,
     consumers: Arc<Consumers>,
+    /// The tally of all handles [`Memory::for_changes`].
+    changes: Arc<AtomicU64>,
 }
 
 /// A share of [`Memory`], given back when dropped.
@@ -31,7 +33,8 @@ pub struct Reservation {
 impl Memory {
     /// A budget of this many bytes.
     pub fn new(max: u64) -> Self {
-        Self { budget: Arc::new(Budget { used: AtomicU64::new(0), max, consumers: Arc::default() }), tally: None }
+        let (used, consumers, changes) = Default::default();
+        Self { budget: Arc::new(Budget { used, max, consumers, changes }), tally: None }
     }
 
     /// A budget that never runs out.
@@ -67,6 +70,11 @@ impl Memory {
     /// The same budget, through a handle that also keeps a [`tally`](Memory::tally) of its own: for one job or query.
     pub fn tallied(&self) -> Self {
         Self { budget: self.budget.clone(), tally: Some(Arc::default()) }
+    }
+
+    /// The same budget, through a handle whose [`tally`](Memory::tally) is that of all the node's kept changes.
+    pub fn for_changes(&self) -> Self {
+        Self { budget: self.budget.clone(), tally: Some(self.budget.changes.clone()) }
     }
 
     /// The bytes reserved through this [`tallied`](Memory::tallied) handle and its clones.

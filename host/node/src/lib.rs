@@ -4,6 +4,7 @@ mod admin;
 mod backstop;
 mod cgroup;
 mod data;
+mod feed;
 mod jobs;
 mod metrics;
 mod node;

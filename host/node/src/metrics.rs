@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use prometheus_client::encoding::text::encode;
@@ -67,6 +68,7 @@ pub(crate) fn page(services: &Services, report: &NodeReport, requests: &Requests
     for (name, help, value) in [
         ("failovers", "Partitions taken over from a primary that went down", services.cluster.failovers()),
         ("modules_received", "Job modules sent to this node", report.modules_received),
+        ("changes_sent", "Changes sent to watchers", services.watchers.sent.load(Relaxed)),
         ("peer_received_bytes", "Bytes from other nodes, as QUIC counted them", report.peer_bytes_received),
     ] {
         registry.register(name, help, ConstCounter::new(value));
@@ -80,7 +82,7 @@ pub(crate) fn page(services: &Services, report: &NodeReport, requests: &Requests
     text
 }
 
-fn gauges(services: &Services, report: &NodeReport) -> [(&'static str, &'static str, u64); 18] {
+fn gauges(services: &Services, report: &NodeReport) -> [(&'static str, &'static str, u64); 20] {
     let (map, me, calls) = (services.cluster.map(), services.cluster.id(), services.running());
     let partitions =
         |is: &dyn Fn(&Assignment) -> bool| map.assignments().filter(|(_, owners)| is(owners)).count() as u64;
@@ -110,6 +112,12 @@ fn gauges(services: &Services, report: &NodeReport) -> [(&'static str, &'static 
         ("open_transactions", "Transactions that hold or await locks here", distinct(&|_| true)),
         ("waiting_transactions", "Those that wait for another", distinct(&|call| !call.waits_for.is_empty())),
         ("oldest_transaction_seconds", "How long the oldest of them has been here", oldest),
+        ("watchers", "Watchers and near caches that follow partitions here", services.watchers.following.load(Relaxed)),
+        (
+            "kept_change_bytes",
+            "The memory of the changes kept for them",
+            services.cluster.memory().for_changes().tally(),
+        ),
         ("certificate_expiry_seconds", "When its certificate expires, since 1970", report.certificate_expires as u64),
     ]
 }

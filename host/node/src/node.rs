@@ -88,7 +88,7 @@ impl Node {
         let vital = env.vital.clone();
         let cluster = Cluster::start(settings, &endpoint, env).await?;
         let grid = Grid::from_router(Router::for_node(cluster.pool().clone(), cluster.watch_map()));
-        let services = Services { cluster: cluster.clone(), grid, calls: Default::default() };
+        let services = Services { cluster: cluster.clone(), grid, calls: Default::default(), watchers: Arc::default() };
         vital.spawn("breaking deadlocks", crate::transactions::break_deadlocks(services.clone()));
         vital.spawn("settling transactions", crate::transactions::sweep(services.clone()));
         let requests = scrapes.as_ref().map(|(_, requests)| requests.clone());

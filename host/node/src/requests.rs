@@ -50,6 +50,8 @@ impl Requests {
             Request::Peer(_) => peer,
             // It is part of a scan, job or query, and ends when its caller goes away.
             Request::Hold(_) => return,
+            // It lasts for as long as nothing happens, so its time says nothing.
+            Request::Feed(_) => return,
         };
         let (counts, start) = (counts.clone(), Instant::now());
         reply.observe(move |succeeded| counts.add(start.elapsed(), succeeded));

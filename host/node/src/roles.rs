@@ -15,7 +15,7 @@ pub(crate) fn needed(request: &Request) -> Role {
         Request::Scan(request) => request.role_needed(),
         Request::Job(request) => request.role_needed(),
         Request::Sql(request) => request.role_needed(),
-        Request::Hold(_) => Role::Reader,
+        Request::Hold(_) | Request::Feed(_) => Role::Reader,
         Request::Transaction(request) => request.role_needed(),
         Request::Peer(_) => Role::Node,
         Request::Admin(request) => match **request {

@@ -1,16 +1,19 @@
 //! Checks each request's role, and hands it to the part that serves it.
 
+use std::sync::Arc;
+
 use wasmgrid_client::Grid;
 use wasmgrid_cluster::Cluster;
 use wasmgrid_model::PartitionId;
 use wasmgrid_net::message::{AdminRequest, AdminResponse, CallInfo, NodeReport, OneGet, Request};
 use wasmgrid_net::{Handler, Reply, Role};
 
+use crate::feed::Watchers;
 use crate::jobs::{Calls, Jobs};
 use crate::platform::Platform;
 use crate::requests::Requests;
 use crate::sql::Sql;
-use crate::{admin, data, roles, scan, transactions};
+use crate::{admin, data, feed, roles, scan, transactions};
 
 /// What every part of a node may use.
 #[derive(Clone)]
@@ -19,6 +22,7 @@ pub(crate) struct Services {
     /// For the calls that this node coordinates.
     pub grid: Grid,
     pub calls: Calls,
+    pub watchers: Arc<Watchers>,
 }
 
 pub(crate) struct Dispatcher {
@@ -86,6 +90,7 @@ impl Handler for Dispatcher {
             Request::Peer(request) => self.services.cluster.serve_peer(*request, reply),
             Request::Hold(hold) => self.services.cluster.serve_hold(hold, reply),
             Request::Scan(request) => scan::serve(&self.services, *request, reply),
+            Request::Feed(request) => feed::serve(&self.services, *request, reply),
             Request::Transaction(request) => transactions::serve(&self.services, *request, reply),
             Request::Job(request) => self.jobs.serve(*request, reply),
             Request::Sql(request) => self.sql.serve(*request, reply),

@@ -3,9 +3,9 @@
 pub(crate) use wasmgrid_store::{LocalQuery, LocalTable};
 
 #[cfg(not(feature = "sql"))]
-pub(crate) use self::absent::{Sql, run_local};
+pub(crate) use self::absent::{RowFilter, Sql, run_local};
 #[cfg(feature = "sql")]
-pub(crate) use self::present::{Sql, run_local};
+pub(crate) use self::present::{RowFilter, Sql, run_local};
 
 #[cfg(feature = "sql")]
 mod present {
@@ -14,7 +14,7 @@ mod present {
     use wasmgrid_net::Reply;
     use wasmgrid_net::message::{CallId, CallKind, SqlQuery, SqlRequest};
     use wasmgrid_sql::Engine;
-    pub use wasmgrid_sql::run_local;
+    pub use wasmgrid_sql::{RowFilter, run_local};
 
     use crate::Services;
     use crate::jobs::Calls;
@@ -50,7 +50,9 @@ mod present {
 
 #[cfg(not(feature = "sql"))]
 mod absent {
-    use wasmgrid_model::{Error, Memory, Result};
+    use std::sync::Arc;
+
+    use wasmgrid_model::{CacheDef, Error, Memory, Result};
     use wasmgrid_net::Reply;
     use wasmgrid_net::message::SqlRequest;
     use wasmgrid_record::Batch;
@@ -67,6 +69,22 @@ mod absent {
 
         pub fn serve(&self, _: SqlRequest, reply: Reply) {
             reply.fail(absent());
+        }
+    }
+
+    pub enum RowFilter {}
+
+    impl RowFilter {
+        pub async fn new(_: &str, _: &Arc<CacheDef>, _: &Memory) -> Result<Self> {
+            Err(absent())
+        }
+
+        pub fn columns(&self) -> &[u16] {
+            match *self {}
+        }
+
+        pub async fn test(&self, _: Batch, _: usize) -> Result<Vec<bool>> {
+            match *self {}
         }
     }
 

@@ -7,6 +7,7 @@
 //! | cover many partitions, each exactly once | [`Router::fan_out`] |
 //! | do so at one moment | [`Router::fan_out_at_once`], or any request through [`Router::at_snapshot`] |
 //! | run a job in either way | [`Dispatch`] |
+//! | keep a call open to every primary | [`Router::subscribe`] |
 //! | take a transaction's steps | [`Router::step`], with a [`Presence`] for each of its [`Attempts`] |
 //! | fix the nodes beforehand, as a query's plan does | [`primaries`], then [`until_lost`] beside the work |
 //!
@@ -23,6 +24,7 @@ mod moment;
 mod nodes;
 mod retry;
 mod router;
+mod subscription;
 mod transaction;
 mod tries;
 mod write_ids;
@@ -33,4 +35,5 @@ pub use fan_out::{Piece, list_causes};
 pub use nodes::{primaries, until_lost};
 pub use retry::{Policy, Route};
 pub use router::Router;
+pub use subscription::Subscription;
 pub use transaction::{Activity, Attempts, Presence};

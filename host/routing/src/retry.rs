@@ -200,7 +200,7 @@ impl Router {
         lost && self.refresh().await.is_ok_and(|newest| newest.index > map.index)
     }
 
-    fn is_behind(&self) -> bool {
+    pub(crate) fn is_behind(&self) -> bool {
         self.shared.pool.newest_index() > self.shared.maps.borrow().index
     }
 

@@ -11,6 +11,7 @@ use wasmgrid_net::Pool;
 
 use crate::follower::Follower;
 use crate::moment::Moment;
+use crate::subscription::Subscriptions;
 use crate::write_ids::WriteIds;
 
 /// Sends requests by its copy of the map. Clones are cheap, and share the map and the connections.
@@ -32,6 +33,7 @@ pub(crate) struct Shared {
     pub(crate) ids: Arc<WriteIds>,
     /// When readers may guess their stamps again.
     pub(crate) guess_from: Mutex<Option<Instant>>,
+    pub(crate) subscriptions: Subscriptions,
     pub(crate) identities: tokio::sync::Mutex<Identities>,
 }
 
@@ -52,6 +54,7 @@ impl Router {
             follower: Some(follower),
             ids,
             guess_from: Mutex::default(),
+            subscriptions: Subscriptions::default(),
             identities: Default::default(),
         }))
     }
@@ -64,6 +67,7 @@ impl Router {
             follower: None,
             ids: Arc::default(),
             guess_from: Mutex::default(),
+            subscriptions: Subscriptions::default(),
             identities: Default::default(),
         })
     }

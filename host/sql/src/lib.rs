@@ -16,6 +16,8 @@ mod budget;
 mod cluster;
 mod error;
 mod exec;
+#[cfg(feature = "cluster")]
+mod filter;
 mod limits;
 mod local;
 mod optimize;
@@ -29,6 +31,8 @@ mod threads;
 
 #[cfg(feature = "cluster")]
 pub use cluster::Engine;
+#[cfg(feature = "cluster")]
+pub use filter::RowFilter;
 pub use local::run_local;
 pub use wasmgrid_store::{LocalQuery, LocalTable};
 

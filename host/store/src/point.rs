@@ -1,7 +1,7 @@
 //! Reading rows by their keys.
 
 use wasmgrid_model::{CacheDef, CacheId, Change, Error, Result, Schema};
-use wasmgrid_record::{Batch, cells};
+use wasmgrid_record::{Batch, ValueRef, cells};
 
 use crate::cell::{Cell, Key, Keys};
 use crate::{BATCH_BYTES, Snapshot};
@@ -36,6 +36,23 @@ impl Snapshot {
             place.with_value(at, |value| cells::push(out, value));
         }
         Ok(true)
+    }
+
+    /// Appends as [`cells`] all columns of the row that has the key of one of some checked `rows`, whose columns are at
+    /// `positions`, and says whether there is one. A dropped column is null.
+    #[inline]
+    pub fn whole_row(&self, cache: CacheId, positions: &[u16], rows: &Batch, row: usize, out: &mut Vec<u8>) -> bool {
+        let Some(at) = self.0.position(cache) else { return false };
+        let (schema, reader) = (&self.0.caches[at].schema, self.0.layers[at].read());
+        let Some(place) = reader.find(schema, &Keys::within(schema, positions, rows).key(row)) else { return false };
+        for (at, column) in (0..).zip(&schema.columns) {
+            if column.is_dropped() {
+                cells::push(out, ValueRef::Null);
+            } else {
+                place.with_value(at, |value| cells::push(out, value));
+            }
+        }
+        true
     }
 
     /// [`Snapshot::get`] for each of `key_rows` in turn. It stops once it has appended four times [`BATCH_BYTES`],

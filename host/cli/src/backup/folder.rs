@@ -205,6 +205,7 @@ impl CacheReader {
         let checked = match self.input.read().map_err(|error| unreadable(&self.path, &error))? {
             None => return if self.rows_left == 0 { Ok(None) } else { Err(miscounted()) },
             Some(StoredRows::Sealed(_, segment)) => segment.check(&self.cache).map(|()| Parcel::Sealed(segment)),
+            Some(StoredRows::KeptChanges(_)) => return Err(damaged(&self.path, "it holds more than rows")),
             Some(StoredRows::Plain(change)) if change.columns != self.cache.schema.all() => {
                 return Err(damaged(&self.path, "it has other columns than the manifest says"));
             }

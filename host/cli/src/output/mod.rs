@@ -95,8 +95,9 @@ impl Output {
         self.flush()
     }
 
+    /// Adds a row, with a cell for each column.
     #[inline]
-    fn push<'a>(&mut self, cells: impl Iterator<Item = Cell<'a>>) -> io::Result<()> {
+    pub fn push<'a>(&mut self, cells: impl Iterator<Item = Cell<'a>>) -> io::Result<()> {
         match &mut self.layout {
             Layout::Table(table) => table.push(&mut self.buffer, cells),
             Layout::Lines(encoder) => encoder.push(&mut self.buffer, cells),

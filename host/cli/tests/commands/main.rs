@@ -8,6 +8,7 @@ mod manual;
 mod rows;
 #[cfg(feature = "sql")]
 mod sql;
+mod watch;
 
 use std::process::{Command, Stdio};
 

@@ -153,7 +153,7 @@ impl Replication {
                 let names = |nodes: &[NodeId]| nodes.iter().map(|&node| map.name_of(node)).collect::<Vec<_>>().join(",");
                 tracing::debug!(epoch = owners.epoch, in_sync = names(&owners.in_sync), last = ?driven.replica.last(), "{}", map.describe(at));
             }
-            driven.replica.state.store.set_caches(caches);
+            driven.replica.state.set_caches(caches);
             driven.replica.set_owners(self.clock().now(), owners);
         });
         copy.written.store(true, Relaxed);

@@ -4,6 +4,7 @@
 mod copies;
 mod defaults;
 mod driver;
+mod feed;
 mod holds;
 mod lanes;
 mod links;
@@ -28,6 +29,7 @@ use wasmgrid_net::message::PeerRequest;
 use wasmgrid_net::{Endpoint, Pool, Reply};
 
 use self::copies::Copies;
+pub use self::feed::Feed;
 use self::holds::Holds;
 use self::lanes::Lane;
 pub use self::replica::Chore;
@@ -92,6 +94,7 @@ impl Replication {
         self.spawn_in(0, "keeping the partitions' owners in step", self.clone().steer_primaries());
         self.spawn_in(0, "compacting", self.clone().keep_up());
         self.spawn_in(0, "writing checkpoints", self.clone().write_checkpoints());
+        self.spawn_in(0, "trimming the kept changes", self.clone().trim_changes());
         self.spawn_in(0, "fetching copies", self.clone().fetch_copies());
     }
 

@@ -50,6 +50,11 @@ pub struct Pinned {
 type Found<T> = (Result<T>, Stamp);
 
 impl Pinned {
+    /// The number of the last entry in it, unless it is a transaction's own.
+    pub(super) fn last_entry(&self) -> Option<u64> {
+        self.version.map(|((_, seq), _)| seq)
+    }
+
     /// Whether nothing was written to the partition between the two.
     pub fn is_same(&self, other: &Self) -> bool {
         self.version.is_some() && self.version == other.version
@@ -120,6 +125,11 @@ impl Replication {
     /// Ends the readers' holds, so that a node that has handed its partitions over need not wait for them.
     pub fn end_holds(&self) {
         self.0.stopping.cancel();
+    }
+
+    /// See [`Cluster::stopping`](crate::Cluster::stopping).
+    pub async fn stopping(&self) {
+        self.0.stopping.cancelled().await;
     }
 
     /// Tells another copy of a replicated cache how far it must get to hold a snapshot.

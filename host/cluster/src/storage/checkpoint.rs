@@ -1,4 +1,4 @@
-//! A checkpoint: one partition's committed rows and remembered answers, in a file that is never changed.
+//! A checkpoint: one partition's committed rows, remembered answers and kept changes, in a file that is never changed.
 
 use std::io::{self, BufReader, BufWriter};
 use std::sync::Arc;
@@ -45,12 +45,16 @@ impl Checkpoint {
         let out = BufWriter::new(Appender::create(&*volume, &stored.name())?);
         let mut rows =
             RowsWriter::new(out, &[to_bytes(&(at, image.last, image.answers))?, image.transactions].concat())?;
+        let check_room = |bytes: u64| match volume.space()?.free_bytes {
+            free if free < spare_bytes + bytes => Err(io::Error::from(io::ErrorKind::StorageFull)),
+            _ => Ok(()),
+        };
         for (cache, segment) in image.snapshot.all_segments() {
-            if volume.space()?.free_bytes < spare_bytes + segment.bytes() as u64 {
-                return Err(io::ErrorKind::StorageFull.into());
-            }
+            check_room(segment.bytes() as u64)?;
             rows.write(cache, &segment)?;
         }
+        image.kept.bytes().map(check_room).transpose()?;
+        image.kept.frames().try_for_each(|frame| rows.write_kept_changes(&frame))?;
         let out = rows.finish()?.into_inner()?;
         out.file.sync()?;
         checkpoint.stored.bytes = out.offset;

@@ -183,6 +183,7 @@ fn read_checkpoint(
                 state.store.apply(&[change]);
                 state.store.compact();
             }
+            StoredRows::KeptChanges(frame) => state.kept.restore_frame(&frame).map_err(corrupt)?,
         }
         Ok(())
     })?;

@@ -1,5 +1,6 @@
 //! A file of rows, as checkpoints and backups hold them: a description, then sealed segments as they are in memory,
-//! each in a checksummed frame. In the first format a frame has an Arrow IPC stream instead.
+//! each in a checksummed frame. In the first format a frame has an Arrow IPC stream instead. A checkpoint also has
+//! frames of kept changes.
 
 use std::io::{self, Read, Write};
 
@@ -13,6 +14,8 @@ use super::format::{FrameReader, FrameWriter, corrupt, to_bytes};
 
 /// Raised whenever a release writes a file of rows that the one before cannot read.
 const VERSION: u32 = 2;
+/// Starts a frame of kept changes. No cache has this id.
+const KEPT_CHANGES: CacheId = CacheId(0);
 
 /// Writes a file of rows.
 pub struct RowsWriter<W> {
@@ -31,6 +34,8 @@ pub enum StoredRows {
     Sealed(CacheId, Segment),
     /// Rows to put, from a file of the first format.
     Plain(Change),
+    /// Changes that are kept for watchers. Only a checkpoint has any.
+    KeptChanges(Vec<u8>),
 }
 
 impl<W: Write> RowsWriter<W> {
@@ -46,6 +51,10 @@ impl<W: Write> RowsWriter<W> {
         let mut frame = to_bytes(&cache)?;
         segment.write(&mut frame);
         self.frames.write(&frame)
+    }
+
+    pub(super) fn write_kept_changes(&mut self, frame: &[u8]) -> io::Result<()> {
+        self.frames.write(&[&to_bytes(&KEPT_CHANGES)?, frame].concat())
     }
 
     /// Marks the end, without which the file cannot be read. It flushes, but does not sync.
@@ -67,6 +76,7 @@ impl<R: Read> RowsReader<R> {
         let Some(frame) = self.frames.read()? else { return Ok(None) };
         let (cache, rest) = postcard::take_from_bytes(&frame).map_err(corrupt)?;
         Ok(Some(match self.frames.version() {
+            VERSION if cache == KEPT_CHANGES => StoredRows::KeptChanges(rest.to_vec()),
             VERSION => StoredRows::Sealed(cache, Segment::read(rest).map_err(corrupt)?),
             _ => StoredRows::Plain(read_first_format(cache, rest)?),
         }))

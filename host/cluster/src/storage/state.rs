@@ -5,6 +5,7 @@ use std::sync::Arc;
 use wasmgrid_model::{CacheDef, Commit, Entry, EntryKind, Memory, Result, RowWrite};
 use wasmgrid_store::{Partition, Segment, Snapshot};
 
+use super::kept::{Kept, KeptImage, Origin};
 use super::{Answers, Decision, Transactions};
 
 /// The committed part of a copy.
@@ -12,6 +13,8 @@ pub(crate) struct State {
     pub store: Arc<Partition>,
     pub answers: Answers,
     pub transactions: Transactions,
+    /// Its rows change only through this.
+    pub kept: Kept,
     /// The epoch and number of the last entry applied.
     pub last: (u64, u64),
     /// How many entries in a row were batches of a load, since its store last had upkeep.
@@ -24,33 +27,43 @@ pub(crate) struct Image {
     pub answers: Vec<u8>,
     /// The transactions that it is part of, encoded. It is empty in files of the first format.
     pub transactions: Vec<u8>,
+    pub kept: KeptImage,
     pub last: (u64, u64),
 }
 
 impl State {
     pub fn new(memory: &Memory, caches: &[Arc<CacheDef>]) -> Self {
-        let store = Arc::new(Partition::new(memory));
-        store.set_caches(caches);
-        Self { store, answers: Answers::default(), transactions: Transactions::default(), last: (0, 0), loads: 0 }
+        let (store, kept, (answers, transactions)) =
+            (Arc::new(Partition::new(memory)), Kept::new(memory), Default::default());
+        let mut state = Self { store, answers, transactions, kept, last: (0, 0), loads: 0 };
+        state.set_caches(caches);
+        state
+    }
+
+    /// Makes these the group's caches.
+    pub fn set_caches(&mut self, caches: &[Arc<CacheDef>]) {
+        self.store.set_caches(caches);
+        self.kept.set_caches(caches, self.last.1);
     }
 
     pub fn apply(&mut self, entry: &Entry) {
+        let (store, origin) = (&*self.store, Origin { seq: entry.seq, decided: None });
         match &entry.kind {
             EntryKind::Write { id, answer, changes } => {
-                self.store.apply(changes);
+                self.kept.apply(store, changes, origin);
                 self.answers.remember(id, answer, entry.time);
             }
             EntryKind::Load { id, rows } => {
                 // SAFETY: the bytes passed `Segment::read` before the entry was numbered, and again if they come from the
                 // disk. A second look at each cell would double what a load costs a node.
                 let segment = unsafe { Segment::read_trusted(&rows.segment) };
-                self.store.adopt(rows.cache, segment.expect("its primary checked it"));
+                self.kept.adopt(store, rows.cache, segment.expect("its primary checked it"), origin);
                 self.answers.remember(id, &[], entry.time);
             }
             EntryKind::Prepare(preparation) => self.transactions.prepare(preparation.clone(), entry.memory_bytes()),
             EntryKind::Commit(commit) => {
                 let Commit { id, others, write, answer, changes } = &**commit;
-                self.store.apply(changes);
+                self.kept.apply(store, changes, origin);
                 self.answers.remember(write, answer, entry.time);
                 if !others.is_empty() {
                     self.transactions.decide(*id, Decision { stamp: entry.stamp, others: others.clone() });
@@ -58,14 +71,15 @@ impl State {
             }
             EntryKind::Finish { id, committed } => {
                 if let Some(prepared) = committed.and(self.transactions.find_prepared(*id)) {
-                    self.store.apply(&prepared.changes);
+                    self.kept.apply(store, &prepared.changes, Origin { decided: *committed, ..origin });
                 }
                 self.transactions.finish(*id, *committed);
             }
             EntryKind::Forget(ids) => ids.iter().for_each(|&id| self.transactions.forget(id)),
             EntryKind::Rows(writes) => {
                 for RowWrite { id, count, row } in writes {
-                    row.with(|change| self.store.apply(std::slice::from_ref(change))).expect("its primary checked it");
+                    row.with(|change| self.kept.apply(store, std::slice::from_ref(change), origin))
+                        .expect("its primary checked it");
                     self.answers.remember(id, &count.to_le_bytes(), entry.time);
                 }
             }
@@ -79,14 +93,16 @@ impl State {
             snapshot: self.store.snapshot(),
             answers: self.answers.encode(),
             transactions: self.transactions.encode(),
+            kept: self.kept.image(),
             last: self.last,
         }
     }
 
-    /// Takes all that an [`Image`] holds beside its rows.
+    /// Takes all that an [`Image`] holds beside its rows and the frames of its kept changes, which come first.
     pub fn restore(&mut self, last: (u64, u64), answers: &[u8], transactions: &[u8]) -> Result<()> {
         (self.answers, self.transactions) = (Answers::decode(answers)?, Transactions::decode(transactions)?);
         self.last = last;
+        self.kept.end_restore(last.1);
         Ok(())
     }
 }

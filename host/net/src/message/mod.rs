@@ -2,6 +2,7 @@
 
 mod admin;
 mod data;
+mod feed;
 mod job;
 mod peer;
 mod scan;
@@ -11,6 +12,7 @@ mod transaction;
 
 pub use admin::*;
 pub use data::*;
+pub use feed::*;
 pub use job::*;
 pub use peer::*;
 pub use scan::*;
@@ -37,6 +39,8 @@ pub enum Request {
     Hold(Hold),
     /// Transactions.
     Transaction(Box<TransactionRequest>),
+    /// Change feeds.
+    Feed(Box<FeedRequest>),
 }
 
 /// One item of an answer. A call gets any number of them, or an error, and the last is marked.
@@ -58,6 +62,8 @@ pub enum Response {
     Peer(Box<PeerResponse>),
     /// Answers [`Request::Transaction`].
     Transaction(Box<TransactionResponse>),
+    /// Answers [`Request::Feed`].
+    Feed(Box<FeedResponse>),
 }
 
 macro_rules! wraps {
@@ -84,6 +90,7 @@ wraps! {
     Sql(SqlRequest, SqlResponse)
     Peer(PeerRequest, PeerResponse)
     Transaction(TransactionRequest, TransactionResponse)
+    Feed(FeedRequest, FeedResponse)
 }
 
 impl From<Hold> for Request {

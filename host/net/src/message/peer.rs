@@ -46,7 +46,7 @@ pub enum PeerRequest {
         spare_bytes: u64,
     },
     /// Asks a primary for snapshots. Each that it still gives is a [`PeerResponse::Copying`], any number of
-    /// [`PeerResponse::Segment`], and a [`PeerResponse::Copied`].
+    /// [`PeerResponse::Segment`] and [`PeerResponse::KeptChanges`], and a [`PeerResponse::Copied`].
     Fetch(Vec<Joining>),
     /// Tells a primary that each copy is stored up to an entry, and the log can follow.
     Follow(Vec<(Joining, u64)>),
@@ -92,10 +92,12 @@ pub enum PeerResponse {
         /// The map that its rows need.
         map_index: u64,
     },
-    /// The next bytes of what a [`PeerResponse::Segment`] or [`PeerResponse::Copied`] ends.
+    /// The next bytes of what the next answer that is no piece ends.
     Piece(Vec<u8>),
     /// The pieces before this are a sealed segment of this cache.
     Segment(CacheId),
+    /// The pieces before this are a frame of kept changes, as checkpoints hold them.
+    KeptChanges,
     /// The end of a copy. The pieces before this are its answers and then its transactions, as checkpoints hold them.
     Copied {
         /// The epoch and number of the last entry in it.

@@ -14,6 +14,8 @@ pub enum ScanRequest {
     Rows {
         /// Caches of one group, each with the columns wanted, of which there is at least one.
         caches: Vec<(CacheId, Vec<u16>)>,
+        /// A condition in SQL on the rows, as a watcher has.
+        filter: Option<String>,
         /// The partitions.
         partitions: Vec<u32>,
         /// The moment.
@@ -62,7 +64,7 @@ pub enum ScanResponse {
         partition: u32,
         /// The cache.
         cache: CacheId,
-        /// The rows, which are none only if `last` is set.
+        /// The rows, which are none only if `last` is set, or the filter has passed none.
         rows: Batch,
         /// Whether the partition has no more, in any of the caches.
         last: bool,

@@ -5,6 +5,7 @@ mod colocation;
 mod deadlocks;
 mod defaults;
 mod failover;
+mod feed;
 mod loading;
 mod opening;
 mod reference;

@@ -10,6 +10,7 @@ use crate::process::Outcome;
 use crate::seeds::Summary;
 use crate::sim::{CLIENTS, Sim, name};
 use crate::traffic::Traffic;
+use crate::watchers::Watchers;
 
 /// How long faults keep coming, in simulated time.
 const STORM: Duration = Duration::from_secs(14);
@@ -35,6 +36,7 @@ pub fn run(seed: u64) -> Summary {
     let mut sim = Sim::with_clocks(seed, [3, 3, 3, 4, 5][seed as usize % 5], seed.is_multiple_of(3));
     let mut dealings = Dealings::start(&mut sim, seed % (2 * JOBS_EVERY) == JOBS_EVERY / 2);
     let mut traffic = Traffic::start(&mut sim, seed.is_multiple_of(JOBS_EVERY));
+    let mut watchers = Watchers::start(&mut sim);
     let mut storm = Storm { sim, cures: BTreeMap::new(), faults: 0, removal: None, vandalised: false };
     storm.rage();
     let Storm { mut sim, removal, vandalised, .. } = storm;
@@ -42,6 +44,7 @@ pub fn run(seed: u64) -> Summary {
     sim.pass(Duration::from_secs(2));
     traffic.stop(&mut sim);
     dealings.stop(&mut sim);
+    watchers.stop_writing(&mut sim);
     check(&traffic, &dealings);
 
     let lost = recover_lost(&mut sim, vandalised);
@@ -53,6 +56,7 @@ pub fn run(seed: u64) -> Summary {
     traffic.check_at_rest(&mut sim, &lost);
     dealings.check_at_rest(&mut sim, &lost);
     check(&traffic, &dealings);
+    watchers.check_at_rest(&mut sim, &lost);
     check_copies_agree(&mut sim);
     assert!(vandalised || !journal::text().contains("copied again"), "a crash passed for damage");
     Summary { answers: (traffic.history.answers() + dealings.lists.answers()) as u64, digest: sim.digest() }

@@ -56,10 +56,13 @@ fn requests() -> Vec<(Role, Request)> {
         wants_one_answer: false,
     };
 
-    let reader: [Request; 15] = [
+    let watched = Watched { cache, generation: 0, columns: None, filter: None };
+
+    let reader: [Request; 16] = [
+        FeedRequest::Newest { watched, partitions: vec![0] }.into(),
         Hold::FromNow.into(),
         DataRequest::Get { cache, columns: vec![0], keys: Batch::default(), as_of }.into(),
-        ScanRequest::Rows { caches: vec![(cache, vec![0])], partitions: vec![0], as_of }.into(),
+        ScanRequest::Rows { caches: vec![(cache, vec![0])], filter: None, partitions: vec![0], as_of }.into(),
         ScanRequest::Len { cache, partitions: vec![0], as_of }.into(),
         ScanRequest::Verify { child: cache, column: 0, parent: cache, partitions: vec![0], as_of }.into(),
         ScanRequest::Lacking { cache, values: Vec::new(), as_of }.into(),

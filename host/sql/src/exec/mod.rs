@@ -31,7 +31,7 @@ pub use self::chunk::Gathering;
 pub use self::env::too_slow;
 pub use self::env::{Env, Run, Site, now_micros};
 #[cfg(feature = "cluster")]
-pub use self::evaluate::Evaluated;
+pub use self::evaluate::{Evaluated, Evaluator, all_of};
 pub use self::hash::hashes;
 pub use self::rows::Ready;
 use self::rows::Selected;

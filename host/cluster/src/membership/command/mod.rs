@@ -296,6 +296,12 @@ fn recover(map: &mut ClusterMap, Owners { at, epoch, in_sync }: Owners) {
     let still_lost = map.assignment(at).is_ok_and(|owners| owners.epoch == epoch) && map.primary(at).is_err();
     if still_lost && in_sync.iter().all(|&node| map.is_up(node)) {
         change_owners(map, at, |owners| owners.in_sync = in_sync);
+        // Changes that watchers have seen may be gone, and their entries' numbers will be given again.
+        let watched: Vec<_> = map.caches_of(at.group).filter(|cache| cache.keep_changes.is_some()).cloned().collect();
+        for mut cache in watched {
+            Arc::make_mut(&mut cache).feed_generation = cache.feed_generation.wrapping_add(1);
+            map.caches.insert(cache);
+        }
     }
 }
 

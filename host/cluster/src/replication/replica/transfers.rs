@@ -108,7 +108,7 @@ impl Replica {
                 self.open_backlog(node, epoch, from.1, missed);
                 Some(Way::Log { from })
             }
-            _ => Some(Way::Snapshot { bytes: self.state.store.live_bytes() + largest }),
+            _ => Some(Way::Snapshot { bytes: self.state.store.live_bytes() + self.state.kept.bytes() + largest }),
         }
     }
 

@@ -66,6 +66,10 @@ impl Replication {
             reply.send(PeerResponse::Segment(cache)).await?;
             (segments, rows_left) = (rest, rows_left - rows);
         }
+        for frame in image.kept.frames() {
+            send_pieces(&frame, reply).await?;
+            reply.send(PeerResponse::KeptChanges).await?;
+        }
         send_pieces(&image.answers, reply).await?;
         send_pieces(&image.transactions, reply).await?;
         reply.send(PeerResponse::Copied { last: image.last, answers_bytes: image.answers.len() as u64 }).await

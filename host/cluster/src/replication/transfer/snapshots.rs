@@ -103,7 +103,7 @@ impl Replication {
         let (mut states, mut current, mut pieces) = (Vec::new(), None, Vec::new());
         loop {
             let answer = within(pool, target.address, SILENCE_MAX, call.next()).await?.ok_or_else(unexpected)?;
-            match (from_peer(answer)?, &current) {
+            match (from_peer(answer)?, &mut current) {
                 (Some(PeerResponse::Copying { joining, map_index }), None) => {
                     self.0.membership.reach(map_index).await;
                     let caches: Vec<_> = self.map().caches_of(joining.at.group).cloned().collect();
@@ -115,6 +115,10 @@ impl Replication {
                 }
                 (Some(PeerResponse::Segment(cache)), Some((_, state))) => {
                     self.take_segment(state.store.clone(), cache, take(&mut pieces), &mut room).await?;
+                }
+                (Some(PeerResponse::KeptChanges), Some((_, state))) => {
+                    room.set(room.bytes().saturating_sub(pieces.len() as u64));
+                    state.kept.restore_frame(&take(&mut pieces))?;
                 }
                 (Some(PeerResponse::Copied { last, answers_bytes }), _) => {
                     let ((joining, mut state), bytes) = (current.take().ok_or_else(unexpected)?, take(&mut pieces));
@@ -161,9 +165,9 @@ impl Replication {
         // Under this lock, no change of the caches can pass the new stores by.
         let followed = self.0.copies.followed.lock();
         let mut installed = Vec::new();
-        for (copy, joining, state) in copies {
+        for (copy, joining, mut state) in copies {
             let caches: Vec<_> = followed.iter().flat_map(|map| map.caches_of(copy.at.group)).cloned().collect();
-            state.store.set_caches(&caches);
+            state.set_caches(&caches);
             let (checkpoint, last) = (checkpoints.next_if(|checkpoint| checkpoint.at() == copy.at), state.last.1);
             self.drive(&copy, |driven| {
                 if driven.replica.install(joining.epoch, state) {
