@@ -5,7 +5,8 @@ def goals: {
   broadcast: 50, partitions: 50, pull: 10, star_sql: 20, load: 10, startup: 10, memory: 8,
   call_latency: 3, call_throughput: 2.5, get_latency: 4, put_latency: 2.5, get_throughput: 4, put_throughput: 4,
   transfer_latency: 2, transfer_throughput: 4, transaction_latency: 2, transaction_throughput: 2,
-  hot_transfer_latency: 2, hot_transfer_throughput: 4, hot_transaction_latency: 2, hot_transaction_throughput: 2
+  hot_transfer_latency: 2, hot_transfer_throughput: 4, hot_transaction_latency: 2, hot_transaction_throughput: 2,
+  feed_throughput: 5
 };
 
 def unit:

@@ -1,6 +1,7 @@
 //! What the benchmarks share. Those that need a cluster start real nodes from `target/release/wasmgrid`, or from the
 //! binary that `WASMGRID` names, with their data under `TMPDIR`.
 
+pub mod feed;
 pub mod native;
 pub mod process;
 

@@ -34,6 +34,9 @@ fn main() -> Result<()> {
             .collect()
     };
     match system.as_str() {
+        "wasmgrid" if std::env::var("RACE_ONLY").is_ok_and(|only| only == "feed") => {
+            wasmgrid::race_feed(&meters(env!("CARGO_PKG_VERSION"))?, repeats.parse()?)
+        }
         "wasmgrid" => wasmgrid::race(&meters(env!("CARGO_PKG_VERSION"))?, repeats.parse()?),
         "valkey" => valkey::race(&meters(&valkey::version()?)?),
         _ => Err(format!("there is no system {system}; there are wasmgrid and valkey").into()),

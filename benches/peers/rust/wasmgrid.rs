@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
+use wasmgrid_benches::feed::watched_load;
 use wasmgrid_benches::process::Process;
 use wasmgrid_benches::{Bench, bundled};
 use wasmgrid_client::{Decimal, Grid};
@@ -46,6 +47,16 @@ struct Summary {
     revenue: Decimal,
 }
 
+/// Races for the change feed alone.
+pub fn race_feed(meters: &[Meter], repeats: usize) -> Result<()> {
+    let Bench { cluster, runtime } = &Bench::start(NODES);
+    for meter in meters {
+        runtime.block_on(feed(cluster.grid(), meter, repeats))?;
+        meter.finish();
+    }
+    Ok(())
+}
+
 pub fn race(meters: &[Meter], repeats: usize) -> Result<()> {
     let mut startups = (1..repeats).map(|_| start().map(|(_, time)| time)).collect::<Result<Vec<_>>>()?;
     let (Bench { cluster, runtime }, startup) = &start()?;
@@ -60,6 +71,7 @@ pub fn race(meters: &[Meter], repeats: usize) -> Result<()> {
             if meter.customers == meters[0].customers {
                 transfers::race(cluster.grid(), meter).await?;
             }
+            feed(cluster.grid(), meter, repeats).await?;
             meter.finish();
         }
         Ok(())
@@ -117,6 +129,16 @@ async fn load(grid: &Grid, order: &Shuffled, customers: i64) -> Result<f64> {
     let rows = grid.untyped("customers").await?.len().await? + grid.untyped("invoices").await?.len().await?;
     assert_eq!(rows as i64, customers * (1 + INVOICES_EACH));
     Ok(millis(time))
+}
+
+async fn feed(grid: &Grid, meter: &Meter, repeats: usize) -> Result<()> {
+    let mut rates = Vec::new();
+    for _ in 0..=repeats {
+        rates.push(watched_load(grid, meter.customers, true).await?);
+    }
+    // The first round is not counted, as the peer's is not.
+    meter.print("feed_throughput", "a typed watcher beside the loader", rates.split_off(1), None);
+    Ok(())
 }
 
 async fn reports(grid: &Grid, meter: &Meter) -> Result<()> {

@@ -39,7 +39,7 @@ import race.Workload;
 /** Apache Ignite. The setup `plain` has no SQL indexes to keep up; `calcite` and `h2` have tables on that engine. */
 public final class Driver implements Peer {
     private static final int PAGE_ROWS = 8192;
-    private static final int STREAMER_BUFFER_ROWS = 4096;
+    static final int STREAMER_BUFFER_ROWS = 4096;
 
     private final String setup;
     private IgniteClient thin;
@@ -217,6 +217,17 @@ public final class Driver implements Peer {
     @Override
     public Bank bank() {
         return new Accounts(thick);
+    }
+
+    @Override
+    public List<Feed> feeds() {
+        if (!lightest()) {
+            return List.of();
+        }
+        return List.of(
+                new Feed("continuous query, data streamer", count -> Feeds.watchedLoad(thick, count, false)),
+                new Feed("continuous query, data streamer that may overwrite",
+                        count -> Feeds.watchedLoad(thick, count, true)));
     }
 
     private Report star(String variant, SqlFieldsQuery query) {

@@ -3,6 +3,7 @@ package race;
 import java.util.List;
 import java.util.concurrent.CompletionStage;
 import java.util.function.LongFunction;
+import java.util.function.LongToDoubleFunction;
 import java.util.function.Supplier;
 
 /** One product in one setup. The client's process and each node's process make one. */
@@ -12,6 +13,9 @@ public interface Peer {
 
     /** A way to do `call`, `get` or `put` for a customer. A put answers null. */
     record Request(String work, String variant, LongFunction<?> blocking, LongFunction<CompletionStage<?>> async) {}
+
+    /** A way to load customers into a new cache. It gives the seconds until one listener has had them all. */
+    record Feed(String variant, LongToDoubleFunction watchedLoad) {}
 
     /** The product's release. */
     String version();
@@ -53,4 +57,9 @@ public interface Peer {
     List<Request> requests();
 
     Bank bank();
+
+    /** A setup that has none stays out of `feed_throughput`. */
+    default List<Feed> feeds() {
+        return List.of();
+    }
 }

@@ -30,6 +30,7 @@ public final class Race {
     /** Transfers are between as many accounts as the first size has customers, up to this, and then between a few. */
     private static final long ACCOUNTS_MAX = 100_000;
     private static final long HOT_ACCOUNTS = 100;
+    private static final boolean ONLY_FEED = "feed".equals(System.getenv("RACE_ONLY"));
 
     /** A variant of a work, and how to run it for some seconds. */
     private record Entry(String work, String variant, DoubleFunction<Window.Outcome> run) {
@@ -88,7 +89,7 @@ public final class Race {
     }
 
     private void run(String setup, List<Long> sizes) throws IOException, InterruptedException {
-        for (int start = 0; start < repeats; start++) {
+        for (int start = 0; start < (ONLY_FEED ? 1 : repeats); start++) {
             if (nodes != null) {
                 peer.disconnect();
                 nodes.close();
@@ -99,6 +100,15 @@ public final class Race {
             startups.add(secondsSince(began) * 1e3);
         }
         nodes.growHeaps();
+        if (ONLY_FEED) {
+            peer.reset();
+            for (long size : sizes) {
+                customers = size;
+                finish();
+            }
+            nodes.close();
+            return;
+        }
         if (peer.lightest() && sizes.get(0) > SMALL_CUSTOMERS_MAX) {
             loads(new Shuffled(SMALL_CUSTOMERS_MAX));
         }
@@ -116,9 +126,24 @@ public final class Race {
                 transfers("transfer", Math.min(Math.max(size, HOT_ACCOUNTS), ACCOUNTS_MAX));
                 transfers("hot_transfer", HOT_ACCOUNTS);
             }
-            figures.println("{\"finished\":" + size + "}");
+            finish();
         }
         nodes.close();
+    }
+
+    /** Times the change feeds, which have caches of their own, and says that the size has all its figures. */
+    private void finish() {
+        for (Peer.Feed feed : peer.feeds()) {
+            // The first rounds are for the JIT.
+            long began = System.nanoTime();
+            do {
+                feed.watchedLoad().applyAsDouble(Math.min(customers, SMALL_CUSTOMERS_MAX));
+            } while (secondsSince(began) < warmSecondsMax / 2);
+            List<Double> rates =
+                    Stream.generate(() -> customers / feed.watchedLoad().applyAsDouble(customers)).limit(repeats).toList();
+            print("feed_throughput", feed.variant(), rates, "");
+        }
+        figures.println("{\"finished\":" + customers + "}");
     }
 
     private void fill(Shuffled order) throws IOException, InterruptedException {

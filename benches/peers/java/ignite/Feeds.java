@@ -1,0 +1,64 @@
+package ignite;
+
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.TimeUnit;
+import java.util.concurrent.atomic.AtomicLong;
+import javax.cache.event.CacheEntryEvent;
+import org.apache.ignite.Ignite;
+import org.apache.ignite.IgniteCache;
+import org.apache.ignite.IgniteDataStreamer;
+import org.apache.ignite.cache.query.ContinuousQuery;
+import org.apache.ignite.cache.query.QueryCursor;
+import race.Customer;
+import race.Race;
+import race.Threads;
+import race.Workload;
+
+/** A continuous query beside a load. */
+final class Feeds {
+    private static final String WATCHED = "watched";
+    /** Ignite's own page has one event, which is far slower. */
+    private static final int PAGE_EVENTS = 4096;
+    private static final long PAGE_MILLIS_MAX = 10;
+    private static final long STALL_SECONDS_MAX = 120;
+
+    private Feeds() {}
+
+    /** The seconds from the start of a load into a new cache until the listener has had every customer. */
+    static double watchedLoad(Ignite client, long count, boolean overwrites) {
+        IgniteCache<Long, Customer> cache = client.createCache(Rows.<Long, Customer>partitioned(WATCHED));
+        AtomicLong seen = new AtomicLong();
+        AtomicLong idSum = new AtomicLong();
+        CompletableFuture<Long> done = new CompletableFuture<>();
+        ContinuousQuery<Long, Customer> query = new ContinuousQuery<>();
+        query.setPageSize(PAGE_EVENTS).setTimeInterval(PAGE_MILLIS_MAX).setLocalListener(events -> {
+            long some = 0;
+            long ids = 0;
+            for (CacheEntryEvent<? extends Long, ? extends Customer> event : events) {
+                some++;
+                ids += event.getValue() == null ? 0 : event.getKey();
+            }
+            idSum.addAndGet(ids);
+            if (seen.addAndGet(some) >= count) {
+                done.complete(System.nanoTime());
+            }
+        });
+        QueryCursor<?> cursor = cache.query(query);
+        long began = System.nanoTime();
+        try (IgniteDataStreamer<Long, Customer> streamer = client.dataStreamer(WATCHED)) {
+            streamer.perNodeBufferSize(Driver.STREAMER_BUFFER_ROWS);
+            streamer.allowOverwrite(overwrites);
+            Threads.each(Threads.CORES, thread -> {
+                for (long id = 1 + thread; id <= count; id += Threads.CORES) {
+                    streamer.addData(id, Workload.customer(id));
+                }
+                return null;
+            });
+        }
+        long ended = done.orTimeout(STALL_SECONDS_MAX, TimeUnit.SECONDS).join();
+        cursor.close();
+        cache.destroy();
+        Race.check(idSum.get(), count * (count + 1) / 2);
+        return (ended - began) / 1e9;
+    }
+}
