@@ -7,7 +7,7 @@ use std::time::Duration;
 use arrow_array::BooleanArray;
 use arrow_array::cast::AsArray;
 use tokio_util::task::AbortOnDropHandle;
-use wasmgrid_expr::{Expr, Function, Meter, Program, from_stored};
+use wasmgrid_expr::{Expr, Function, Meter, Program, Session, from_stored};
 use wasmgrid_model::{CacheDef, ColumnDef, Error, Memory, Result};
 use wasmgrid_record::Batch;
 use wasmgrid_store::LocalTable;
@@ -98,12 +98,12 @@ impl Planned {
     fn new(text: &str, cache: &Arc<CacheDef>) -> Result<Self> {
         // On a line of its own, so that an error's column is the user's.
         let query = format!("select true from \"{}\" where\n{text}", cache.name.replace('"', "\"\""));
-        let plan = Prepared::new(&query, &[], &mut Only(cache.clone()))?.plan;
+        let Prepared { plan, assumed, .. } = Prepared::new(&query, &[], &mut Only(cache.clone()))?;
         let (mut conditions, mut read) = (Vec::new(), Vec::new());
         for node in plan.nodes() {
             let varies =
                 |expr: &Expr| expr.is_volatile() || expr.any(&mut |it| matches!(it, Expr::Call(Function::Now, ..)));
-            if node.op.exprs().into_iter().any(varies) {
+            if !assumed.holds(Session::usual()) || node.op.exprs().into_iter().any(varies) {
                 return Err(Error::refused("it must always give one answer for a row, so not use the time or chance"));
             }
             match &node.op {

@@ -215,6 +215,7 @@ async fn a_feed_follows_the_columns_and_ends_with_its_cause() {
             ("cuont > 1", "count"),
             ("random() < 0.5", "chance"),
             ("now() > '2020-01-01'", "time"),
+            ("statement_timestamp() > '2020-01-01'", "time"),
             ("id in (select id from items)", "subquery"),
             ("true limit 1", "clause"),
         ] {
