@@ -4,6 +4,8 @@
 //! overload for each operator, puts in the casts, and folds constants; that gives an [`Expr`], in which every type is
 //! known. [`Expr::resolve`] puts in the parameter's value. A [`Program`] then evaluates it over Arrow arrays.
 //!
+//! Beside its [`SqlType`], binding works out an expression's [`PgType`], which is what PostgreSQL's clients are told.
+//!
 //! Whatever cannot be given PostgreSQL's answer is refused: by `Refused` while binding, and by `JobFailed` later.
 
 mod assign;
