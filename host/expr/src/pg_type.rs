@@ -268,7 +268,7 @@ impl PgType {
     /// Itself if it is held as `ty` is, and otherwise the widest type that is.
     pub fn fitted(self, ty: SqlType) -> Self {
         let widest = Self::of(ty);
-        if Self::of(self.sql_type()) == widest { self } else { widest }
+        if self.kind != PgKind::Unknown && Self::of(self.sql_type()) == widest { self } else { widest }
     }
 
     /// The type for a parameter that is needed as `ty`, beside values of these types.

@@ -44,7 +44,10 @@ const REWRITES: &[(&[&str], &str)] = &[
     (&["make_array"], "array[a, b]"),
     (&["struct", "named_struct", "get_field"], "the values as columns of their own"),
     (&["uuid", "uuid_generate_v4"], "gen_random_uuid()"),
-    (&["pg_size_pretty", "pg_table_size", "pg_relation_size", "pg_total_relation_size"], "a query of sys.partition_states"),
+    (
+        &["pg_size_pretty", "pg_table_size", "pg_relation_size", "pg_total_relation_size"],
+        "a query of sys.partition_states",
+    ),
     (&["nextval", "currval", "lastval", "setval"], "INSERT … RETURNING, with an identity column"),
 ];
 

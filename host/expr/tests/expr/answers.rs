@@ -34,7 +34,11 @@ fn expressions_give_the_recorded_answers() {
 fn mistake(text: &str, expected: &str) -> Option<String> {
     let found = match Table::default().answers(text, 3) {
         Ok(rows) if rows.iter().all(|row| row == expected) => return None,
-        Err(error) if expected.strip_prefix("error: ").is_some_and(|part| error.message().contains(part) || error.state().to_string() == part) => {
+        Err(error)
+            if expected
+                .strip_prefix("error: ")
+                .is_some_and(|part| error.message().contains(part) || error.state().to_string() == part) =>
+        {
             return None;
         }
         Ok(mut rows) => {
