@@ -27,6 +27,7 @@ pub async fn run(session: &Session) -> Result<()> {
     let serving: Vec<_> = nodes.iter().filter(|node| node.state() != "down").map(|node| node.member.id).collect();
     problems.extend(map.groups.values().filter_map(|group| group_problem(group, &map, &serving)));
     problems.extend(map.caches.values().filter_map(|cache| Some(format!("{}.", map.check_whole(cache).err()?))));
+    problems.extend(nodes.iter().filter_map(|node| lacking_jobs(node, &map)));
     let pending: usize = nodes.iter().filter(|node| node.state() != "down").map(|node| node.pending_copies).sum();
     if pending > 0 {
         problems
@@ -110,6 +111,16 @@ fn node_problems(node: &NodeStatus, now: i64) -> Vec<String> {
         ));
     }
     problems
+}
+
+fn lacking_jobs(node: &NodeStatus, map: &ClusterMap) -> Option<String> {
+    let lacking = node.report.as_ref()?.deployments_lacking.iter().filter_map(|id| map.deployments.get(id));
+    let (name, jobs) = (&node.member.name, lacking.map(|it| format!("`{}`", it.name)).collect::<Vec<_>>().join(", "));
+    (!jobs.is_empty()).then(|| {
+        format!(
+            "Node {name} has yet to take in deployed jobs ({jobs}). If that lasts, see its log, and deploy them again."
+        )
+    })
 }
 
 /// The gravest thing that is wrong with a group, when only the nodes `serving` do.

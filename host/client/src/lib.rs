@@ -97,3 +97,7 @@ struct Transactions;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/feed.md")]
 struct Feed;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/deploy.md")]
+struct Deploying;

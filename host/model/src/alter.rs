@@ -6,7 +6,8 @@ use wasmgrid_record::Type;
 
 use crate::names::check_name;
 use crate::{
-    CacheDef, CacheId, CacheSpec, ClusterMap, ColumnDef, ColumnDefault, Error, IndexDef, Result, SqlState, ViewDef,
+    CacheDef, CacheId, CacheSpec, ClusterMap, ColumnDef, ColumnDefault, Deployment, Error, IndexDef, Result, SqlState,
+    ViewDef,
 };
 
 /// The longest that a setting may keep a row or a change.
@@ -32,6 +33,10 @@ pub enum Definition {
     },
     /// Drops the view with this name, if it is there.
     DropView(String),
+    /// Points a name to a module, which the nodes have been given.
+    Deploy(Deployment),
+    /// Drops the deployed job with this name.
+    DropDeployment(String),
 }
 
 /// A change to a cache. Columns are given by name.

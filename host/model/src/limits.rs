@@ -38,6 +38,8 @@ pub const REQUEST_ID_BYTES_MAX: usize = 256;
 pub const TRANSACTION_PARTITION_BYTES_MAX: usize = 40 << 20;
 /// The partitions that one transaction reads or writes.
 pub const TRANSACTION_PARTITIONS_MAX: usize = 16_384;
+/// Deployed jobs in a cluster.
+pub const DEPLOYMENTS_MAX: usize = 256;
 /// The affinity keys of one call of a job.
 pub const JOB_KEYS_MAX: usize = 1024;
 /// How long a transaction may hold locks in a partition.

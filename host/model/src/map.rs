@@ -7,8 +7,8 @@ use wasmgrid_record::{Column, ValueRef};
 
 use crate::names::check_name;
 use crate::{
-    CacheDef, CacheId, Caches, Error, GroupId, NodeId, PartitionId, Result, SqlState, User, ViewDef, affinity_hash,
-    partition_of, unknown_name,
+    CacheDef, CacheId, Caches, Deployment, Error, GroupId, NodeId, PartitionId, Result, SqlState, User, ViewDef,
+    affinity_hash, partition_of, unknown_name,
 };
 
 /// What Raft agrees on. Every node and client works from a copy.
@@ -37,7 +37,7 @@ pub struct ClusterMap {
     pub groups: BTreeMap<GroupId, Arc<Group>>,
     /// The caches. A parent's id is below its children's.
     pub caches: Caches,
-    /// The highest id given to a cache or view. A group has its first cache's number.
+    /// The highest id given to anything in the catalog. A group has its first cache's number.
     pub last_id: u32,
     /// The caches that are not whole yet, each with the random id of the restore that is filling it.
     #[serde(default)]
@@ -58,6 +58,9 @@ pub struct ClusterMap {
     /// The ids of the latest requests to change the catalog, by which a repeat is known.
     #[serde(default)]
     pub definitions: Vec<u64>,
+    /// The modules that have names, by id.
+    #[serde(default)]
+    pub deployments: BTreeMap<u32, Arc<Deployment>>,
 }
 
 /// A node of the cluster.

@@ -1,7 +1,8 @@
 //! Serves requests about the map, the catalog and the cluster.
 
+use wasmgrid_client::NodeStatus;
 use wasmgrid_cluster::Cluster;
-use wasmgrid_model::{CacheId, Definition, Error, Memory, Result};
+use wasmgrid_model::{CacheId, Definition, Error, Memory, NodeId, Result};
 use wasmgrid_net::message::{AdminRequest, AdminResponse, Alteration, Response, unexpected};
 
 use crate::Services;
@@ -20,7 +21,10 @@ pub(crate) async fn answer(services: &Services, request: AdminRequest) -> Result
         AdminRequest::CreateCache(spec) => cluster.membership().create_cache(spec).await?,
         AdminRequest::DropCache(cache) => cluster.membership().drop_cache(cache).await?,
         AdminRequest::Restore(id, step) => cluster.membership().restore(id, step).await?,
-        AdminRequest::RemoveNode(node) => cluster.membership().remove_node(node).await?,
+        AdminRequest::RemoveNode(node) => {
+            check_modules_stay(services, node).await?;
+            cluster.membership().remove_node(node).await?;
+        }
         AdminRequest::Identities(cache, column, count) => {
             return Ok(AdminResponse::Identities(cluster.membership().hand_out(cache, column, count).await?).into());
         }
@@ -42,6 +46,26 @@ fn map(cluster: &Cluster, known: u64) -> Result<AdminResponse> {
     }
     let newer = (map.index > known).then(|| Box::new((*map).clone()));
     Ok(AdminResponse::Map { cluster: map.cluster, map: newer, leased, time: cluster.clock().wall_micros() })
+}
+
+/// Holds back the removal of a node that has the last copy of a deployed module.
+async fn check_modules_stay(services: &Services, leaving: NodeId) -> Result<()> {
+    let map = services.cluster.map();
+    if map.deployments.is_empty() {
+        return Ok(());
+    }
+    let nodes = services.grid.status().await?;
+    let (going, staying): (Vec<_>, Vec<_>) = nodes.iter().partition(|it| it.member.id == leaving || it.member.leaving);
+    for deployment in map.deployments.values() {
+        let has = |node: &&NodeStatus| {
+            node.report.as_ref().is_some_and(|it| !it.deployments_lacking.contains(&deployment.id))
+        };
+        if going.iter().any(has) && !staying.is_empty() && !staying.iter().any(has) {
+            let name = &deployment.name;
+            return Err(Error::transient(format!("no other node has the job `{name}` yet; see `wasmgrid status`")));
+        }
+    }
+    Ok(())
 }
 
 fn newly_indexed(step: &Definition) -> Option<(CacheId, &str)> {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tokio::runtime::{Builder, Handle, Runtime};
 use wasmgrid_client::Grid;
+use wasmgrid_cluster::storage::ModuleFiles;
 use wasmgrid_cluster::{Clock, Cluster, ClusterConfig, Env, Folder};
 use wasmgrid_model::{Error, Memory, Result};
 use wasmgrid_net::{Credentials, Endpoint, Handler, IO_THREADS_MAX, Server};
@@ -86,14 +87,18 @@ impl Node {
         join.iter().try_for_each(|address| check_address("--join", address))?;
         let settings = ClusterConfig { name, address, labels, join, memory: memory.clone() };
         let vital = env.vital.clone();
+        let module_files = ModuleFiles::new(env.clone());
         let cluster = Cluster::start(settings, &endpoint, env).await?;
         let grid = Grid::from_router(Router::for_node(cluster.pool().clone(), cluster.watch_map()));
         let services = Services { cluster: cluster.clone(), grid, calls: Default::default(), watchers: Arc::default() };
         vital.spawn("breaking deadlocks", crate::transactions::break_deadlocks(services.clone()));
         vital.spawn("settling transactions", crate::transactions::sweep(services.clone()));
+        let jobs = Jobs::new(services.clone(), &platform, module_files);
+        vital.spawn("keeping the deployed jobs", jobs.clone().keep_deployed());
         let requests = scrapes.as_ref().map(|(_, requests)| requests.clone());
-        let dispatcher = Arc::new(Dispatcher::new(services.clone(), platform, config.credentials.expires(), requests));
-        let (handler, jobs): (Arc<dyn Handler>, _) = (dispatcher.clone(), dispatcher.jobs.clone());
+        let dispatcher =
+            Arc::new(Dispatcher::new(services.clone(), jobs.clone(), config.credentials.expires(), requests));
+        let handler: Arc<dyn Handler> = dispatcher.clone();
         if let Some((listener, requests)) = scrapes {
             let endpoint = endpoint.clone();
             let page = move || metrics::page(&services, &dispatcher.report(), &requests, &endpoint);

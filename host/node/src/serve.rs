@@ -10,7 +10,6 @@ use wasmgrid_net::{Handler, Reply, Role};
 
 use crate::feed::Watchers;
 use crate::jobs::{Calls, Jobs};
-use crate::platform::Platform;
 use crate::requests::Requests;
 use crate::sql::Sql;
 use crate::{admin, data, feed, roles, scan, transactions};
@@ -27,7 +26,7 @@ pub(crate) struct Services {
 
 pub(crate) struct Dispatcher {
     services: Services,
-    pub jobs: Jobs,
+    jobs: Jobs,
     sql: Sql,
     certificate_expires: i64,
     /// Counted only for a node that serves metrics.
@@ -47,9 +46,8 @@ impl Services {
 }
 
 impl Dispatcher {
-    pub fn new(services: Services, platform: Platform, certificate_expires: i64, requests: Option<Requests>) -> Self {
-        let (jobs, sql) = (Jobs::new(services.clone(), &platform), Sql::new(services.clone()));
-
+    pub fn new(services: Services, jobs: Jobs, certificate_expires: i64, requests: Option<Requests>) -> Self {
+        let sql = Sql::new(services.clone());
         Self { jobs, sql, services, certificate_expires, requests }
     }
 
@@ -59,6 +57,7 @@ impl Dispatcher {
             leased: cluster.membership().is_leased(),
             leader: cluster.membership().is_leader(),
             modules_received: self.jobs.modules_received(),
+            deployments_lacking: self.jobs.deployments_lacking(),
             memory_bytes: cluster.memory().used(),
             memory_bytes_max: cluster.memory().max(),
             disk_room_bytes: cluster.room().disk_bytes,

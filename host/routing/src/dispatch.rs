@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::stream::{self, BoxStream};
 use futures::{Stream, TryStreamExt};
-use wasmgrid_model::{Result, WriteId};
+use wasmgrid_model::{Error, ErrorKind, NodeId, Result, WriteId};
 use wasmgrid_net::message::{
     JobCall, JobInfo, JobPart, JobRequest, JobResponse, LogLine, ModuleHash, Response, unexpected,
 };
@@ -15,6 +15,8 @@ use crate::{Attempt, Piece, Policy, Route, Router};
 
 /// How long a node may take to fetch and compile a module. It gives up sooner by itself.
 const MODULE_PATIENCE: Duration = Duration::from_secs(90);
+/// How long it may take to send one.
+const FETCH_PATIENCE: Duration = Duration::from_secs(20);
 
 /// Takes a job's log lines.
 pub type OnLog = Arc<dyn Fn(LogLine) + Send + Sync>;
@@ -51,12 +53,40 @@ pub async fn describe_module(
     hash: ModuleHash,
     source: &Arc<[u8]>,
 ) -> Result<Vec<JobInfo>> {
+    ask_for_jobs(router, route, &|| JobRequest::Describe(hash), source).await
+}
+
+/// As [`describe_module`], and the node stores the module for a deployment.
+pub async fn keep_module(router: &Router, node: NodeId, hash: ModuleHash, source: &Arc<[u8]>) -> Result<Vec<JobInfo>> {
+    ask_for_jobs(router, Route::Node(node), &|| JobRequest::Keep(hash), source).await
+}
+
+/// The bytes of a deployed module, from the first node that has them.
+pub async fn fetch_module(router: &Router, hash: ModuleHash) -> Result<Vec<u8>> {
     let ask = |attempt| async move {
-        match Exchange::open(attempt, JobRequest::Describe(hash), StreamChoice::Shared, source, &None)
-            .await?
-            .answer()
-            .await?
-        {
+        let exchange =
+            Exchange::open(attempt, JobRequest::Source(hash), StreamChoice::Own, &Arc::default(), &None).await?;
+        if let JobResponse::Source(bytes) = exchange.answer().await? { Ok(bytes) } else { Err(unexpected()) }
+    };
+    let map = router.map();
+    for &node in map.members.keys() {
+        match router.retry(Route::Node(node), Policy::READ.running(FETCH_PATIENCE), ask).await {
+            Ok(bytes) => return Ok(bytes),
+            Err(error) if error.kind() == ErrorKind::Refused => return Err(error),
+            Err(_) => {}
+        }
+    }
+    Err(Error::unavailable("no node that answers has the job's module; start those that are down, or deploy it again"))
+}
+
+async fn ask_for_jobs(
+    router: &Router,
+    route: Route,
+    request: &(dyn Fn() -> JobRequest + Sync),
+    source: &Arc<[u8]>,
+) -> Result<Vec<JobInfo>> {
+    let ask = |attempt| async move {
+        match Exchange::open(attempt, request(), StreamChoice::Shared, source, &None).await?.answer().await? {
             JobResponse::Jobs(jobs) => Ok(jobs),
             _ => Err(unexpected()),
         }

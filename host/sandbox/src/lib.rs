@@ -158,6 +158,11 @@ impl Sandbox {
         }
     }
 
+    /// Makes these the modules that stay in memory once they are there.
+    pub fn keep(&self, hashes: Vec<Hash>) {
+        self.0.modules.keep(hashes);
+    }
+
     /// Takes a module's bytes, whose hash the caller has computed. They are dropped unless a call waits for them.
     pub fn receive(&self, hash: Hash, source: Vec<u8>) {
         self.0.modules_received.fetch_add(1, Relaxed);

@@ -20,6 +20,8 @@ pub(crate) struct Modules {
     arriving: DashMap<Hash, Arc<Arrival>>,
     /// Counts arrivals. A module is as recent as the last arrival before its last use, so a use seldom writes.
     arrivals: AtomicU64,
+    /// Those that are never dropped, and do not count towards the limits.
+    kept: parking_lot::Mutex<Vec<Hash>>,
     count_max: usize,
     bytes_max: u64,
 }
@@ -57,6 +59,7 @@ impl Modules {
             ready: ShardedLock::default(),
             arriving: DashMap::new(),
             arrivals: AtomicU64::new(0),
+            kept: Default::default(),
             count_max,
             bytes_max,
         }
@@ -70,6 +73,11 @@ impl Modules {
             ready.last_use.store(now, Relaxed);
         }
         Some(Arc::clone(&ready.module))
+    }
+
+    /// Makes these the modules that stay in memory once they are there.
+    pub fn keep(&self, hashes: Vec<Hash>) {
+        *self.kept.lock() = hashes;
     }
 
     /// Drops the warm instances that were not used since the last sweep, or `all`. Says whether any is left.
@@ -117,11 +125,13 @@ impl Modules {
         // Declared first, so that their instances are dropped after the lock is free.
         let mut evicted = Vec::new();
         let mut modules = self.ready.write().unwrap_or_else(PoisonError::into_inner);
-        let bytes =
-            |modules: &HashMap<Hash, Ready>| modules.values().map(|ready| ready.module.memory_bytes()).sum::<u64>();
-        while modules.len() >= self.count_max || bytes(&modules) + module.memory_bytes() > self.bytes_max {
-            let uses = modules.iter().map(|(hash, ready)| (ready.last_use.load(Relaxed), *hash));
-            let Some((_, oldest)) = uses.min() else { break };
+        let kept = self.kept.lock().clone();
+        while !kept.contains(&hash) {
+            let others = modules.iter().filter(|(other, _)| !kept.contains(other));
+            let bytes = others.clone().map(|(_, ready)| ready.module.memory_bytes()).sum::<u64>();
+            let is_full = others.clone().count() >= self.count_max || bytes + module.memory_bytes() > self.bytes_max;
+            let uses = others.map(|(other, ready)| (ready.last_use.load(Relaxed), *other));
+            let Some((_, oldest)) = uses.min().filter(|_| is_full) else { break };
             evicted.push(modules.remove(&oldest));
         }
         let last_use = (2 * (self.arrivals.fetch_add(1, Relaxed) + 1)).into();

@@ -1,4 +1,5 @@
-//! The files of a backup: `manifest.json`, and `0.rows`, `1.rows` and so on for the caches that it lists.
+//! The files of a backup: `manifest.json`; `0.rows`, `1.rows` and so on for the caches that it lists; and `HASH.wasm`
+//! for its jobs.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Write};
@@ -8,10 +9,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use wasmgrid_client::{CacheDef, CacheSpec, Parcel, Segment};
+use wasmgrid_client::{CacheDef, CacheSpec, Deployment, Module, Parcel, Segment};
 use wasmgrid_cluster::storage::{RowsReader, RowsWriter, StoredRows};
 use wasmgrid_model::{CacheId, GroupId, Schema, ViewDef};
+use wasmgrid_net::message::ModuleHash;
 use wasmgrid_replace::Access;
+
+use super::jobs::Jobs;
 
 const MANIFEST: &str = "manifest.json";
 /// Raised whenever a release writes a backup that the one before cannot read.
@@ -34,6 +38,8 @@ struct Contents {
     id: u32,
     /// Parents come before their children.
     caches: Vec<Entry>,
+    #[serde(default)]
+    jobs: Jobs,
     /// Each comes after those that it uses.
     #[serde(default)]
     views: Vec<ViewDef>,
@@ -52,6 +58,8 @@ pub struct NewBackup {
     id: u32,
     made_dir: bool,
     files: Vec<PathBuf>,
+    /// For the manifest.
+    pub jobs: Jobs,
 }
 
 /// The file of one cache, being written.
@@ -81,7 +89,7 @@ impl NewBackup {
         let made = wasmgrid_replace::create_folder(dir, Access::Private);
         let mut found = made.and_then(|()| dir.read_dir()).with_context(|| cannot_write(dir))?;
         ensure!(found.next().is_none(), "{} is not empty; name a new folder for the backup", dir.display());
-        Ok(Self { dir: dir.to_owned(), id: fastrand::u32(..), made_dir, files: Vec::new() })
+        Ok(Self { dir: dir.to_owned(), id: fastrand::u32(..), made_dir, files: Vec::new(), jobs: Jobs::default() })
     }
 
     /// Starts the file of the cache at this place in the manifest, or starts it again.
@@ -91,9 +99,17 @@ impl NewBackup {
         Ok(CacheWriter { out: out.with_context(|| cannot_write(&path))?, path, rows: 0 })
     }
 
+    /// Writes the module with this hash.
+    pub fn write_module(&mut self, hash: &str, source: &[u8]) -> Result<()> {
+        let path = module_path(&self.dir, hash);
+        let written = self.new_file(&path).and_then(|mut file| file.write_all(source).and_then(|()| file.sync_all()));
+        written.with_context(|| cannot_write(&path))
+    }
+
     /// Writes the manifest, without which the folder is no backup.
     pub fn finish(mut self, caches: Vec<Entry>, views: Vec<ViewDef>) -> Result<()> {
-        let contents = RawValue::from_string(serde_json::to_string_pretty(&Contents { id: self.id, caches, views })?)?;
+        let contents = Contents { id: self.id, caches, views, jobs: std::mem::take(&mut self.jobs) };
+        let contents = RawValue::from_string(serde_json::to_string_pretty(&contents)?)?;
         let checksum = crc32fast::hash(contents.get().as_bytes());
         let text = serde_json::to_string(&Manifest { version: VERSION, checksum, contents: &contents })?;
         let path = self.dir.join(MANIFEST);
@@ -176,6 +192,19 @@ impl Backup {
         &self.contents.views
     }
 
+    pub fn jobs(&self) -> &Jobs {
+        &self.contents.jobs
+    }
+
+    pub fn read_module(&self, deployment: &Deployment) -> Result<Module> {
+        let path = module_path(&self.dir, &deployment.hash());
+        let module = Module::from_file(&path).map_err(|error| damaged(&path, error))?;
+        if ModuleHash::of(module.bytes())?.0 != deployment.module {
+            return Err(damaged(&path, "its hash does not match"));
+        }
+        Ok(module)
+    }
+
     /// Opens the rows of the cache at this place in the manifest.
     pub fn read_cache(&self, number: usize) -> Result<CacheReader> {
         let (path, Entry { cache, rows }) = (rows_path(&self.dir, number), &self.contents.caches[number]);
@@ -239,6 +268,10 @@ fn parse_manifest(text: &[u8], path: &Path) -> Result<Contents> {
 
 fn rows_path(dir: &Path, number: usize) -> PathBuf {
     dir.join(format!("{number}.rows"))
+}
+
+fn module_path(dir: &Path, hash: &str) -> PathBuf {
+    dir.join(format!("{hash}.wasm"))
 }
 
 fn label(id: u32, number: usize) -> Vec<u8> {

@@ -3,6 +3,7 @@
 //! A backup is a folder with a file of rows for each cache, and a manifest that is written last.
 
 mod folder;
+mod jobs;
 mod restore;
 
 use std::path::PathBuf;
@@ -15,6 +16,7 @@ use wasmgrid_client::{CacheDef, ClusterMap, ErrorKind, Grid};
 use wasmgrid_model::{Group, Retry, ViewDef};
 
 use self::folder::{CacheWriter, Entry, NewBackup};
+use self::jobs::Jobs;
 pub use self::restore::{RestoreArgs, restore};
 use crate::output::{count, note, progress};
 use crate::session::Session;
@@ -24,7 +26,7 @@ use crate::signal::stop_requested;
 const GROUP_ATTEMPTS_MAX: usize = 3;
 const SNAPSHOT_ATTEMPTS_MAX: usize = 3;
 
-/// Copy every cache, with its settings and indexes, and every view into a new folder while the cluster serves
+/// Copy every cache, with its settings and indexes, and every view and deployed job into a new folder while the cluster serves
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  wasmgrid backup backups/monday")]
 pub struct BackupArgs {
@@ -38,8 +40,12 @@ pub async fn backup(args: BackupArgs, session: &Session) -> Result<()> {
     let map = grid.refresh().await?;
     let stop = stop_requested()?;
     let mut backup = NewBackup::create(&args.dir)?;
+    let copy = async {
+        backup.jobs = Jobs::copy(&grid, &map, &mut backup).await?;
+        copy_snapshot(&grid, &map, &mut backup).await
+    };
     let entries = tokio::select! {
-        entries = copy_snapshot(&grid, &map, &mut backup) => entries?,
+        entries = copy => entries?,
         () = stop => bail!("interrupted; no backup was made"),
     };
     let summary = summarize(entries.iter());

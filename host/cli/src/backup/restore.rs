@@ -8,6 +8,7 @@ use wasmgrid_client::{CacheSpec, ChangeKind, ClusterMap, Error, ErrorKind, Resto
 use wasmgrid_model::{Definition, ViewDef, unknown_name};
 
 use super::folder::{Backup, Entry};
+use super::jobs::ChosenJobs;
 use super::summarize;
 use crate::output::{note, progress};
 use crate::session::Session;
@@ -36,6 +37,7 @@ pub async fn restore(args: RestoreArgs, session: &Session) -> Result<()> {
     let (map, views) = (grid.refresh().await?, choose_views(backup.views(), &specs));
     check_names(&specs, &map)?;
     views.iter().try_for_each(|view| map.check_free(&view.name))?;
+    let jobs = ChosenJobs::read(&backup, args.caches.is_empty(), &map)?;
     let (unchecked, chosen) = (backup.clone(), numbers.clone());
     tokio::task::spawn_blocking(move || unchecked.check(&chosen)).await??;
 
@@ -62,6 +64,9 @@ pub async fn restore(args: RestoreArgs, session: &Session) -> Result<()> {
             |error: Error| error.with_kind(ErrorKind::Partial).context("the caches were restored, but no view");
         grid.define(steps).await.map_err(failed)?;
     }
+    let unfinished =
+        |error: anyhow::Error| Error::new(ErrorKind::Partial, format!("the caches are restored, but {error:#}"));
+    jobs.restore(&grid).await.map_err(unfinished)?;
     let summary = summarize(numbers.iter().map(|&number| &backup.entries()[number]));
     note(format_args!("Restored {summary} from {}.", args.dir.display()));
     Ok(())

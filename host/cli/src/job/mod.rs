@@ -5,11 +5,13 @@ mod new;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use serde_json::json;
+use wasmgrid_client::{Deployment, Job, Module};
 
-use crate::output::note;
+use crate::output::{Format, note};
 use crate::session::Session;
 
 macro_rules! bundled {
@@ -21,12 +23,13 @@ macro_rules! bundled {
 static BUNDLED: [(&str, &[u8]); 6] =
     bundled!("credit", "customer-summary", "local-sql", "star-report", "top-customers", "transfer");
 
-/// Make and build a crate of jobs
+/// Make, build and deploy jobs
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   wasmgrid job new reports
   wasmgrid job build reports
-  wasmgrid run reports --cache invoices --broadcast")]
+  wasmgrid job deploy reports --name shop
+  wasmgrid run shop --cache invoices --broadcast")]
 pub struct Args {
     #[command(subcommand)]
     command: Command,
@@ -50,9 +53,27 @@ enum Command {
         #[arg(long, short, value_name = "FILE")]
         output: Option<PathBuf>,
     },
+    /// Give a module a name in the cluster, in place of any that had the name
+    #[command(after_help = "Examples:\n  wasmgrid job deploy reports --name shop")]
+    Deploy {
+        /// A .wasm file, a job crate's folder (built first) or a bundled example
+        job: String,
+        /// What `run` and SQL's CALL will know it by
+        #[arg(long)]
+        name: String,
+    },
+    /// List the deployed jobs
+    #[command(after_help = "Examples:\n  wasmgrid job list")]
+    List,
+    /// Free the name of a deployed job
+    #[command(after_help = "Examples:\n  wasmgrid job drop shop")]
+    Drop {
+        /// Its name
+        name: String,
+    },
 }
 
-/// Runs `job new` or `job build`.
+/// Runs a subcommand of `job`.
 pub async fn run(args: Args, session: &Session) -> Result<()> {
     match args.command {
         Command::New { dir } => {
@@ -70,20 +91,71 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
             output.row(&[json!(file.display().to_string()), json!(built.component.len())])?;
             Ok(output.finish()?)
         }
+        Command::Deploy { job, name } => {
+            Deployment::check_name(&name)?;
+            let (module, grid) = (module(&job)?, session.connect().await?);
+            grid.deploy(&name, &module).await?;
+            print(grid.map().find_deployment(&name), session)
+        }
+        Command::List => print(&session.connect().await?.deployments().await?, session),
+        Command::Drop { name } => {
+            session.connect().await?.drop_deployment(&name).await?;
+            note(format_args!("Dropped `{name}`."));
+            Ok(())
+        }
     }
 }
 
-/// The component that `source` names: a crate's folder, which is built first, or a bundled example.
-pub fn component(source: &str) -> Result<Vec<u8>> {
-    let folder = Path::new(source);
-    match bundled(source) {
-        Some(component) if !folder.join("Cargo.toml").is_file() => Ok(component.to_vec()),
-        _ if folder.is_dir() => Ok(build::build(folder)?.component),
-        _ => {
-            let names = BUNDLED.map(|(name, _)| name).join(", ");
-            bail!("`{source}` is not a file, a job crate's folder or a bundled job; those are {names}")
+/// The job that `JOB[:FUNCTION]` names. A path comes first, and may have a colon of its own; then a deployed name.
+pub async fn find(spec: &str, session: &Session) -> Result<Job> {
+    let (source, function) = match spec.rsplit_once(':') {
+        Some((source, function)) if !Path::new(spec).exists() && !function.contains('/') => (source, Some(function)),
+        _ => (spec, None),
+    };
+    if !is_path(source) && Deployment::check_name(source).is_ok() {
+        match session.connect().await?.map().deployment_named(source) {
+            Ok(_) => return Ok(Job::named(spec)),
+            Err(error) if bundled(source).is_none() && !Path::new(source).is_dir() => {
+                bail!("{error}. And {}", unknown(source))
+            }
+            Err(_) => {}
         }
     }
+    let module = module(source)?;
+    Ok(function.map_or_else(|| module.only_job(), |name| module.job(name)))
+}
+
+/// The module that `source` names: a file, a crate's folder, which is built first, or a bundled example.
+fn module(source: &str) -> Result<Module> {
+    let path = Path::new(source);
+    Ok(match bundled(source) {
+        Some(component) if !is_path(source) => Module::from_bytes(component)?,
+        _ if path.is_file() => Module::from_file(path)?,
+        _ if path.is_dir() => Module::from_bytes(build::build(path)?.component)?,
+        _ => bail!(unknown(source)),
+    })
+}
+
+fn is_path(source: &str) -> bool {
+    Path::new(source).is_file() || Path::new(source).join("Cargo.toml").is_file()
+}
+
+fn unknown(source: &str) -> String {
+    let names = BUNDLED.map(|(name, _)| name).join(", ");
+    format!("`{source}` is not a file, a job crate's folder or a bundled job; those are {names}")
+}
+
+fn print<'a>(deployments: impl IntoIterator<Item = &'a Arc<Deployment>>, session: &Session) -> Result<()> {
+    /// Enough for a person to tell versions apart.
+    const HASH_SHOWN: usize = 12;
+    let mut output = session.output(["name", "functions", "hash", "bytes"]);
+    for deployment in deployments {
+        let (names, hash): (Vec<&str>, _) = (deployment.jobs.iter().map(|job| &*job.name).collect(), deployment.hash());
+        let functions = if session.format == Format::Json { json!(names) } else { json!(names.join(", ")) };
+        let hash = if session.format == Format::Table { &hash[..HASH_SHOWN] } else { &hash };
+        output.row(&[json!(deployment.name), functions, json!(hash), json!(deployment.bytes)])?;
+    }
+    Ok(output.finish()?)
 }
 
 /// The bundled example with this name, whatever the current folder holds.

@@ -2,7 +2,6 @@
 
 pub mod calls;
 
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -11,7 +10,7 @@ use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use serde_json::json;
 use serde_json::value::RawValue;
-use wasmgrid_client::{Call, Compute, Error, ErrorKind, Grid, Job, Module, Part, Scope};
+use wasmgrid_client::{Call, Compute, Error, ErrorKind, Grid, Part, Scope};
 use wasmgrid_files::parse_value;
 use wasmgrid_model::list_numbers;
 
@@ -26,7 +25,7 @@ use crate::session::Session;
   wasmgrid run transfer --cache accounts --affinity-key 1 --affinity-key 2 --args '{\"from\": 1, \"to\": 2, \"amount\": \"5\"}'
   wasmgrid run ./my-jobs:bonus --cache accounts --each-partition --timeout 5m")]
 pub struct Args {
-    /// A .wasm file, a job crate's folder (built first) or a bundled example; name the function if it has several
+    /// A .wasm file, a job crate's folder (built first), a deployed name or a bundled example; name the function if it has several
     #[arg(value_name = "JOB[:FUNCTION]")]
     job: String,
     /// A cache of the group to run over
@@ -71,7 +70,7 @@ struct ScopeArgs {
 type Results = BoxStream<'static, Result<Part<Box<RawValue>>, Error>>;
 
 pub async fn run(args: Args, session: &Session) -> Result<()> {
-    let job = load(&args.job)?;
+    let job = crate::job::find(&args.job, session).await?;
     let grid = session.connect().await?;
     let scope = args.scope.resolve(&grid, &args.caches[0]).await?;
     let call = args.compute(&grid).call(scope, &job, &args.args);
@@ -123,20 +122,6 @@ impl ScopeArgs {
 
 fn parse_json(text: &str) -> Result<Box<RawValue>, String> {
     serde_json::from_str(text).map_err(|error| format!("not JSON ({error}); text needs its own quotes, as in '\"a\"'"))
-}
-
-/// The job that `JOB[:FUNCTION]` names. A path may have a colon of its own.
-fn load(spec: &str) -> Result<Job> {
-    let (source, function) = match spec.rsplit_once(':') {
-        Some((source, function)) if !Path::new(spec).exists() && !function.contains('/') => (source, Some(function)),
-        _ => (spec, None),
-    };
-    let module = if Path::new(source).is_file() {
-        Module::from_file(source)?
-    } else {
-        Module::from_bytes(crate::job::component(source)?)?
-    };
-    Ok(function.map_or_else(|| module.only_job(), |name| module.job(name)))
 }
 
 fn results(call: Call, reduce: bool) -> Results {

@@ -5,6 +5,7 @@ mod files;
 mod jobs;
 #[cfg(all(feature = "sql", feature = "parquet"))]
 mod manual;
+mod names;
 mod rows;
 #[cfg(feature = "sql")]
 mod sql;

@@ -1,6 +1,6 @@
 //! One call of a job, and its results.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -9,10 +9,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use wasmgrid_model::limits::{JOB_KEYS_MAX, REQUEST_ID_BYTES_MAX};
 use wasmgrid_model::{ClusterMap, Error, ErrorKind, Group, PartitionId, Result, WriteId};
-use wasmgrid_net::message::{AsOf, CallId, JobCall, JobInfo, JobPart, JobRequest};
+use wasmgrid_net::message::{AsOf, CallId, JobCall, JobInfo, JobPart, JobRequest, Origin};
 use wasmgrid_record::{Column, Value};
 use wasmgrid_routing::{Dispatch, Route};
 
+use super::module::{Deployed, Version};
 use super::{Compute, Job, Scope};
 
 /// A call that has not started. Ask for its one result with [`Call::reduce`], or for each with [`Call::parts`].
@@ -23,6 +24,7 @@ pub struct Call {
     scope: Scope,
     job: Job,
     args: Result<Vec<u8>>,
+    described: OnceLock<JobInfo>,
 }
 
 /// A job's result, with where it came from.
@@ -41,25 +43,27 @@ pub struct Part<T> {
     pub bytes_read: u64,
 }
 
-/// Where in its group a call goes.
+/// What the map says of a call: where in its group it goes, and what a name stands for.
 struct Place {
     group: Arc<Group>,
     /// The partition, unless the call covers them all.
     partition: Option<u32>,
     key: Option<Column>,
+    deployed: Option<Deployed>,
 }
 
 impl Call {
     pub(super) fn new(compute: Compute, scope: Scope, job: Job, args: &(impl Serialize + ?Sized)) -> Self {
         let args = serde_json::to_vec(args)
             .map_err(|error| Error::refused(format!("the arguments cannot be written as JSON: {error}")));
-        Self { compute, scope, job, args }
+        Self { compute, scope, job, args, described: OnceLock::new() }
     }
 
     /// Whether the job writes, and whether it has a `reduce`. This does not run it.
     pub async fn describe(&self) -> Result<&JobInfo> {
         let place = self.compute.grid.router.resolve(|map| self.place(map)).await?;
-        self.job.info(&self.compute.grid, place.route()).await
+        let version = self.job.version(place.deployed.as_ref(), &self.compute.grid, place.route()).await?;
+        Ok(self.described.get_or_init(|| version.info.clone()))
     }
 
     /// Runs the job, and returns one value: its results, merged in the cluster by its `reduce` and `finish`.
@@ -117,10 +121,13 @@ impl Call {
         }
     }
 
-    /// Whether the call failed because its caches' names now belong to another group. A call goes by name.
+    /// Whether the call failed because its caches' names now belong to another group, or its job's to another module.
     async fn was_remade(&self, error: &Error, place: &Place) -> bool {
-        let moved = |map: Arc<ClusterMap>| self.place(&map).is_ok_and(|now| now.group.id != place.group.id);
-        error.kind() == ErrorKind::NotFound && self.compute.grid.refresh().await.is_ok_and(moved)
+        let differs = |now: Place| now.group.id != place.group.id || now.deployed != place.deployed;
+        let moved = |map: Arc<ClusterMap>| self.place(&map).is_ok_and(differs);
+        // In another version, a job may have begun or ceased to write.
+        let is_misfit = error.kind() == ErrorKind::Refused && place.deployed.is_some();
+        (error.kind() == ErrorKind::NotFound || is_misfit) && self.compute.grid.refresh().await.is_ok_and(moved)
     }
 
     fn each(&self) -> bool {
@@ -129,11 +136,19 @@ impl Call {
 
     async fn prepare(&self, reduce: bool) -> Result<(Dispatch, Place)> {
         let Compute { grid, timeout, memory_bytes, request_id, on_log, .. } = &self.compute;
-        let place = grid.router.resolve(|map| self.place(map)).await?;
-        let info = self.job.info(grid, place.route()).await?;
+        let mut place = grid.router.resolve(|map| self.place(map)).await?;
+        // A node looks a name up for a call that it does whole. For any other, all its parts must get one answer.
+        let is_in_parts = |it: &Deployed| place.partition.is_none() && (!reduce || it.deployment.jobs[it.at].writes);
+        let is_fixed = place.deployed.as_ref().is_some_and(is_in_parts);
+        if is_fixed {
+            place = self.place(&*Box::pin(grid.refresh()).await?)?;
+        }
+        let Version { info, hash, origin, source } =
+            self.job.version(place.deployed.as_ref(), grid, place.route()).await?;
         let call = JobCall {
             id: CallId::random(),
-            module: self.job.module.hash(),
+            module: hash,
+            origin: if is_fixed { Origin::Kept } else { origin },
             job: info.name.clone(),
             group: place.group.id,
             args: self.args.clone()?,
@@ -158,18 +173,8 @@ impl Call {
             None if reduce && place.partition.is_none() => Some(chosen_id(&random_id(), &call, None)?),
             None => None,
         };
-        let source = self.job.module.bytes().clone();
-        Ok((
-            Dispatch {
-                router: grid.router.clone(),
-                call,
-                source,
-                writes: info.writes,
-                chosen_id,
-                on_log: on_log.clone(),
-            },
-            place,
-        ))
+        let (router, writes, on_log) = (grid.router.clone(), info.writes, on_log.clone());
+        Ok((Dispatch { router, call, source, writes, chosen_id, on_log }, place))
     }
 
     fn place(&self, map: &ClusterMap) -> Result<Place> {
@@ -180,7 +185,7 @@ impl Call {
             Scope::AffinityKey(key) => self.place_keys(map, &group, std::slice::from_ref(key))?,
             Scope::AffinityKeys(keys) => self.place_keys(map, &group, keys)?,
         };
-        Ok(Place { group, partition, key })
+        Ok(Place { group, partition, key, deployed: self.job.find(map)? })
     }
 
     /// The keys, each once, and the partition that gets the call.

@@ -1,6 +1,7 @@
 //! Running jobs where the data is.
 
 mod call;
+mod deploy;
 mod module;
 mod running;
 
@@ -13,6 +14,7 @@ pub use module::{Job, Module};
 pub use running::RunningCall;
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
+pub use wasmgrid_model::Deployment;
 use wasmgrid_model::Result;
 pub use wasmgrid_net::message::{CallId, CallKind, JobInfo, LogLine};
 use wasmgrid_record::{AsValue, Value};

@@ -4,8 +4,8 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use wasmgrid_model::{Error, Result, unknown_name};
-use wasmgrid_net::message::{JobInfo, MODULE_BYTES_MAX, ModuleHash};
+use wasmgrid_model::{ClusterMap, Deployment, Error, Result};
+use wasmgrid_net::message::{JobInfo, MODULE_BYTES_MAX, ModuleHash, Origin};
 use wasmgrid_routing::{Route, describe_module};
 
 use crate::Grid;
@@ -23,11 +23,34 @@ struct Shared {
     jobs: OnceLock<Vec<JobInfo>>,
 }
 
-/// One job of a [`Module`].
+/// One job of a [`Module`], or of one that is deployed.
 #[derive(Clone, Debug)]
 pub struct Job {
-    pub(super) module: Module,
+    code: Code,
     name: Option<Arc<str>>,
+}
+
+#[derive(Clone, Debug)]
+enum Code {
+    Module(Module),
+    Named(Arc<str>),
+}
+
+/// A job that goes by name, as one map has it.
+#[derive(PartialEq)]
+pub(super) struct Deployed {
+    pub deployment: Arc<Deployment>,
+    /// Its place among the module's jobs.
+    pub at: usize,
+}
+
+/// The code that a call runs.
+pub(super) struct Version<'a> {
+    pub info: &'a JobInfo,
+    pub hash: ModuleHash,
+    pub origin: Origin,
+    /// Empty for a deployed module, which no node asks its caller for.
+    pub source: Arc<[u8]>,
 }
 
 impl Module {
@@ -49,19 +72,20 @@ impl Module {
 
     /// The job with this name. A call of one that the module lacks fails with the nearest names.
     pub fn job(&self, name: &str) -> Job {
-        Job { module: self.clone(), name: Some(name.into()) }
+        Job { code: Code::Module(self.clone()), name: Some(name.into()) }
     }
 
     /// The module's job. A call of it fails if the module has several.
     pub fn only_job(&self) -> Job {
-        Job { module: self.clone(), name: None }
+        Job { code: Code::Module(self.clone()), name: None }
     }
 
     pub(super) fn hash(&self) -> ModuleHash {
         self.0.hash
     }
 
-    pub(super) fn bytes(&self) -> &Arc<[u8]> {
+    /// The component.
+    pub fn bytes(&self) -> &Arc<[u8]> {
         &self.0.bytes
     }
 
@@ -76,20 +100,40 @@ impl Module {
 }
 
 impl Job {
-    /// What the module says of this job. The first time, the node at `route` is asked.
-    pub(super) async fn info(&self, grid: &Grid, route: Route) -> Result<&JobInfo> {
-        let jobs = self.module.jobs(grid, route).await?;
-        let names = || jobs.iter().map(|job| &*job.name);
-        match (self.name.as_deref(), jobs) {
-            (Some(name), _) => {
-                jobs.iter().find(|job| job.name == name).ok_or_else(|| unknown_name("job", name, names()))
+    /// The job `NAME:FUNCTION` of a module that is [deployed](Grid::deploy), or with just `NAME` its only job.
+    ///
+    /// Each call runs the version that has the name when the call is made.
+    pub fn named(job: &str) -> Self {
+        let (module, name) = job.split_once(':').map_or((job, None), |(module, name)| (module, Some(name.into())));
+        Self { code: Code::Named(module.into()), name }
+    }
+
+    /// Where its module is in this map, if it goes by name.
+    pub(super) fn find(&self, map: &ClusterMap) -> Result<Option<Deployed>> {
+        let Code::Named(module) = &self.code else { return Ok(None) };
+        let deployment = map.deployment_named(module)?.clone();
+        let at = JobInfo::find(&deployment.jobs, self.name.as_deref())?;
+        Ok(Some(Deployed { deployment, at }))
+    }
+
+    /// What a call needs of it, given what [`Job::find`] gave. For a new module, the node at `route` is asked.
+    pub(super) async fn version<'a>(
+        &'a self,
+        found: Option<&'a Deployed>,
+        grid: &Grid,
+        route: Route,
+    ) -> Result<Version<'a>> {
+        match (&self.code, found) {
+            (Code::Module(module), _) => {
+                let jobs = module.jobs(grid, route).await?;
+                let info = &jobs[JobInfo::find(jobs, self.name.as_deref())?];
+                Ok(Version { info, hash: module.hash(), origin: Origin::Caller, source: module.bytes().clone() })
             }
-            (None, [only]) => Ok(only),
-            (None, _) => Err(Error::refused(format!(
-                "the module has {} jobs, so name the one to run: {}",
-                jobs.len(),
-                names().collect::<Vec<_>>().join(", ")
-            ))),
+            (Code::Named(_), found) => {
+                let Deployed { deployment, at } = found.expect("a name is found, or is an error");
+                let (hash, origin) = (ModuleHash(deployment.module), Origin::Named(deployment.id));
+                Ok(Version { info: &deployment.jobs[*at], hash, origin, source: Arc::default() })
+            }
         }
     }
 }

@@ -66,6 +66,8 @@ pub struct NodeReport {
     pub leader: bool,
     /// Modules that it has received since it started.
     pub modules_received: u64,
+    /// The ids of the deployed jobs that it has yet to compile and store.
+    pub deployments_lacking: Vec<u32>,
     /// The memory that it counts as used.
     pub memory_bytes: u64,
     /// Its `--max-memory`.

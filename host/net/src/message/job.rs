@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+pub use wasmgrid_model::JobInfo;
 use wasmgrid_model::{Error, GroupId, NodeId, WriteId};
 use wasmgrid_record::Column;
 
@@ -25,6 +26,10 @@ pub enum JobRequest {
     Describe(ModuleHash),
     /// The bytes that [`JobResponse::SendModule`] asked for. Answered by `Done`.
     Module(Vec<u8>),
+    /// Has the node compile and store a module that is about to be deployed. Answered by [`JobResponse::Jobs`].
+    Keep(ModuleHash),
+    /// Asks for a module that the node keeps. Answered by [`JobResponse::Source`].
+    Source(ModuleHash),
     /// Runs a job once, on the primary of its scope. Answered by one [`JobResponse::Part`].
     Run {
         /// What to run.
@@ -89,6 +94,8 @@ pub enum JobResponse {
     SendModule,
     /// What the module exports.
     Jobs(Vec<JobInfo>),
+    /// The module's bytes.
+    Source(Vec<u8>),
     /// A line that the job logged.
     Log(LogLine),
     /// A result.
@@ -116,6 +123,8 @@ pub struct JobCall {
     pub id: CallId,
     /// The module.
     pub module: ModuleHash,
+    /// Where that is to be had.
+    pub origin: Origin,
     /// The job's name in the module.
     pub job: String,
     /// The group that it runs over.
@@ -130,15 +139,15 @@ pub struct JobCall {
     pub as_of: AsOf,
 }
 
-/// One job of a module.
-#[derive(Clone, Debug, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub struct JobInfo {
-    /// Its name.
-    pub name: String,
-    /// Whether it takes a transaction.
-    pub writes: bool,
-    /// Whether it has a `reduce`.
-    pub reduces: bool,
+/// Where a node gets the module of a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub enum Origin {
+    /// From the caller, if it lacks it.
+    Caller,
+    /// From the cluster, which keeps it because it is deployed or lately was.
+    Kept,
+    /// Whatever the call's hash, it is the one that the deployment with this id has now.
+    Named(u32),
 }
 
 /// A line that a job logged.
@@ -192,6 +201,17 @@ pub enum CallKind {
 }
 
 impl JobRequest {
+    /// The call that it makes, if any.
+    pub fn call_mut(&mut self) -> Option<&mut JobCall> {
+        match self {
+            Self::Run { call, .. }
+            | Self::RunOver { call, .. }
+            | Self::Cover { call, .. }
+            | Self::Coordinate { call, .. } => Some(call),
+            _ => None,
+        }
+    }
+
     /// The least role that may send it. A node runs a job that writes only for a request that needs a writer.
     pub fn role_needed(&self) -> Role {
         match self {
@@ -200,6 +220,7 @@ impl JobRequest {
             | Self::Coordinate { write: Some(_), .. }
             | Self::RunOver { .. }
             | Self::Cancel(_) => Role::Writer,
+            Self::Keep(_) => Role::Admin,
             _ => Role::Reader,
         }
     }

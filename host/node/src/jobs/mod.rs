@@ -3,6 +3,7 @@
 mod at_once;
 mod calls;
 mod coordinate;
+mod deployed;
 mod local;
 mod merge;
 mod several;
@@ -12,12 +13,16 @@ use std::sync::Arc;
 
 pub(crate) use calls::{Calls, Registered};
 use tokio::sync::mpsc;
+use wasmgrid_cluster::storage::ModuleFiles;
 use wasmgrid_model::{Enlisted, Error, ErrorKind, GroupId, Result};
 use wasmgrid_net::Reply;
-use wasmgrid_net::message::{AsOf, CallKind, JobCall, JobInfo, JobRequest, JobResponse, LogLine, ModuleHash, Response};
+use wasmgrid_net::message::{
+    AsOf, CallKind, JobCall, JobInfo, JobRequest, JobResponse, LogLine, ModuleHash, Origin, Response,
+};
 use wasmgrid_sandbox::limits::SHORT_TIME;
 use wasmgrid_sandbox::{Config, Export, LocalCall, Log, Module, Sandbox, Watch};
 
+use self::deployed::Deployed;
 use crate::Services;
 use crate::platform::Platform;
 
@@ -28,6 +33,7 @@ pub(crate) struct Jobs(Arc<Shared>);
 struct Shared {
     services: Services,
     sandbox: Sandbox,
+    deployed: Deployed,
 }
 
 /// A request whose module is ready, and which `ps` lists until it is dropped.
@@ -46,7 +52,7 @@ struct Running<'a> {
 type Lines = mpsc::UnboundedSender<LogLine>;
 
 impl Jobs {
-    pub fn new(services: Services, platform: &Platform) -> Self {
+    pub fn new(services: Services, platform: &Platform, files: ModuleFiles) -> Self {
         let cluster = &services.cluster;
         let sandbox = Sandbox::new(Config {
             node: cluster.id(),
@@ -56,7 +62,7 @@ impl Jobs {
             cores: platform.job_cores,
             short_time: SHORT_TIME,
         });
-        Self(Arc::new(Shared { services, sandbox }))
+        Self(Arc::new(Shared { services, sandbox, deployed: Deployed::new(files) }))
     }
 
     /// Tells how much memory the guests have.
@@ -71,7 +77,10 @@ impl Jobs {
     }
 
     /// Starts on a request whose role has been checked. The work stops if the caller goes away.
-    pub fn serve(&self, request: JobRequest, reply: Reply) {
+    pub fn serve(&self, mut request: JobRequest, reply: Reply) {
+        if let Err(error) = self.0.look_up(&mut request) {
+            return reply.fail(error);
+        }
         if let Some(outcome) = self.0.at_once(&request) {
             return reply.finish(outcome.map(JobResponse::Part));
         }
@@ -110,8 +119,12 @@ impl Shared {
                 JobResponse::Part(Box::pin(running.coordinate(call, each, write, list_nodes, lines)).await?)
             }
             JobRequest::Describe(hash) => {
-                JobResponse::Jobs(self.module(hash, reply).await?.exports().iter().map(info).collect())
+                JobResponse::Jobs(self.module(hash, Origin::Caller, reply).await?.exports().iter().map(info).collect())
             }
+            JobRequest::Keep(hash) => {
+                JobResponse::Jobs(Box::pin(self.take_in(hash, reply)).await?.exports().iter().map(info).collect())
+            }
+            JobRequest::Source(hash) => JobResponse::Source(Box::pin(self.source(hash, reply.role())).await?),
             JobRequest::Module(source) => return Box::pin(self.receive(source)).await,
             JobRequest::List => JobResponse::Calls(self.services.running()),
             JobRequest::Cancel(id) => {
@@ -129,9 +142,9 @@ impl Shared {
         lines: Lines,
     ) -> Result<Running<'a>> {
         request.check()?;
-        let Self { services, sandbox } = self;
+        let Self { services, sandbox, .. } = self;
         let registered = services.calls.register(request.id, CallKind::Job, &request.job)?;
-        let module = registered.token().run_until_cancelled(self.module(request.module, reply)).await;
+        let module = registered.token().run_until_cancelled(self.module(request.module, request.origin, reply)).await;
         let module = module.ok_or_else(|| Error::job_failed("the job was cancelled before it started"))??;
         let job = module.find(&request.job)?;
         // Only a request that needs a writer's role can carry a write id, so this is what keeps readers from writing.
@@ -160,7 +173,10 @@ impl Shared {
         Ok(Running { services, sandbox, call, group, as_of, reply, _registered: registered, _enlisted })
     }
 
-    async fn module(&self, hash: ModuleHash, reply: &Reply) -> Result<Arc<Module>> {
+    async fn module(&self, hash: ModuleHash, origin: Origin, reply: &Reply) -> Result<Arc<Module>> {
+        if origin != Origin::Caller {
+            return self.kept(hash.0).await;
+        }
         self.sandbox.module(hash.0, reply.send(JobResponse::SendModule)).await
     }
 

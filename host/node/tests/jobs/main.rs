@@ -1,6 +1,7 @@
 //! Jobs on three nodes. The guests are the examples in `jobs/`, and `jobs/tests/trials`.
 
 mod limits;
+mod names;
 mod readers;
 mod several;
 mod snapshots;

@@ -141,6 +141,7 @@ async fn malformed_requests_are_refused() {
 
 fn raw_call(bank: &Bank, job: &str) -> JobCall {
     JobCall {
+        origin: wasmgrid_net::message::Origin::Caller,
         id: CallId::random(),
         module: ModuleHash::of(include_bytes!("../../../../jobs/built/tests/trials.wasm")).unwrap(),
         job: job.into(),

@@ -18,6 +18,7 @@ fn requests() -> Vec<(Role, Request)> {
     let call = || JobCall {
         id,
         module,
+        origin: Origin::Caller,
         job: none(),
         group,
         args: Vec::new(),
@@ -108,6 +109,7 @@ fn requests() -> Vec<(Role, Request)> {
         PeerRequest::Compare { copies: Vec::new(), spare_bytes: 0 }.into(),
         PeerRequest::CommitPoint(at, Stamp::default()).into(),
     ];
+    let modules = [(Role::Reader, JobRequest::Source(module)), (Role::Admin, JobRequest::Keep(module))];
     let needing = |role| move |request| (role, request);
     let mut all: Vec<_> = reader.into_iter().chain(jobs(&|| None)).map(needing(Role::Reader)).collect();
     all.extend(writer.into_iter().chain(jobs(&|| Some(write()))).map(needing(Role::Writer)));
@@ -124,6 +126,7 @@ fn requests() -> Vec<(Role, Request)> {
             .map(needing(Role::Node)),
     );
     all.extend(admin.map(Request::from).map(needing(Role::Admin)));
+    all.extend(modules.map(|(role, request)| (role, Request::from(request))));
     all.extend(peer.map(needing(Role::Node)));
     all
 }

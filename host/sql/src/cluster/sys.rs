@@ -7,7 +7,7 @@ use wasmgrid_model::{Assignment, ClusterMap, ColumnDef, NodeId, Result, unknown_
 use wasmgrid_record::{AsValue, Batch};
 
 /// Each view's name and columns.
-const VIEWS: [(&str, Kind, &str); 7] = [
+const VIEWS: [(&str, Kind, &str); 8] = [
     (
         "cache_groups",
         Kind::Groups,
@@ -22,6 +22,11 @@ const VIEWS: [(&str, Kind, &str); 7] = [
     ),
     ("calls", Kind::Calls, "call_id text, kind text, what text, nodes text, elapsed_ms int"),
     ("indexes", Kind::Indexes, "cache_name text, column_name text"),
+    (
+        "jobs",
+        Kind::Jobs,
+        "job_name text, function_name text, writes bool, reduces bool, module_hash text, module_bytes int",
+    ),
     ("nodes", Kind::Nodes, "node_id text, node_name text, address text, state text, labels text"),
     (
         "partition_states",
@@ -38,6 +43,7 @@ enum Kind {
     Caches,
     Calls,
     Indexes,
+    Jobs,
     Nodes,
     Copies,
     Transactions,
@@ -63,6 +69,7 @@ impl View {
             Kind::Caches => rows.caches(&map)?,
             Kind::Calls => rows.calls(grid).await?,
             Kind::Indexes => rows.indexes(&map)?,
+            Kind::Jobs => rows.jobs(&map)?,
             Kind::Nodes => rows.nodes(&map)?,
             Kind::Copies => rows.copies(grid).await?,
             Kind::Transactions => rows.transactions(grid).await?,
@@ -115,6 +122,15 @@ impl Rows {
     fn indexes(&mut self, map: &ClusterMap) -> Result<()> {
         map.whole_caches().try_for_each(|cache| {
             cache.schema.indexes.iter().try_for_each(|&at| self.push(&[&cache.name, &cache.schema.column(at).name]))
+        })
+    }
+
+    fn jobs(&mut self, map: &ClusterMap) -> Result<()> {
+        map.deployments.values().try_for_each(|it| {
+            let hash = it.hash();
+            it.jobs
+                .iter()
+                .try_for_each(|job| self.push(&[&it.name, &job.name, &job.writes, &job.reduces, &hash, &it.bytes]))
         })
     }
 

@@ -23,6 +23,8 @@ pub(super) fn define(map: &mut ClusterMap, id: u64, steps: Vec<Definition>) -> R
             Definition::AlterCache(cache, alteration) => alter_cache(&mut next, cache, alteration)?,
             Definition::SetView { view, replace } => next.set_view(view, replace)?,
             Definition::DropView(name) => next.drop_view(&name)?,
+            Definition::Deploy(deployment) => next.deploy(deployment)?,
+            Definition::DropDeployment(name) => next.drop_deployment(&name)?,
         }
     }
     next.definitions.drain(..next.definitions.len().saturating_sub(REMEMBERED_MAX - 1));
