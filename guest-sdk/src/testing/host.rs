@@ -179,6 +179,7 @@ impl Surroundings for Outside {
         text: &str,
         params: &[Value],
         tables: &mut dyn FnMut(&str) -> wasmgrid_model::Result<Table>,
+        writes: &dyn wasmgrid_scope::Writes,
     ) -> wasmgrid_model::Result<(Vec<String>, Vec<Batch>)> {
         use wasmgrid_store::{LocalQuery, LocalTable};
 
@@ -186,7 +187,8 @@ impl Surroundings for Outside {
             tables(name).map(|Table { cache, snapshots, affinity }| LocalTable { cache, snapshots, affinity })
         };
         let (memory_bytes, result_bytes_max) = (u64::MAX, usize::MAX);
-        let query = LocalQuery { text, params, tables, stop: &|| Ok(()), memory_bytes, result_bytes_max };
+        let query =
+            LocalQuery { text, params, tables, writes: Some(writes), stop: &|| Ok(()), memory_bytes, result_bytes_max };
         wasmgrid_sql::run_local(&wasmgrid_model::Memory::unlimited(), query)
     }
 
@@ -196,6 +198,7 @@ impl Surroundings for Outside {
         _: &str,
         _: &[Value],
         _: &mut dyn FnMut(&str) -> wasmgrid_model::Result<Table>,
+        _: &dyn wasmgrid_scope::Writes,
     ) -> wasmgrid_model::Result<(Vec<String>, Vec<Batch>)> {
         Err(wasmgrid_model::Error::refused("to test a job's SQL, turn on the feature `sql` of wasmgrid-sdk"))
     }

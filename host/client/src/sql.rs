@@ -1,5 +1,6 @@
-//! Read-only SQL.
+//! SQL.
 
+use std::future::ready;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -7,9 +8,10 @@ use std::time::Duration;
 
 use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt, TryStreamExt};
-use wasmgrid_model::{ColumnDef, Error, Result, unknown_name};
-use wasmgrid_net::StreamChoice;
-use wasmgrid_net::message::{Response, SqlQuery, SqlRequest, SqlResponse, unexpected};
+use wasmgrid_model::lexer::Kind;
+use wasmgrid_model::{ColumnDef, Error, NodeId, Result, unknown_name};
+use wasmgrid_net::message::{Response, SqlDone, SqlQuery, SqlRequest, SqlResponse, unexpected};
+use wasmgrid_net::{Responses, StreamChoice};
 use wasmgrid_record::{AsValue, Batch, Column, Field, Record, Source, Value, ValueError, cells};
 use wasmgrid_routing::{Attempt, Policy, Route};
 
@@ -18,9 +20,9 @@ use crate::{Grid, Transaction};
 /// The most that [`Query::fetch`] gathers.
 const FETCH_BYTES_MAX: usize = 1 << 30;
 
-/// A query that has not been sent yet.
+/// A statement that has not been sent yet.
 #[derive(Clone)]
-#[must_use = "a query runs at `fetch` or `stream`"]
+#[must_use = "a statement runs at `execute`, `fetch` or `stream`"]
 pub struct Query {
     grid: Grid,
     pub(crate) request: SqlQuery,
@@ -33,6 +35,7 @@ pub struct Query {
 pub struct QueryStream {
     pub(crate) columns: Arc<[ColumnDef]>,
     pub(crate) parts: BoxStream<'static, Result<Batch>>,
+    pub(crate) done: SqlDone,
 }
 
 /// Some or all of a query's result.
@@ -50,7 +53,8 @@ pub struct QueryRow<'a> {
 }
 
 impl Grid {
-    /// Starts a `SELECT` or an `EXPLAIN`. Pass values with [`Query::bind`], never by pasting them into the text.
+    /// Starts a statement, which is a transaction of its own. Pass values with [`Query::bind`], never by pasting them
+    /// into the text.
     pub fn sql(&self, text: impl Into<String>) -> Query {
         let request = SqlQuery {
             text: text.into(),
@@ -58,7 +62,8 @@ impl Grid {
             timeout_micros: Query::TIMEOUT_DEFAULT.as_micros() as u64,
             memory_bytes: Query::MEMORY_BYTES_DEFAULT,
             assume_large: false,
-            locked: Vec::new(),
+            within: None,
+            write: None,
             as_of: self.router.as_of(),
             wants_one_answer: false,
         };
@@ -97,62 +102,96 @@ impl Query {
         self
     }
 
+    /// Runs it, and gives how many rows it wrote or removed, or else how many it found.
+    pub async fn execute(self) -> Result<u64> {
+        let stream = self.stream().await?;
+        match stream.rows_changed() {
+            Some(count) => Ok(count),
+            None => stream.try_fold(0, |count, rows| ready(Ok(count + rows.len() as u64))).await,
+        }
+    }
+
     /// Runs it and gathers the whole result, which may take up to 1 GiB.
     pub async fn fetch(self) -> Result<QueryRows> {
-        let QueryStream { columns, mut parts } = self.stream().await?;
-        let mut batch = parts.try_next().await?.ok_or_else(unexpected)?;
-        while let Some(part) = parts.try_next().await? {
-            if batch.bytes() + part.bytes() > FETCH_BYTES_MAX {
-                let limit = FETCH_BYTES_MAX >> 20;
-                return Err(Error::refused(format!(
-                    "`fetch` gathers at most {limit} MiB; use `stream` for this result"
-                )));
-            }
-            batch.extend_from(&part, 0..part.len());
-        }
-        Ok(QueryRows { columns, batch })
+        let mut stream = self.stream().await?;
+        Ok(QueryRows { batch: stream.gather().await?, columns: stream.columns })
     }
 
-    /// Runs it and returns once the first rows are there. Until then, a query that loses a node is run again.
+    /// Runs it and returns once the first rows are there. Until then, a statement that loses a node is run again, and
+    /// applies once. A write has been committed by then, unless it is in a transaction.
     pub async fn stream(mut self) -> Result<QueryStream> {
-        match self.within.take() {
-            Some(transaction) => Box::pin(transaction.stream(self)).await,
-            None => self.start().await,
+        if let Some(transaction) = self.within.take() {
+            return Box::pin(transaction.stream(self)).await;
         }
-    }
-
-    pub(crate) async fn start(self) -> Result<QueryStream> {
-        let (running, mut may_be_short) = (Duration::from_micros(self.request.timeout_micros), true);
-        let (homes, router, text) = (&self.grid.homes, &self.grid.router, &self.request.text);
-        let (attempt, call, names, first) = loop {
-            let home = homes.node(&self.request, &router.map()).filter(|_| may_be_short);
-            let start = |attempt: Attempt| {
-                let request = SqlRequest::Query(SqlQuery { wants_one_answer: home.is_some(), ..self.request.clone() });
-                async move {
-                    let stream = if home.is_some() { StreamChoice::Shared } else { StreamChoice::Own };
-                    let mut call = attempt.open(request, stream).await?;
-                    let first = call.next().await?.ok_or_else(unexpected)?.into_sql()?;
-                    Ok((attempt, call, first))
-                }
-            };
-            match router.retry(home.map_or(Route::Any, Route::Rather), Policy::READ.running(running), start).await? {
-                (attempt, call, SqlResponse::Rows { names, rows, home }) => {
-                    rows.check()?;
-                    home.into_iter().for_each(|home| homes.learn(text, home));
-                    break (attempt, call, names, rows);
-                }
-                (.., SqlResponse::Long) if home.is_some() => {
-                    homes.forget(text);
-                    may_be_short = false;
-                }
-                _ => return Err(unexpected()),
+        if let Some(stream) = self.start().await? {
+            return Ok(stream);
+        }
+        // The commit then has this client's id for the write, which no node that dies can take with it.
+        let attempt = |transaction: Transaction| {
+            let query = self.clone();
+            async move {
+                let mut stream = transaction.stream(query).await?;
+                Ok(QueryStream { parts: stream::iter([Ok(stream.gather().await?)]).boxed(), ..stream })
             }
         };
+        Box::pin(self.grid.transaction(attempt)).await
+    }
+
+    /// None if it must be sent within a transaction.
+    pub(crate) async fn start(&self) -> Result<Option<QueryStream>> {
+        let (homes, text) = (&self.grid.homes, &self.request.text);
+        let mut home = homes.node(&self.request, &self.grid.router.map());
+        loop {
+            match self.send(home).await? {
+                (attempt, call, SqlResponse::Rows { names, rows, home, done }) => {
+                    rows.check()?;
+                    home.into_iter().for_each(|home| homes.learn(text, home));
+                    let done = done.map_or_else(SqlDone::default, |done| *done);
+                    return self.rest((attempt, call), names, rows, done).map(Some);
+                }
+                (.., SqlResponse::NeedsTransaction) => return Ok(None),
+                (.., SqlResponse::Long) if home.take().is_some() => homes.forget(text),
+                _ => return Err(unexpected()),
+            }
+        }
+    }
+
+    /// Gets the first answer.
+    async fn send(&self, home: Option<NodeId>) -> Result<(Attempt, Responses, SqlResponse)> {
+        let (router, is_lent) = (&self.grid.router, self.request.within.is_some());
+        let writes = !is_lent && matches!(Kind::of(&self.request.text), Kind::Write | Kind::Define);
+        let send = |attempt: Attempt| {
+            let (write, wants_one_answer) = (writes.then(|| attempt.write_id()), home.is_some());
+            let request = SqlRequest::Query(SqlQuery { write, wants_one_answer, ..self.request.clone() });
+            async move {
+                let stream = if wants_one_answer { StreamChoice::Shared } else { StreamChoice::Own };
+                let mut call = attempt.open(request, stream).await?;
+                let first = call.next().await?.ok_or_else(unexpected)?.into_sql()?;
+                Ok((attempt, call, first))
+            }
+        };
+        let (route, policy) = (home.map_or(Route::Any, Route::Rather), Policy { writes, running: self.running() });
+        if is_lent { router.retry_unsent(route, policy, send).await } else { router.retry(route, policy, send).await }
+    }
+
+    fn running(&self) -> Duration {
+        Duration::from_micros(self.request.timeout_micros)
+    }
+
+    /// The result that starts with these rows.
+    fn rest(
+        &self,
+        (attempt, call): (Attempt, Responses),
+        names: Vec<String>,
+        first: Batch,
+        done: SqlDone,
+    ) -> Result<QueryStream> {
         if names.len() != first.columns.len() {
             return Err(unexpected());
         }
         let columns: Arc<[ColumnDef]> =
             names.into_iter().zip(&first.columns).map(|(name, column)| ColumnDef::new(name, column.ty())).collect();
+        let running = self.running();
         let rest =
             stream::try_unfold((attempt, call, columns.clone()), move |(attempt, mut call, columns)| async move {
                 let next = attempt.next(&mut call, running).await;
@@ -165,7 +204,7 @@ impl Query {
                 }
                 Ok(Some((rows, (attempt, call, columns))))
             });
-        Ok(QueryStream { columns, parts: stream::iter([Ok(first)]).chain(rest).fuse().boxed() })
+        Ok(QueryStream { columns, parts: stream::iter([Ok(first)]).chain(rest).fuse().boxed(), done })
     }
 }
 
@@ -173,6 +212,35 @@ impl QueryStream {
     /// The result's columns.
     pub fn columns(&self) -> &[ColumnDef] {
         &self.columns
+    }
+
+    /// PostgreSQL's name for the statement, such as `SELECT`, `UPDATE` or `CREATE TABLE`.
+    pub fn command(&self) -> &str {
+        if self.done.command.is_empty() { "SELECT" } else { &self.done.command }
+    }
+
+    /// How many rows the statement wrote or removed, if it is of a kind that does.
+    pub fn rows_changed(&self) -> Option<u64> {
+        self.done.count
+    }
+
+    /// Its remarks, such as that `DROP TABLE IF EXISTS` found no table.
+    pub fn notices(&self) -> &[String] {
+        &self.done.notices
+    }
+
+    async fn gather(&mut self) -> Result<Batch> {
+        let mut batch = self.parts.try_next().await?.ok_or_else(unexpected)?;
+        while let Some(part) = self.parts.try_next().await? {
+            if batch.bytes() + part.bytes() > FETCH_BYTES_MAX {
+                let limit = FETCH_BYTES_MAX >> 20;
+                return Err(Error::refused(format!(
+                    "`fetch` gathers at most {limit} MiB, and so does a write; use `stream` for a query's result"
+                )));
+            }
+            batch.extend_from(&part, 0..part.len());
+        }
+        Ok(batch)
     }
 }
 

@@ -24,6 +24,11 @@ pub const INLINE_BYTES_MAX: usize = 12;
 /// A column as an array of `SqlType::of_column(ty).arrow()`. Text is not copied.
 pub fn from_column(column: Column) -> ArrayRef {
     let ty = SqlType::of_column(column.ty());
+    from_column_as(column, ty)
+}
+
+/// The same, for a column that may have been declared with a type of its own.
+pub fn from_column_as(column: Column, ty: SqlType) -> ArrayRef {
     from_stored(&to_array(column), ty)
 }
 

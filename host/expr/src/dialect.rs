@@ -96,6 +96,7 @@ impl sqlparser::dialect::Dialect for Dialect {
         supports_explain_with_utility_options,
         supports_filter_during_aggregation,
         supports_group_by_expr,
+        supports_insert_table_alias,
         supports_interval_options,
         supports_nested_comments,
         supports_notnull_operator,

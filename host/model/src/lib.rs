@@ -15,6 +15,7 @@ mod fields;
 mod identity;
 mod ids;
 mod index;
+pub mod lexer;
 pub mod limits;
 mod map;
 mod memory;

@@ -3,7 +3,7 @@
 use wasmgrid_record::{Batch, Column, Values};
 
 use crate::limits::{ROW_BYTES_MAX, WRITE_BYTES_MAX};
-use crate::{CacheDef, CacheId, Error, Result, SqlState, partition_of};
+use crate::{CacheDef, CacheId, Error, ErrorKind, Result, SqlState, partition_of};
 
 /// A change to some rows of one cache, all in one partition. Later rows win over earlier ones.
 #[derive(
@@ -162,6 +162,21 @@ impl CacheDef {
         column
             .check_cells(cells)
             .map_err(|error| error.context(format_args!("column `{}` of `{}`", column.name, self.name)))
+    }
+
+    /// The error for an insert of a key that has a row. `key` has the key's columns.
+    #[cold]
+    pub fn key_taken<'a>(&self, key: impl IntoIterator<Item = &'a Column>, row: usize) -> Error {
+        let (name, key) = (&self.name, self.describe_key(key, row));
+        let message = format!("`{name}` already has a row with {key}; replace it with put, or with ON CONFLICT in SQL");
+        Error::new(ErrorKind::AlreadyExists, message).with_state(SqlState::UNIQUE_VIOLATION)
+    }
+
+    /// One key as a message shows it, such as `id = 7, name = "x"`.
+    pub fn describe_key<'a>(&self, key: impl IntoIterator<Item = &'a Column>, row: usize) -> String {
+        let part =
+            |(&at, cells): (&u16, &Column)| format!("{} = {}", self.schema.column(at).name, cells.get(row).quoted());
+        self.schema.key.iter().zip(key).map(part).collect::<Vec<_>>().join(", ")
     }
 
     /// The error for a null in the column at this position.

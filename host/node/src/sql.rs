@@ -1,6 +1,6 @@
 //! Hands queries to the SQL engine, or says that this binary has none.
 
-pub(crate) use wasmgrid_store::{LocalQuery, LocalTable};
+pub(crate) use wasmgrid_store::{LocalQuery, LocalTable, LocalWrites};
 
 #[cfg(not(feature = "sql"))]
 pub(crate) use self::absent::{RowFilter, Sql, run_local};
@@ -11,39 +11,32 @@ pub(crate) use self::present::{RowFilter, Sql, run_local};
 mod present {
     use std::sync::Arc;
 
+    use futures::FutureExt;
     use wasmgrid_net::Reply;
-    use wasmgrid_net::message::{CallId, CallKind, SqlQuery, SqlRequest};
+    use wasmgrid_net::message::{CallKind, SqlRequest};
     use wasmgrid_sql::Engine;
     pub use wasmgrid_sql::{RowFilter, run_local};
 
     use crate::Services;
-    use crate::jobs::Calls;
 
     #[derive(Clone)]
     pub struct Sql {
         engine: Arc<Engine>,
-        calls: Calls,
     }
 
     impl Sql {
-        pub fn new(services: Services) -> Self {
-            Self { engine: Engine::new(services.cluster, services.grid), calls: services.calls }
+        pub fn new(Services { cluster, grid, calls, .. }: Services) -> Self {
+            // Only the coordinator lists a query. When it stops, the other nodes do.
+            let list = move |id, text: &str| {
+                let listed = calls.register(id, CallKind::Query, text)?;
+                Ok(async move { listed.token().cancelled().await }.boxed())
+            };
+            Self { engine: Engine::new(cluster, grid, Box::new(list)) }
         }
 
-        /// Returns at once: the engine has threads of its own for all but short queries.
+        /// Returns at once: the engine has threads of its own for all but short statements.
         pub fn serve(&self, request: SqlRequest, reply: Reply) {
-            let SqlRequest::Query(query) = request else { return self.engine.serve(request, reply) };
-            let sql = self.clone();
-            self.engine.try_short(query, reply, move |query, reply| sql.coordinate(query, reply));
-        }
-
-        /// Only the coordinator lists a query. When it stops, the other nodes do.
-        fn coordinate(&self, query: SqlQuery, reply: Reply) {
-            let id = CallId::random();
-            match self.calls.register(id, CallKind::Query, query.text.trim_start()) {
-                Ok(listed) => self.engine.query(id, query, reply, async move { listed.token().cancelled().await }),
-                Err(error) => reply.fail(error),
-            }
+            self.engine.serve(request, reply);
         }
     }
 }

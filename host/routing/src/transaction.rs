@@ -15,7 +15,9 @@ use wasmgrid_model::limits::{
 };
 use wasmgrid_model::{Change, Error, ErrorKind, PartitionId, Result, TransactionId, WriteId};
 use wasmgrid_net::Target;
-use wasmgrid_net::message::{Act, Response, Step, Ticket, TransactionRequest, TransactionResponse, unexpected};
+use wasmgrid_net::message::{
+    Act, Request, Response, Step, Ticket, TransactionRequest, TransactionResponse, unexpected,
+};
 
 use crate::retry::POLL_EVERY;
 use crate::write_ids::random_id;
@@ -41,7 +43,7 @@ pub struct Presence {
 }
 
 /// While one lives, its transaction is not idle.
-pub struct Activity<'a>(&'a Presence);
+pub struct Activity(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
@@ -69,17 +71,40 @@ impl Router {
         policy: Policy,
         act: impl Fn() -> Act,
     ) -> Result<Option<TransactionResponse>> {
+        unwrap(self.call_once(at, policy, || TransactionRequest { id, at, act: act() }.into()).await?)
+    }
+
+    /// The same for any request of a transaction to a partition's primary.
+    pub async fn call_once(&self, at: PartitionId, policy: Policy, request: impl Fn() -> Request) -> Result<Response> {
+        let send = |attempt: Attempt| {
+            let request = request();
+            async move { attempt.call(request).await }
+        };
+        self.retry_unsent(Route::Primary(at), policy, send).await
+    }
+
+    /// As [`Router::retry`], but a request that may have arrived is not repeated: the transaction's attempt is lost.
+    pub async fn retry_unsent<T, F>(&self, route: Route, policy: Policy, send: impl Fn(Attempt) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
         let in_doubt = &AtomicBool::new(false);
         let send = |attempt: Attempt| {
-            let request = (!in_doubt.swap(true, Relaxed)).then(|| TransactionRequest { id, at, act: act() });
+            let lost = || match route {
+                Route::Primary(at) => attempt.map().describe(at),
+                _ => "the node that ran its statement".to_owned(),
+            };
+            let sent = match in_doubt.swap(true, Relaxed) {
+                true => Err(Error::conflict(format!("the transaction lost touch with {}; run it again", lost()))),
+                false => Ok(send(attempt)),
+            };
             async move {
-                let lost = || format!("the transaction lost touch with {}; run it again", attempt.map().describe(at));
-                let answer = attempt.call(request.ok_or_else(|| Error::conflict(lost()))?).await;
+                let answer = sent?.await;
                 in_doubt.store(answer.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutcomeUnknown), Relaxed);
                 answer
             }
         };
-        unwrap(self.retry(Route::Primary(at), policy, send).await?)
+        self.retry(route, policy, send).await
     }
 
     /// Takes a step, and gives the ticket and the rows read.
@@ -161,7 +186,7 @@ impl Presence {
     }
 
     /// Begins some work of the transaction, unless it has been idle for too long.
-    pub fn activity(&self) -> Result<Activity<'_>> {
+    pub fn activity(&self) -> Result<Activity> {
         let mut state = self.state.lock();
         if state.idle >= TRANSACTION_IDLE_MAX {
             return Err(Error::refused(format!(
@@ -170,7 +195,7 @@ impl Presence {
             )));
         }
         (state.activities, state.idle) = (state.activities + 1, Duration::ZERO);
-        Ok(Activity(self))
+        Ok(Activity(self.state.clone()))
     }
 
     /// Leaves the locks to someone else, who has freed them or will.
@@ -179,9 +204,9 @@ impl Presence {
     }
 }
 
-impl Drop for Activity<'_> {
+impl Drop for Activity {
     fn drop(&mut self) {
-        self.0.state.lock().activities -= 1;
+        self.0.lock().activities -= 1;
     }
 }
 

@@ -166,7 +166,13 @@ impl Surroundings for Nowhere {
         Self::leave()
     }
 
-    fn sql(&self, _: &str, _: &[Value], _: &mut dyn FnMut(&str) -> Result<Table>) -> Result<(Vec<String>, Vec<Batch>)> {
+    fn sql(
+        &self,
+        _: &str,
+        _: &[Value],
+        _: &mut dyn FnMut(&str) -> Result<Table>,
+        _: &dyn wasmgrid_scope::Writes,
+    ) -> Result<(Vec<String>, Vec<Batch>)> {
         in_place::need_worker().and_then(|()| Self::leave())
     }
 }

@@ -16,8 +16,8 @@ use std::time::SystemTime;
 
 use wasmgrid_model::{CacheDef, Change, ClusterMap, Error, Group, Memory, Result, timestamp_at};
 use wasmgrid_record::{Batch, Timestamp, Value, ValueRef, cells};
-pub use wasmgrid_store::LocalTable as Table;
 use wasmgrid_store::Snapshot;
+pub use wasmgrid_store::{LocalTable as Table, LocalWrites as Writes};
 
 use crate::cursors::Cursors;
 pub use crate::open::Opened;
@@ -54,12 +54,13 @@ pub trait Surroundings: Send + Sync {
         Err(Error::refused(format!("only a cluster can number the rows of `{}`", cache.name)))
     }
 
-    /// Runs a query over the tables that `tables` gives by name. Returns its columns' names and at least one batch.
+    /// Runs a statement over the tables that `tables` gives by name. Returns its columns' names and at least one batch.
     fn sql(
         &self,
         query: &str,
         parameters: &[Value],
         tables: &mut dyn FnMut(&str) -> Result<Table>,
+        writes: &dyn Writes,
     ) -> Result<(Vec<String>, Vec<Batch>)>;
 }
 

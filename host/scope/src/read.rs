@@ -1,11 +1,14 @@
 //! Gets, scans, lookups and queries.
 
+use std::cell::RefCell;
+
 use wasmgrid_model::{ColumnDef, Error, Result};
 use wasmgrid_record::{Batch, Value, cells};
 use wasmgrid_store::{BATCH_BYTES, Condition, Cursor, Rows, Snapshot};
 
 use crate::cursors::{Scan, Source};
 use crate::view::View;
+use crate::write::Shared;
 use crate::{Handle, Session, conditions, handle, values};
 
 /// The rows of one batch. A few narrow columns of this length stay in the processor's cache.
@@ -97,10 +100,12 @@ impl Session {
         self.start_scan(cache, Rows::All, vec![range])
     }
 
-    /// Runs a query over the scope. Returns its columns, its first rows, and a cursor for the rest or 0.
+    /// Runs a statement over the scope. Returns its columns, its first rows, and a cursor for the rest or 0.
     pub fn sql(&mut self, query: &str, parameters: &[u8]) -> Result<(Vec<ColumnDef>, Batch, u32)> {
         let surroundings = self.view.surroundings.clone();
-        let (names, batches) = surroundings.sql(query, &values(parameters)?, &mut |name| self.view.table(name))?;
+        let view = Shared(RefCell::new(&mut self.view));
+        let (names, batches) =
+            surroundings.sql(query, &values(parameters)?, &mut |it| view.0.borrow_mut().table(it), &view)?;
         let (batch, rest) = self.advance(self.cursors.of_batches(batches)?)?;
         let columns = names.into_iter().zip(&batch.columns).map(|(name, column)| ColumnDef::new(name, column.ty()));
         Ok((columns.collect(), batch, rest))

@@ -1,9 +1,11 @@
 //! Puts, inserts and deletes.
 
-use wasmgrid_model::{CacheDef, Change, ChangeKind, Error, Result};
-use wasmgrid_record::cells;
+use std::cell::RefCell;
 
-use crate::{Handle, Session, View, handle};
+use wasmgrid_model::{CacheDef, Change, ChangeKind, Error, Result};
+use wasmgrid_record::{Column, ValueRef, cells};
+
+use crate::{Handle, Session, View, Writes, handle};
 
 impl Session {
     /// Writes one row. `key` may be empty if the fields include all of the key that has no default.
@@ -47,10 +49,7 @@ impl View {
     fn write(&mut self, handle: &Handle, change: &Change) -> Result<u64> {
         let cache = &*handle.cache;
         if handle.replicated.is_some() {
-            return Err(Error::refused(format!(
-                "`{}` is replicated, so a job can only read it; write it from a client",
-                cache.name
-            )));
+            return Err(is_replicated(cache));
         }
         // The draft has the better words for a null in the key.
         let affinity = change.column(cache.schema.affinity).filter(|column| !column.is_null(0));
@@ -73,6 +72,39 @@ impl View {
                 change.kind = ChangeKind::Insert;
             }
         }
+        Ok(())
+    }
+}
+
+/// A view, as a statement both reads and writes it.
+pub(crate) struct Shared<'a>(pub RefCell<&'a mut View>);
+
+impl Writes for Shared<'_> {
+    fn permit(&self, cache: &CacheDef) -> Result<()> {
+        let scope = &self.0.borrow().scope;
+        match (scope.writes, scope.map.group(cache.group)?.replicated) {
+            (false, _) => Err(reads_only()),
+            (_, true) => Err(is_replicated(cache)),
+            _ => Ok(()),
+        }
+    }
+
+    fn place(&self, cache: &CacheDef, affinity: ValueRef<'_>) -> Result<usize> {
+        self.0.borrow().locate(cache, affinity)
+    }
+
+    fn identities(&self, cache: &CacheDef, column: u16, count: usize) -> Result<i64> {
+        self.0.borrow().surroundings.identities(cache, column, count)
+    }
+
+    fn new_key(&self, cache: &CacheDef) -> Result<Column> {
+        self.0.borrow().key_default(cache, cache.schema.affinity)
+    }
+
+    fn write(&self, changes: Vec<(usize, Vec<Change>)>) -> Result<()> {
+        let drafts = &mut self.0.borrow_mut().drafts;
+        changes.iter().try_for_each(|(at, changes)| drafts[*at].check_room_for(changes))?;
+        changes.iter().for_each(|(at, changes)| drafts[*at].write_checked(changes));
         Ok(())
     }
 }
@@ -115,6 +147,10 @@ impl Handle {
 
 pub(crate) fn reads_only() -> Error {
     Error::refused("this job may only read; have it take a `&Transaction` to write")
+}
+
+fn is_replicated(cache: &CacheDef) -> Error {
+    Error::refused(format!("`{}` is replicated, so a job can only read it; write it from a client", cache.name))
 }
 
 #[cold]

@@ -21,7 +21,13 @@ impl Surroundings for Alone {
         Err(Error::refused("there are no replicated caches"))
     }
 
-    fn sql(&self, _: &str, _: &[Value], _: &mut dyn FnMut(&str) -> Result<Table>) -> Result<(Vec<String>, Vec<Batch>)> {
+    fn sql(
+        &self,
+        _: &str,
+        _: &[Value],
+        _: &mut dyn FnMut(&str) -> Result<Table>,
+        _: &dyn wasmgrid_scope::Writes,
+    ) -> Result<(Vec<String>, Vec<Batch>)> {
         Err(Error::refused("there is no SQL"))
     }
 }

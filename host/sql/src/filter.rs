@@ -98,7 +98,7 @@ impl Planned {
     fn new(text: &str, cache: &Arc<CacheDef>) -> Result<Self> {
         // On a line of its own, so that an error's column is the user's.
         let query = format!("select true from \"{}\" where\n{text}", cache.name.replace('"', "\"\""));
-        let Prepared { plan, assumed, .. } = Prepared::new(&query, &[], &mut Only(cache.clone()))?;
+        let Prepared { plan, assumed, .. } = Prepared::new(&query, &[], &[], &mut Only(cache.clone()))?;
         let (mut conditions, mut read) = (Vec::new(), Vec::new());
         for node in plan.nodes() {
             let varies =

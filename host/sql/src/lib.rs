@@ -1,8 +1,10 @@
 //! SQL over the grid, with the meaning that it has in PostgreSQL.
 //!
-//! Every query goes the same first steps. `parse` refuses what is not a `SELECT` or is too large. `bind` makes a `plan`
+//! Every query goes the same first steps. `parse` refuses what is too large. `bind` makes a `plan`
 //! of it, with the expressions of `wasmgrid-expr`, and `optimize` rewrites that. A plan holds no rows and no parameter's
 //! value, so one serves many runs. `exec` runs it over Arrow arrays, reserving memory before it takes any.
+//!
+//! A statement that writes is a query too, whose rows `write` turns into changes.
 //!
 //! A job's query stops there: [`run_local`] runs the plan on the job's own thread and snapshots.
 //!
@@ -28,13 +30,15 @@ mod plans;
 mod prepare;
 mod system;
 mod threads;
+mod write;
 
 #[cfg(feature = "cluster")]
-pub use cluster::Engine;
+pub use cluster::{Caller, Engine, Outcome, Part, Rows, Statement, Transaction};
 #[cfg(feature = "cluster")]
 pub use filter::RowFilter;
 pub use local::run_local;
-pub use wasmgrid_store::{LocalQuery, LocalTable};
+pub use wasmgrid_model::lexer::Kind;
+pub use wasmgrid_store::{LocalQuery, LocalTable, LocalWrites};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/sql.md")]

@@ -1,4 +1,4 @@
-//! A job's query, over the job's own snapshots.
+//! A job's statement, over the job's own snapshots.
 
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -10,18 +10,20 @@ use std::time::Duration;
 use tokio::time::{Instant, interval_at};
 use wasmgrid_expr::{Expr, Session};
 use wasmgrid_model::{CacheDef, ColumnDef, Error, Memory, Result};
-use wasmgrid_record::Batch;
+use wasmgrid_record::{Batch, Type, ValueRef};
 use wasmgrid_store::{BATCH_BYTES, LocalQuery, LocalTable};
 
 use crate::bind::Catalog;
 use crate::budget::Budget;
 use crate::error::{fault, panicked};
-use crate::exec::{Env, Run, Site, now_micros};
+use crate::exec::{Chunk, Env, Gathering, Ready, Run, Site, now_micros, open_as};
 use crate::optimize::{FAMILY_ROWS, Facts, Size};
 use crate::parse::Mode;
+use crate::plan::{Plan, ids};
 use crate::plans::{Plans, Source};
 use crate::prepare::Prepared;
 use crate::threads::THREADS;
+use crate::write::{Write, write_in_job};
 
 /// How often a query that is waiting for a slow expression asks whether to stop.
 const ASK_EVERY: Duration = Duration::from_millis(10);
@@ -39,6 +41,8 @@ struct Planned {
 
 /// Runs a query on this thread, charging its memory to `memory`. Returns the columns' names and at least one batch.
 ///
+/// A write with no `RETURNING` gives how many rows it changed, in a column with no name.
+///
 /// It blocks, so call it from no async task.
 pub fn run_local(memory: &Memory, mut query: LocalQuery<'_>) -> Result<(Vec<String>, Vec<Batch>)> {
     let stack_bytes = (query.text.len() * STACK_BYTES_PER_BYTE).min(STACK_BYTES_MAX);
@@ -48,11 +52,31 @@ pub fn run_local(memory: &Memory, mut query: LocalQuery<'_>) -> Result<(Vec<Stri
         let (plan, tables) = prepare(&mut query, &parameters)?;
         let run = Run::new(Budget::new(memory, query.memory_bytes), parameters, now_micros(), None);
         let env = Env::new(run, Arc::new(Snapshots(tables)));
-        let rows = gather(&plan.query, &env, memory, query.result_bytes_max);
+        let written = plan.query.write.as_ref().map(|it| write(it, &plan.query.plan, &env, &query)).transpose()?;
+        if let Some(written) = written.as_ref().filter(|written| written.columns.is_empty()) {
+            let mut count = Batch::new([Type::Int]);
+            count.columns[0].push(ValueRef::Int(written.rows as i64))?;
+            return Ok((vec![String::new()], vec![count]));
+        }
+        let rows = gather(&plan.query, written, &env, memory, query.result_bytes_max);
         Ok((plan.query.output.names.clone(), THREADS.handle().block_on(until_stopped(rows, query.stop))?))
     };
     let outcome = stacker::maybe_grow(stack_bytes, stack_bytes, || catch_unwind(AssertUnwindSafe(run)));
     outcome.unwrap_or_else(|payload| Err(panicked(payload)))
+}
+
+/// Writes the rows of a plan, and gives what is returned.
+fn write(write: &Write, plan: &Plan, env: &Env, query: &LocalQuery<'_>) -> Result<Chunk> {
+    let scope = query.writes.ok_or_else(|| Error::refused("this job may only read"))?;
+    scope.permit(&write.cache)?;
+    let columns = write.source();
+    let source = async { Gathering::all(open_as(plan, &ids(&columns), env).await?, env.budget()).await };
+    let source = THREADS.handle().block_on(until_stopped(source, query.stop))?;
+    let source = source.finish(columns.iter().map(|column| column.ty), env.budget())?;
+    // The rows as columns, and again as changes.
+    let _copies = env.budget().hold(2 * source.chunk.copied_bytes())?;
+    let check_size = |returned: &Chunk| check_size(returned.copied_bytes(), query.result_bytes_max);
+    write_in_job(write, source.chunk, (&env.table(&write.cache)?, scope), &env.run, query.stop, check_size)
 }
 
 /// The plan and its tables. A plan that was kept is used only if the job may read the very same caches.
@@ -66,7 +90,7 @@ fn prepare(query: &mut LocalQuery<'_>, parameters: &[Expr]) -> Result<(Arc<Plann
         }
     }
     let mut scope = Opened { open: query.tables, tables: Vec::new() };
-    let prepared = Prepared::new(query.text, parameters, &mut scope)?;
+    let prepared = Prepared::new(query.text, parameters, &[], &mut scope)?;
     if prepared.mode != Mode::Run {
         return Err(Error::refused("a job cannot run EXPLAIN; ask with `wasmgrid sql`"));
     }
@@ -126,8 +150,17 @@ async fn until_stopped<T>(work: impl Future<Output = Result<T>>, stop: &dyn Fn()
     .await
 }
 
-async fn gather(query: &Prepared, env: &Env, memory: &Memory, bytes_max: usize) -> Result<Vec<Batch>> {
-    let mut rows = query.output.open(&query.plan, env).await?;
+async fn gather(
+    query: &Prepared,
+    written: Option<Chunk>,
+    env: &Env,
+    memory: &Memory,
+    bytes_max: usize,
+) -> Result<Vec<Batch>> {
+    let mut rows = match written {
+        Some(written) => Ready::of(written, env.budget().nothing()),
+        None => query.output.open(&query.plan, env).await?,
+    };
     let (mut batches, mut last, mut held) = (Vec::new(), query.output.empty(), memory.reservation());
     while let Some(chunk) = rows.next().await? {
         for slice in chunk.slices(BATCH_BYTES) {
@@ -137,13 +170,18 @@ async fn gather(query: &Prepared, env: &Env, memory: &Memory, bytes_max: usize) 
             let before = last.bytes();
             query.output.append(&mut last, &slice)?;
             held.grow(last.bytes().saturating_sub(before) as u64)?;
-            if held.bytes() > bytes_max as u64 {
-                return Err(Error::job_failed(format!(
-                    "the result of a job's query takes at most {bytes_max} bytes; filter or aggregate it, or scan the cache"
-                )));
-            }
+            check_size(held.bytes() as usize, bytes_max)?;
         }
     }
     batches.push(last);
     Ok(batches)
+}
+
+fn check_size(bytes: usize, bytes_max: usize) -> Result<()> {
+    if bytes > bytes_max {
+        return Err(Error::job_failed(format!(
+            "the result of a job's query takes at most {bytes_max} bytes; filter or aggregate it, or scan the cache"
+        )));
+    }
+    Ok(())
 }

@@ -6,6 +6,7 @@ use wasmgrid_expr::{ResultColumn, to_column};
 use wasmgrid_model::{ErrorKind, Result};
 use wasmgrid_record::Batch;
 
+use crate::bind::Shown;
 use crate::exec::{Chunk, Env, Rows, open_as};
 use crate::plan::{Column, Plan, ids};
 
@@ -18,7 +19,7 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn new(result: Vec<(String, Column)>, described: Vec<ResultColumn>) -> Self {
+    pub fn new(Shown { result, described }: Shown) -> Self {
         let (names, columns) = result.into_iter().unzip();
         Self { names, columns, described: described.into() }
     }

@@ -1,16 +1,19 @@
-//! From text to a syntax tree, refusing all but queries of a bearable size.
+//! From text to a syntax tree, refusing what is not of a bearable size.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::ControlFlow;
 
 use wasmgrid_expr::Dialect;
-use wasmgrid_expr::sqlparser::ast::{self, ObjectName, Query, Select, Statement, Visit, Visitor};
+use wasmgrid_expr::sqlparser::ast::{self, ObjectName, Query, Select, SetExpr, Statement, Visit, Visitor};
 use wasmgrid_expr::sqlparser::keywords::Keyword;
 use wasmgrid_expr::sqlparser::parser::{Parser, ParserError};
 use wasmgrid_expr::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
-use wasmgrid_model::{Error, Result};
+use wasmgrid_model::lexer::{self, Kind};
+use wasmgrid_model::{Error, Result, SqlState};
 
-use crate::limits::{EXPRESSION_DEPTH_MAX, NESTING_MAX, PARAMETERS_MAX, QUERY_BYTES_MAX, RELATIONS_MAX, WORDS_MAX};
+use crate::limits::{
+    EXPRESSION_DEPTH_MAX, NESTING_MAX, PARAMETERS_MAX, QUERY_BYTES_MAX, RELATIONS_MAX, WORDS_MAX, WRITE_TEXT_BYTES_MAX,
+};
 use crate::plan::Exclusion;
 
 const SHOW_TABLES: &str = "select cache_name as table_name from sys.caches order by lower(cache_name)";
@@ -22,7 +25,7 @@ const EXCLUSIONS: [(&str, Exclusion); 4] = [
     ("exclude ties", Exclusion::Ties),
 ];
 
-/// One query, with every name in lower case.
+/// One query, with every name in lower case. An `INSERT`, `UPDATE` or `DELETE` is the body of one.
 pub struct Parsed {
     pub query: Box<Query>,
     pub mode: Mode,
@@ -52,59 +55,157 @@ impl Spelling {
     }
 }
 
+/// Reads a query or a write.
 pub fn parse(text: &str) -> Result<Parsed> {
-    if text.len() > QUERY_BYTES_MAX {
-        return Err(too_large(format_args!("is at most {QUERY_BYTES_MAX} bytes long")));
-    }
-    let mut tokens = Tokenizer::new(&Dialect, text).tokenize_with_location().map_err(syntax)?;
-    tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
-    let spelling = lower_names(&mut tokens);
-    if after_words(&tokens, "show tables").is_some_and(|rest| rest.iter().all(|it| it.token == Token::SemiColon)) {
-        return parse(SHOW_TABLES);
-    }
-    check_start(&tokens)?;
-    let is_value = |token: &Token| matches!(token, Token::Number(..) | Token::SingleQuotedString(_) | Token::Comma);
-    if tokens.iter().filter(|token| !is_value(&token.token)).count() > WORDS_MAX {
-        return Err(too_large(format_args!("has at most {WORDS_MAX} words and symbols")));
-    }
-    let parameters = tokens.iter().try_fold(0, |most, token| parameter(token).map(|number| number.max(most)))?;
-    move_exclusions(&mut tokens);
-
-    let mut parser = Parser::new(&Dialect).with_recursion_limit(NESTING_MAX).with_tokens_with_locations(tokens);
-    let statements = parser.parse_statements().map_err(syntax)?;
-    let Ok([statement]) = <[Statement; 1]>::try_from(statements) else {
-        return Err(Error::refused("send one statement at a time"));
-    };
+    let (statement, spelling, parameters) = statement(text)?;
     let (statement, mode) = match statement {
         Statement::Explain { statement, analyze, format: None, options: None, .. } => {
             (*statement, if analyze { Mode::Analyze } else { Mode::Explain })
         }
-        Statement::Explain { .. } => return Err(Error::refused("write EXPLAIN or EXPLAIN ANALYZE, with no options")),
+        Statement::Explain { .. } => return Err(unsupported("write EXPLAIN or EXPLAIN ANALYZE, with no options")),
         statement => (statement, Mode::Run),
     };
-    let Statement::Query(query) = statement else { return Err(read_only()) };
+    let query = match statement {
+        Statement::Query(query) => query,
+        Statement::Insert(_) => query_of(SetExpr::Insert(statement)),
+        Statement::Update(_) => query_of(SetExpr::Update(statement)),
+        Statement::Delete(_) => query_of(SetExpr::Delete(statement)),
+        Statement::Merge(_) => return Err(unsupported("MERGE is not supported; write INSERT … ON CONFLICT")),
+        other => {
+            let command = first_word(&other.to_string());
+            return Err(unsupported(format!(
+                "{command} cannot run here, where only SELECT, INSERT, UPDATE and DELETE do"
+            )));
+        }
+    };
     match query.visit(&mut Measure::default()) {
         ControlFlow::Continue(()) => Ok(Parsed { query, mode, parameters, spelling }),
         ControlFlow::Break(error) => Err(error),
     }
 }
 
-/// The error for any statement but a query.
-pub fn read_only() -> Error {
-    Error::refused(
-        "SQL is read-only: it runs SELECT and EXPLAIN, and reaches no file or setting. Change rows with `put`, `load` \
-         or a job, and find the caches in `sys.caches`",
-    )
+/// Reads any one statement, and gives the highest `$n` in it too.
+pub fn statement(text: &str) -> Result<(Statement, Spelling, usize)> {
+    check_length(text)?;
+    if Kind::of(text) == Kind::Session {
+        return Err(of_session(&first_word(text)));
+    }
+    let mut tokens = Tokenizer::new(&Dialect, text).tokenize_with_location().map_err(syntax)?;
+    tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+    let spelling = lower_names(&mut tokens);
+    if after_words(&tokens, "show tables").is_some_and(|rest| rest.iter().all(|it| it.token == Token::SemiColon)) {
+        return statement(SHOW_TABLES);
+    }
+    if tokens.iter().all(|token| token.token == Token::SemiColon) {
+        return Err(Error::refused("the query is empty; try `select * from sys.caches`"));
+    }
+    if count_words(&tokens) > WORDS_MAX {
+        return Err(too_large(format_args!("has at most {WORDS_MAX} words and symbols")));
+    }
+    let parameters = tokens.iter().try_fold(0, |most, token| parameter(token).map(|number| number.max(most)))?;
+    move_exclusions(&mut tokens);
+    simplify_locks(&mut tokens);
+
+    let mut parser = Parser::new(&Dialect).with_recursion_limit(NESTING_MAX).with_tokens_with_locations(tokens);
+    match <[Statement; 1]>::try_from(parser.parse_statements().map_err(syntax)?) {
+        Ok([statement]) => Ok((statement, spelling, parameters)),
+        Err(_) => Err(Error::refused("send one statement at a time").with_state(SqlState::SYNTAX_ERROR)),
+    }
 }
 
-/// Refuses other statements by their first word, whether or not the rest of them would parse.
-fn check_start(tokens: &[TokenWithSpan]) -> Result<()> {
-    const QUERY: [Keyword; 6] =
-        [Keyword::NoKeyword, Keyword::SELECT, Keyword::WITH, Keyword::VALUES, Keyword::FROM, Keyword::EXPLAIN];
-    match tokens.iter().map(|token| &token.token).find(|token| **token != Token::SemiColon) {
-        None => Err(Error::refused("the query is empty; try `select * from sys.caches`")),
-        Some(Token::Word(word)) if !QUERY.contains(&word.keyword) => Err(read_only()),
-        Some(_) => Ok(()),
+/// What a statement is called in messages.
+pub fn first_word(text: &str) -> String {
+    lexer::tokens(text).find(|token| !token.is(";")).map_or_else(String::new, |token| token.text.to_ascii_uppercase())
+}
+
+/// The error for a statement that only a session can run.
+pub fn of_session(command: &str) -> Error {
+    unsupported(format!(
+        "{command} cannot run here, as it needs a session, such as the PostgreSQL port has; for a transaction, use the \
+         shell or `grid.transaction`"
+    ))
+}
+
+fn unsupported(message: impl Into<String>) -> Error {
+    Error::refused(message).with_state(SqlState::FEATURE_NOT_SUPPORTED)
+}
+
+fn query_of(body: SetExpr) -> Box<Query> {
+    let (with, order_by, limit_clause, fetch, locks, for_clause, settings, format_clause, pipe_operators) =
+        Default::default();
+    let body = Box::new(body);
+    Box::new(Query {
+        with,
+        body,
+        order_by,
+        limit_clause,
+        fetch,
+        locks,
+        for_clause,
+        settings,
+        format_clause,
+        pipe_operators,
+    })
+}
+
+fn check_length(text: &str) -> Result<()> {
+    if text.len() <= QUERY_BYTES_MAX {
+        return Ok(());
+    }
+    if Kind::of(text) != Kind::Write {
+        return Err(too_large(format_args!("is at most {QUERY_BYTES_MAX} bytes long")));
+    }
+    // The parser keeps a token for each space, too.
+    let count = |(count, end), token: lexer::Token<'_>| (count + 1 + token.start - end, token.start + token.text.len());
+    if text.len() <= WRITE_TEXT_BYTES_MAX {
+        let (count, end) = lexer::tokens(text).fold((0, 0), count);
+        if count + text.len() - end <= QUERY_BYTES_MAX {
+            return Ok(());
+        }
+    }
+    Err(too_large(format_args!(
+        "that writes has at most {WRITE_TEXT_BYTES_MAX} bytes, and {QUERY_BYTES_MAX} values, words, symbols and spaces"
+    )))
+}
+
+/// The rows of a `VALUES` lie side by side in the tree, so only the longest counts.
+fn count_words(tokens: &[TokenWithSpan]) -> usize {
+    // For each list that is open: its depth, the count before it, and the highest at the end of a row.
+    let (mut count, mut depth, mut lists) = (0, 0usize, Vec::<(usize, usize, usize)>::new());
+    for (at, token) in tokens.iter().enumerate() {
+        let goes_on = at > 0
+            && matches!((&tokens[at - 1].token, &token.token), (Token::RParen, Token::Comma) | (_, Token::LParen));
+        match (lists.last_mut().filter(|list| list.0 == depth), &token.token) {
+            (Some((_, before, highest)), Token::Comma) if goes_on => (count, *highest) = (*before, count.max(*highest)),
+            (Some((_, _, highest)), _) if !goes_on => {
+                count = count.max(*highest);
+                lists.pop();
+            }
+            _ => {}
+        }
+        match &token.token {
+            Token::Number(..) | Token::SingleQuotedString(_) | Token::Placeholder(_) | Token::Comma => continue,
+            Token::LParen => depth += 1,
+            Token::RParen => depth = depth.saturating_sub(1),
+            Token::Word(word) if word.keyword == Keyword::VALUES => lists.push((depth, count, count)),
+            _ => {}
+        }
+        count += 1;
+    }
+    lists.iter().fold(count, |count, (.., highest)| count.max(*highest))
+}
+
+/// Writes `FOR NO KEY UPDATE` and `FOR KEY SHARE` as the stronger locks that the parser knows, and that rows get anyway.
+fn simplify_locks(tokens: &mut Vec<TokenWithSpan>) {
+    for (words, extra) in [("for no key update", 2), ("for key share", 1)] {
+        let starts_it = |it: &TokenWithSpan| matches!(&it.token, Token::Word(word) if word.keyword == Keyword::FOR);
+        let mut from = 0;
+        while let Some(at) =
+            (from..tokens.len()).find(|&at| starts_it(&tokens[at]) && after_words(&tokens[at..], words).is_some())
+        {
+            tokens.drain(at + 1..=at + extra);
+            from = at;
+        }
     }
 }
 
@@ -238,7 +339,7 @@ impl Visitor for Measure {
         }
         self.open.push(0);
         let (mut body, mut operations) = (&*query.body, 0);
-        while let ast::SetExpr::SetOperation { left, .. } = body {
+        while let SetExpr::SetOperation { left, .. } = body {
             (body, operations) = (left, operations + 1);
         }
         // A chain of VALUES has neither tables nor SELECTs.
@@ -253,11 +354,8 @@ impl Visitor for Measure {
     }
 
     fn pre_visit_select(&mut self, select: &Select) -> ControlFlow<Error> {
-        if select.into.is_some() { ControlFlow::Break(read_only()) } else { self.add(1) }
-    }
-
-    fn pre_visit_statement(&mut self, _: &Statement) -> ControlFlow<Error> {
-        ControlFlow::Break(read_only())
+        let refuse = || unsupported("SELECT INTO is not supported; write CREATE TABLE … AS, or INSERT");
+        if select.into.is_some() { ControlFlow::Break(refuse()) } else { self.add(1) }
     }
 
     fn pre_visit_relation(&mut self, relation: &ObjectName) -> ControlFlow<Error> {

@@ -5,24 +5,29 @@ use std::hash::Hash;
 use std::time::{Duration, Instant};
 
 use parking_lot::RwLock;
-use wasmgrid_expr::{Expr, SqlType};
+use wasmgrid_expr::{Expr, PgType, SqlType, Zone};
 
 const PLANS_MAX: usize = 256;
 /// A longer query is planned each time.
 const SOURCE_BYTES_MAX: usize = 16 << 10;
 /// A plan is right at any age, but the row counts that shaped it go stale.
-const AGE_MAX: Duration = Duration::from_secs(10);
+pub const AGE_MAX: Duration = Duration::from_secs(10);
 
 /// Plans, by what they were made from.
 pub struct Plans<T>(RwLock<HashMap<Source, (Instant, T)>>);
 
-/// A query's text, and the types of its parameters.
+/// A query's text and the types of its parameters, and the time zone and the declared types of a session's.
 #[derive(PartialEq, Eq, Hash)]
-pub struct Source(Vec<u8>, Vec<SqlType>);
+pub struct Source(Vec<u8>, Vec<SqlType>, Option<(Zone, Vec<PgType>)>);
 
 impl Source {
     pub fn new(bytes: impl AsRef<[u8]>, parameters: &[Expr]) -> Self {
-        Self(bytes.as_ref().to_vec(), parameters.iter().map(Expr::ty).collect())
+        Self(bytes.as_ref().to_vec(), parameters.iter().map(Expr::ty).collect(), None)
+    }
+
+    #[cfg(feature = "cluster")]
+    pub fn within(self, session: &wasmgrid_expr::Session, declared: &[PgType]) -> Self {
+        Self(self.0, self.1, Some((session.zone, declared.to_vec())))
     }
 }
 

@@ -20,6 +20,15 @@ pub static THREADS: LazyLock<Runtime> = LazyLock::new(|| {
     builder.build().expect("the process can start threads")
 });
 
+/// Does some work there, and stops it if it is no longer awaited. A panic in it is its error.
+#[cfg(feature = "cluster")]
+pub async fn aside<T: Send + 'static>(
+    work: impl Future<Output = wasmgrid_model::Result<T>> + Send + 'static,
+) -> wasmgrid_model::Result<T> {
+    let outcome = tokio_util::task::AbortOnDropHandle::new(THREADS.spawn(work)).await;
+    outcome.unwrap_or_else(|error| Err(crate::error::panicked(error.try_into_panic().unwrap_or(Box::new(())))))
+}
+
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, NonZero::get)
 }

@@ -1,6 +1,6 @@
 //! What a write must satisfy against the rows that are there, the parent-row rule above all.
 
-use wasmgrid_model::{CacheDef, CacheId, Change, ChangeKind, Error, ErrorKind, Result, Schema, SqlState};
+use wasmgrid_model::{CacheDef, CacheId, Change, ChangeKind, Error, Result, Schema, SqlState};
 use wasmgrid_record::{Batch, Column};
 
 use crate::cell::Keys;
@@ -49,14 +49,12 @@ pub(crate) fn check_rows(snapshot: &Snapshot, change: &Change) -> Result<()> {
     if change.kind == ChangeKind::Insert
         && let Some(row) = first(true).or_else(|| first_repeated(&keys()))
     {
-        let key = describe_key(schema, change, row);
-        let message = format!("`{name}` already has a row with {key}; use put to replace it");
-        return Err(Error::new(ErrorKind::AlreadyExists, message).with_state(SqlState::UNIQUE_VIOLATION));
+        return Err(cache.key_taken(key_columns(schema, change), row));
     }
     if let Some(column) = required_but_left_out(schema, change)
         && let Some(row) = first(false)
     {
-        let key = describe_key(schema, change, row);
+        let key = cache.describe_key(key_columns(schema, change), row);
         return Err(Error::refused(format!(
             "the row of `{name}` with {key} is new, so it needs column `{column}`, which cannot be null"
         ))
@@ -103,12 +101,6 @@ fn required_but_left_out<'a>(schema: &'a Schema, change: &Change) -> Option<&'a 
 
 fn first_repeated(keys: &Keys<'_>) -> Option<usize> {
     (0..).zip(keys.last_of_each()).find(|&(row, last)| row != last as usize).map(|(row, _)| row)
-}
-
-/// One key as a message shows it, such as `id = 7, name = "x"`.
-fn describe_key(schema: &Schema, change: &Change, row: usize) -> String {
-    let part = |(&at, cells): (&u16, &Column)| format!("{} = {}", schema.column(at).name, cells.get(row).quoted());
-    schema.key.iter().zip(key_columns(schema, change)).map(part).collect::<Vec<_>>().join(", ")
 }
 
 fn keys_only(cache: &CacheDef, change: &Change) -> Change {

@@ -73,6 +73,22 @@ impl Draft {
         Ok(if change.rows.is_empty() { 0 } else { self.stage(&cache, change, true) })
     }
 
+    /// Refuses changes for which it has no room.
+    pub fn check_room_for(&self, changes: &[Change]) -> Result<()> {
+        let growth =
+            |change: &Change| self.snapshot.open(change.cache).map(|(it, rows)| rows.growth(&it.schema, change));
+        self.check_room(changes.iter().map(growth).sum::<Result<_>>()?)
+    }
+
+    /// Makes changes that have passed all the checks of [`Draft::write`].
+    pub fn write_checked(&mut self, changes: &[Change]) {
+        for change in changes {
+            if let Ok(cache) = self.snapshot.cache(change.cache).cloned() {
+                self.stage(&cache, change, true);
+            }
+        }
+    }
+
     /// The net effect of its writes: for each cache, its deletes and then its puts.
     pub fn into_changes(self) -> Vec<Change> {
         let mut changes = Vec::new();

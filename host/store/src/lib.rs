@@ -31,7 +31,7 @@ pub use cells::gather;
 pub use draft::Draft;
 pub use part::PART_ROWS_MAX as SEGMENT_ROWS;
 pub use partition::Partition;
-pub use query::{LocalQuery, LocalTable};
+pub use query::{LocalQuery, LocalTable, LocalWrites};
 pub use scan::{Condition, Cursor, Rows, Test};
 pub use sealed::{SEGMENT_BYTES, Segment, index_bytes};
 pub use snapshot::Snapshot;

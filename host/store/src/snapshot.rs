@@ -116,6 +116,11 @@ impl Snapshot {
         Ok((whole, Cursor::new(cache, &rest, columns, &Rows::All, &[])?))
     }
 
+    /// As [`Partition::check`](crate::Partition::check), against these rows.
+    pub fn check(&self, changes: &[Change]) -> Result<u64> {
+        crate::check::check(self.clone(), changes)
+    }
+
     /// The partition as it would be with these changes, which must have passed [`Change::check`]. Those to caches
     /// that it does not have are skipped.
     pub fn overlaid(&self, changes: &[Change]) -> Self {

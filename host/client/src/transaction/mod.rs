@@ -1,5 +1,6 @@
 //! Transactions over any caches.
 
+mod open;
 mod parts;
 mod query;
 
@@ -13,6 +14,7 @@ use wasmgrid_net::message::CallId;
 use wasmgrid_record::{Batch, Key, Value};
 use wasmgrid_routing::Attempts;
 
+pub use self::open::OpenTransaction;
 use self::parts::{Parts, STEPS_AT_ONCE};
 use crate::untyped::gather;
 use crate::{Cache, CacheRow, Grid, UntypedCache};
@@ -115,12 +117,7 @@ impl Transaction {
         change.check(def)?;
         let key = Batch { columns: def.schema.key.iter().filter_map(|&at| change.column(at)).cloned().collect() };
         if let Some(key) = self.read(untyped, key, &def.schema.key, true).await? {
-            let part = |(&at, cells): (&u16, &wasmgrid_record::Column)| {
-                format!("{} = {}", def.schema.column(at).name, cells.get(0).quoted())
-            };
-            let key = def.schema.key.iter().zip(&key.columns).map(part).collect::<Vec<_>>().join(", ");
-            let message = format!("`{}` already has a row with {key}; use put to replace it", def.name);
-            return Err(Error::new(ErrorKind::AlreadyExists, message));
+            return Err(def.key_taken(&key.columns, 0));
         }
         self.write(untyped, ChangeKind::Put, &change.columns, change.rows).await
     }

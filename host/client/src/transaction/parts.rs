@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
-use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
+use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use wasmgrid_model::{CacheDef, CacheId, Change, Changes, Error, PartitionId, Result, TransactionId, affinity_hash};
-use wasmgrid_net::message::{Act, LockedRead, Share, SqlLock, Step, Ticket, TransactionResponse, unexpected};
+use wasmgrid_net::message::{Act, Lent, LockedRead, Share, Stay, Step, Ticket, TransactionResponse, unexpected};
 use wasmgrid_record::Batch;
 use wasmgrid_routing::{Policy, Presence};
 
@@ -23,6 +23,8 @@ pub(super) struct Parts {
     pub id: TransactionId,
     pub grid: Grid,
     state: Mutex<State>,
+    /// No step is taken while a node has the attempt on loan.
+    gate: RwLock<()>,
 }
 
 struct State {
@@ -36,14 +38,14 @@ struct State {
 }
 
 #[derive(Default)]
-struct Part {
-    ticket: Option<Ticket>,
+pub(super) struct Part {
+    pub ticket: Option<Ticket>,
     unsent: Changes,
     /// The affinity keys that its reads have locked.
     locked: HashSet<u64>,
     /// Whether it has unsent writes to other keys, whose locks the commit would not wait for.
     blind: bool,
-    written: bool,
+    pub written: bool,
 }
 
 /// Ends an attempt, though its closure may have kept a handle.
@@ -52,7 +54,8 @@ pub(super) struct Ending<'a>(&'a Parts);
 impl Parts {
     pub fn new(grid: Grid, id: TransactionId) -> Self {
         let presence = Some(Arc::new(Presence::start(&grid.router, id)));
-        Self { id, grid, state: Mutex::new(State { parts: BTreeMap::new(), presence, failure: None, unfinished: 0 }) }
+        let state = Mutex::new(State { parts: BTreeMap::new(), presence, failure: None, unfinished: 0 });
+        Self { id, grid, state, gate: RwLock::new(()) }
     }
 
     pub fn end_on_drop(&self) -> Ending<'_> {
@@ -101,7 +104,7 @@ impl Parts {
         let exclusive = to_write || self.id.attempt > 0;
         let read = LockedRead::Row { cache, columns: columns.to_vec(), key, exclusive };
         self.whole(async {
-            let mut part = self.part(at).await?;
+            let (mut part, _gate) = self.part(at).await?;
             let found = self.step(at, &mut part, None, Some(read)).await?;
             part.locked.insert(hash);
             found.into_iter().next().map(|row| row.rows).ok_or_else(unexpected)
@@ -109,16 +112,43 @@ impl Parts {
         .await
     }
 
-    /// Sends a partition its writes, and locks what a query reads there.
-    pub async fn lock(&self, SqlLock { at, keys }: SqlLock) -> Result<()> {
-        let mut part = self.part(at).await?;
-        self.step(at, &mut part, None, Some(keys.map_or(LockedRead::Partition, LockedRead::Keys))).await.map(drop)
+    /// Sends a partition its writes, and then locks and reads.
+    pub async fn lock(&self, at: PartitionId, read: LockedRead) -> Result<Vec<Change>> {
+        let (mut part, _gate) = self.part(at).await?;
+        self.step(at, &mut part, None, Some(read)).await
+    }
+
+    /// Sends all its writes, so that a node can go on with it. Other requests wait while the guard lives.
+    pub async fn lend(&self) -> Result<(Lent, RwLockWriteGuard<'_, ()>)> {
+        let gate = self.gate.write().await;
+        let parts: Vec<_> = self.state.lock().parts.iter().map(|(&at, part)| self.stay(at, part.clone())).collect();
+        let stays: Vec<_> = stream::iter(parts).buffer_unordered(STEPS_AT_ONCE).try_collect().await?;
+        Ok((Lent { id: self.id, stays: stays.into_iter().flatten().collect() }, gate))
+    }
+
+    /// Takes over the steps that another has taken for this attempt.
+    pub fn take_over(&self, stays: Vec<Stay>) -> Result<()> {
+        let presence = self.presence()?;
+        for Stay { at, ticket, written } in stays {
+            presence.enter(at)?;
+            let part = self.state.lock().parts.entry(at).or_default().clone();
+            let mut part = part.try_lock().map_err(|_| unexpected())?;
+            (part.ticket, part.written) = (Some(ticket), written);
+        }
+        Ok(())
+    }
+
+    /// Ends a loan, and leaves the locks as they are.
+    pub async fn give_back(&self) -> Result<Vec<Stay>> {
+        let (lent, _gate) = self.lend().await?;
+        self.presence()?.forget();
+        Ok(lent.stays)
     }
 
     /// Keeps a checked change, which has the affinity key at this position of its schema.
     pub async fn write(&self, at: PartitionId, affinity: u16, change: Change) -> Result<()> {
         self.whole(async {
-            let mut part = self.part(at).await?;
+            let (mut part, _gate) = self.part(at).await?;
             part.written = true;
             if part.unsent.bytes() + change.message_bytes() > UNSENT_BYTES_MAX {
                 return self.step(at, &mut part, Some(change), None).await.map(drop);
@@ -133,7 +163,7 @@ impl Parts {
 
     /// Empties a cache in one partition, and waits for the lock on all of that.
     pub async fn truncate(&self, at: PartitionId, cache: &CacheDef) -> Result<()> {
-        let mut part = self.part(at).await?;
+        let (mut part, _gate) = self.part(at).await?;
         part.written = true;
         self.step(at, &mut part, Some(Change::truncate(cache)), None).await.map(drop)
     }
@@ -170,16 +200,25 @@ impl Parts {
         self.release_parts(&presence, parts).await
     }
 
-    fn presence(&self) -> Result<Arc<Presence>> {
+    async fn stay(&self, at: PartitionId, part: Arc<AsyncMutex<Part>>) -> Result<Option<Stay>> {
+        let mut part = part.lock().await;
+        if part.unsent.bytes() > 0 {
+            self.step(at, &mut part, None, None).await?;
+        }
+        Ok(part.ticket.map(|ticket| Stay { at, ticket, written: part.written }))
+    }
+
+    pub fn presence(&self) -> Result<Arc<Presence>> {
         let state = self.state.lock();
         let ended = || Error::refused("the transaction has ended; use its handle only within its closure");
         state.failure.clone().map_or_else(|| state.presence.clone().ok_or_else(ended), Err)
     }
 
-    async fn part(&self, at: PartitionId) -> Result<OwnedMutexGuard<Part>> {
+    pub async fn part(&self, at: PartitionId) -> Result<(OwnedMutexGuard<Part>, RwLockReadGuard<'_, ()>)> {
+        let gate = self.gate.read().await;
         self.presence()?.enter(at)?;
         let part = self.state.lock().parts.entry(at).or_default().clone();
-        Ok(part.lock_owned().await)
+        Ok((part.lock_owned().await, gate))
     }
 
     /// Sends the part's writes, and `last` after them, and then reads.

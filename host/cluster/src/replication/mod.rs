@@ -34,7 +34,7 @@ use self::holds::Holds;
 use self::lanes::Lane;
 pub use self::replica::Chore;
 pub use self::snapshots::{Pinned, Wanted};
-pub use self::transactions::{Binding, Bound, Participant};
+pub use self::transactions::{Binding, Bound, Editing, Participant};
 pub use self::writes::{Begun, Turn};
 use crate::storage::{Disk, Recovered};
 use crate::{Clock, Env, Membership};

@@ -1,18 +1,18 @@
-//! Queries.
+//! Statements of SQL.
 
-use wasmgrid_model::{GroupId, NodeId, PartitionId, Result};
+use wasmgrid_model::{GroupId, NodeId, PartitionId, Result, TransactionId, WriteId};
 use wasmgrid_record::Batch;
 
-use super::{AsOf, CallId, Response, unexpected};
+use super::{AsOf, CallId, Lent, Response, Stay, Ticket, unexpected};
 use crate::Role;
 
-/// A request about queries. Clients send the first two; the node that gets it coordinates, and sends the others.
+/// A request about statements. Clients send the first; the node that gets it coordinates, and sends the others.
 #[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub enum SqlRequest {
-    /// Runs a query. Answered by one or more [`SqlResponse::Rows`].
+    /// Runs a statement. Answered by one or more [`SqlResponse::Rows`].
     Query(SqlQuery),
-    /// Asks what a transaction must lock to run a query. Answered by [`SqlResponse::Locks`].
-    Locks(SqlQuery),
+    /// Changes some rows of one partition, at its primary. Answered by [`SqlResponse::Edited`].
+    Edit(SqlEdit),
     /// Pins the node's partitions of a query, and answers `Done`. The node's part in the query lasts until this call
     /// is dropped.
     Join(SqlTerms),
@@ -45,13 +45,24 @@ pub enum SqlResponse {
         rows: Batch,
         /// Given with the whole result of a short query.
         home: Option<SqlHome>,
+        /// In the first answer, unless that is to a query outside a transaction.
+        done: Option<Box<SqlDone>>,
     },
+    /// The statement has done nothing, as it must be sent within a transaction to apply once.
+    NeedsTransaction,
     /// The result does not fit the one answer that was wanted.
     Long,
     /// The next bytes of an Arrow IPC stream.
     Arrow(Vec<u8>),
-    /// In the order of their partitions.
-    Locks(Vec<SqlLock>),
+    /// The rows are changed.
+    Edited {
+        /// Within a transaction, to be shown from now on.
+        ticket: Option<Ticket>,
+        /// How many, and what they return.
+        answer: Vec<u8>,
+    },
+    /// An edit that may not wait has found its rows locked, and has done nothing.
+    Held,
     /// What a node has done for a query.
     Work {
         /// The rows that it took from its snapshots, before filtering.
@@ -61,7 +72,7 @@ pub enum SqlResponse {
     },
 }
 
-/// A query, as a client asks it.
+/// A statement, as a client asks it.
 #[derive(Clone, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub struct SqlQuery {
     /// The statement.
@@ -74,12 +85,56 @@ pub struct SqlQuery {
     pub memory_bytes: u64,
     /// Plans as if every cache were large, so that tests reach the shuffles with few rows.
     pub assume_large: bool,
-    /// Within a transaction, what has been locked for it.
-    pub locked: Vec<SqlLock>,
+    /// The transaction that it is part of. The request must then not be repeated if it goes unanswered.
+    pub within: Option<Lent>,
+    /// The same on every attempt, if it looks like a write and is in no transaction.
+    pub write: Option<WriteId>,
     /// The moment at which it sees the rows.
     pub as_of: AsOf,
     /// Set where the call has no back-pressure.
     pub wants_one_answer: bool,
+}
+
+/// What a statement did.
+#[derive(Clone, Debug, Default, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct SqlDone {
+    /// PostgreSQL's name for it, such as `UPDATE` or `CREATE TABLE`.
+    pub command: String,
+    /// The rows that it wrote or removed, if it is a statement that does.
+    pub count: Option<u64>,
+    /// Remarks for its user.
+    pub notices: Vec<String>,
+    /// Where its transaction has taken steps by now.
+    pub stays: Vec<Stay>,
+}
+
+/// A statement's work on some rows of one partition.
+#[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct SqlEdit {
+    /// The partition.
+    pub at: PartitionId,
+    /// What is done with each row.
+    pub edit: Vec<u8>,
+    /// The rows, or their keys.
+    pub rows: Batch,
+    /// What it is part of.
+    pub part_of: PartOf,
+}
+
+/// What a [`SqlEdit`] is part of.
+#[derive(Clone, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub enum PartOf {
+    /// Nothing: it has one row, and commits by itself.
+    Nothing {
+        /// The same on every attempt.
+        write: WriteId,
+        /// Whether it waits for its turn as long as a put does.
+        waits: bool,
+    },
+    /// A transaction, as a step that locks the rows.
+    Step(TransactionId, Option<Ticket>),
+    /// A transaction that has locked them.
+    Locked(TransactionId),
 }
 
 /// Where the rows of a query's text are likely to be.
@@ -96,7 +151,7 @@ pub struct SqlHome {
 pub struct SqlTerms {
     /// The query.
     pub id: CallId,
-    /// As in [`SqlQuery`].
+    /// The values of its parameters, encoded as its plan is.
     pub parameters: Vec<u8>,
     /// As in [`SqlQuery`].
     pub memory_bytes: u64,
@@ -114,22 +169,16 @@ pub struct SqlTerms {
     pub replicated: Vec<GroupId>,
     /// The moment at which they all read.
     pub as_of: AsOf,
-}
-
-/// What a query reads in one partition.
-#[derive(Clone, Debug, PartialEq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
-pub struct SqlLock {
-    /// The partition.
-    pub at: PartitionId,
-    /// The hashes of the affinity keys, or none if it may read any row.
-    pub keys: Option<Vec<u64>>,
+    /// Whether a write looks for taken keys and orphans, or leaves that to its commit.
+    pub checks_writes: bool,
 }
 
 impl SqlRequest {
-    /// The least role that may send it.
+    /// The least role that may send it. What a statement needs beyond that shows once it is parsed.
     pub fn role_needed(&self) -> Role {
         match self {
-            Self::Query(_) | Self::Locks(_) => Role::Reader,
+            Self::Query(SqlQuery { within: None, .. }) => Role::Reader,
+            Self::Query(_) => Role::Writer,
             _ => Role::Node,
         }
     }

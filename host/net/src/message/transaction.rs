@@ -78,10 +78,13 @@ pub enum LockedRead {
     },
     /// The committed rows of these affinity keys, in all caches, locked as for a write.
     Families(Column),
-    /// Only takes a shared lock on the affinity keys with these hashes, for a query.
-    Keys(Vec<u64>),
-    /// Only takes a shared lock on the whole partition, for a query.
-    Partition,
+    /// Only takes a lock, for a statement.
+    Lock {
+        /// The hashes of the affinity keys, or none for the whole partition.
+        keys: Option<Vec<u64>>,
+        /// Whether it is as for a write.
+        exclusive: bool,
+    },
 }
 
 /// Shows that locks have been held without a break: no two stays of a transaction in a partition get the same.
@@ -91,6 +94,26 @@ pub struct Ticket {
     pub epoch: u64,
     /// Its turn there.
     pub turn: u64,
+}
+
+/// An attempt, as its caller hands it to a node for one statement.
+#[derive(Clone, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct Lent {
+    /// The attempt.
+    pub id: TransactionId,
+    /// Where it has taken steps.
+    pub stays: Vec<Stay>,
+}
+
+/// A partition in which a transaction has taken a step.
+#[derive(Clone, Copy, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct Stay {
+    /// The partition.
+    pub at: PartitionId,
+    /// Its locks.
+    pub ticket: Ticket,
+    /// Whether it has changes there.
+    pub written: bool,
 }
 
 /// A transaction's part in one partition, as it commits.

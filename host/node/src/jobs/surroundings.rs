@@ -19,7 +19,7 @@ use wasmgrid_scope::Surroundings;
 use wasmgrid_store::Snapshot;
 
 use super::Running;
-use crate::sql::{LocalQuery, LocalTable, run_local};
+use crate::sql::{LocalQuery, LocalTable, LocalWrites, run_local};
 
 /// A job that reads more replicated groups than this waits for the others itself.
 const PINNED_AHEAD_MAX: usize = 64;
@@ -200,12 +200,14 @@ impl Surroundings for NodeView {
         query: &str,
         parameters: &[Value],
         tables: &mut dyn FnMut(&str) -> Result<LocalTable>,
+        writes: &dyn LocalWrites,
     ) -> Result<(Vec<String>, Vec<Batch>)> {
         wasmgrid_sandbox::need_worker()?;
         let query = LocalQuery {
             text: query,
             params: parameters,
             tables,
+            writes: Some(writes),
             stop: &|| self.call.watch.check(),
             memory_bytes: self.call.memory_bytes_max,
             result_bytes_max: QUERY_RESULT_BYTES_MAX,

@@ -44,6 +44,7 @@ fn requests() -> Vec<(Role, Request)> {
         lanes: 1,
         nodes: Vec::new(),
         replicated: Vec::new(),
+        checks_writes: true,
         as_of,
     };
     let query = SqlQuery {
@@ -52,14 +53,15 @@ fn requests() -> Vec<(Role, Request)> {
         timeout_micros: 1000,
         memory_bytes: 1 << 20,
         assume_large: false,
-        locked: Vec::new(),
+        within: None,
+        write: None,
         as_of,
         wants_one_answer: false,
     };
 
     let watched = Watched { cache, generation: 0, columns: None, filter: None };
 
-    let reader: [Request; 16] = [
+    let reader: [Request; 15] = [
         FeedRequest::Newest { watched, partitions: vec![0] }.into(),
         Hold::FromNow.into(),
         DataRequest::Get { cache, columns: vec![0], keys: Batch::default(), as_of }.into(),
@@ -74,8 +76,7 @@ fn requests() -> Vec<(Role, Request)> {
         JobRequest::Describe(module).into(),
         JobRequest::Module(Vec::new()).into(),
         JobRequest::List.into(),
-        SqlRequest::Query(query.clone()).into(),
-        SqlRequest::Locks(query).into(),
+        SqlRequest::Query(query).into(),
     ];
     let change = Change { cache, kind: ChangeKind::Put, columns: Vec::new(), rows: Batch::default() };
     let writer: [Request; 4] = [

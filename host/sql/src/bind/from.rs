@@ -153,7 +153,7 @@ impl Binder<'_> {
     }
 
     /// A common table expression, a cache with its key, or a view.
-    fn named(&mut self, path: &[&str], alias: &str) -> Result<(Relation, Vec<ColumnId>)> {
+    pub(super) fn named(&mut self, path: &[&str], alias: &str) -> Result<(Relation, Vec<ColumnId>)> {
         if let [name] = path
             && let Some(relation) = self.cte(name)?
         {
@@ -171,7 +171,7 @@ impl Binder<'_> {
                 let fields = cache.schema.all().into_iter().map(field).collect();
                 let key = cache.schema.key.iter().map(|&at| columns[usize::from(at)].id).collect();
                 let read = cache.schema.stored().into_iter().map(|at| (columns[usize::from(at)], at)).collect();
-                let scan = Scan { cache, read, filters: Vec::new() };
+                let scan = Scan { cache, read, filters: Vec::new(), exclusive: false };
                 Ok((Relation { plan: Plan::new(Op::Scan(scan), []), fields }, key))
             }
             ["sys", name] => {

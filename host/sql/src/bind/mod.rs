@@ -8,6 +8,7 @@ mod clause;
 mod expand;
 mod from;
 mod group;
+mod insert;
 mod join;
 mod names;
 mod parameters;
@@ -17,6 +18,7 @@ mod sets;
 mod system;
 mod window;
 mod with;
+mod write;
 
 use std::collections::HashMap;
 use std::fmt::Display;
@@ -38,6 +40,7 @@ use self::with::Cte;
 use crate::parse::Spelling;
 use crate::plan::{AggregateCall, Column, ColumnSet, ExprExt, Labels, Plan};
 use crate::system::{column_number, table_oid};
+use crate::write::Write;
 
 /// All that a query can name. Names are in lower case.
 pub trait Catalog {
@@ -58,12 +61,26 @@ pub trait Catalog {
 /// A query whose names and types are resolved.
 pub struct Bound {
     pub plan: Plan,
-    /// The result's columns, each with a name that no other has.
+    pub shown: Shown,
+    /// What is done with the plan's rows, unless they are the result.
+    pub write: Option<Write>,
+    pub assumed: Assumed,
+    pub labels: Labels,
+}
+
+/// The columns of a result.
+#[derive(Default)]
+pub struct Shown {
+    /// Each with a name that no other has.
     pub result: Vec<(String, Column)>,
     /// The same, as PostgreSQL's clients are told of them.
     pub described: Vec<ResultColumn>,
-    pub assumed: Assumed,
-    pub labels: Labels,
+}
+
+impl Shown {
+    fn columns(&self) -> Vec<Column> {
+        self.result.iter().map(|(_, column)| *column).collect()
+    }
 }
 
 pub fn bind(
@@ -73,8 +90,14 @@ pub fn bind(
     catalog: &mut dyn Catalog,
 ) -> Result<Bound> {
     let mut binder = Binder::new(catalog, spelling, parameters);
-    let relation = binder.query(query)?;
-    binder.result(relation)
+    let (plan, write, shown) = match binder.write(query)? {
+        Some((plan, write, shown)) => (plan, Some(write), shown),
+        None => binder.query(query).and_then(|it| binder.shown(it)).map(|(plan, shown)| (plan, None, shown))?,
+    };
+    if !plan.free().is_empty() {
+        return Err(unsupported("this use of a function that returns rows", "call it in FROM"));
+    }
+    Ok(Bound { plan, shown, write, assumed: binder.assumed, labels: binder.labels })
 }
 
 struct Binder<'a> {
@@ -195,8 +218,8 @@ impl<'a> Binder<'a> {
         }
     }
 
-    /// A statement whose result is a relation's rows.
-    fn result(mut self, mut relation: Relation) -> Result<Bound> {
+    /// A relation's rows as a result.
+    fn shown(&mut self, mut relation: Relation) -> Result<(Plan, Shown)> {
         if !(1..=COLUMNS_MAX).contains(&relation.fields.len()) {
             let message = format!("a result has 1 to {COLUMNS_MAX} columns; name those that you need");
             return Err(Error::refused(message).with_state(SqlState::PROGRAM_LIMIT_EXCEEDED));
@@ -204,11 +227,7 @@ impl<'a> Binder<'a> {
         let described = relation.fields.iter_mut().map(|field| self.describe(field)).collect::<Result<_>>()?;
         let names = result_names(&relation.fields);
         let (plan, columns) = self.settle(relation, None)?;
-        if !plan.free().is_empty() {
-            return Err(unsupported("this use of a function that returns rows", "call it in FROM"));
-        }
-        let result = names.into_iter().zip(columns).collect();
-        Ok(Bound { plan, result, described, assumed: self.assumed, labels: self.labels })
+        Ok((plan, Shown { result: names.into_iter().zip(columns).collect(), described }))
     }
 
     /// Gives a field the value that it has in a result.

@@ -10,7 +10,6 @@ use super::clause::{Clause, Found, attach, depending};
 use super::names::{Names, find};
 use super::{Binder, Field, Relation, Typed, bare, quote, refuse_any, typed, unsupported, with_values};
 use crate::limits::RELATIONS_MAX;
-use crate::parse::read_only;
 use crate::plan::{Column, Limit, Op, Plan, SortKey};
 
 /// The rows of a query's body, and the order that they are still to be put in.
@@ -69,7 +68,6 @@ impl Binder<'_> {
             pipe_operators,
         } = query;
         refuse_any(&[
-            (!locks.is_empty(), "FOR UPDATE or FOR SHARE"),
             (for_clause.is_some(), "FOR XML or FOR JSON"),
             (settings.is_some(), "SETTINGS"),
             (format_clause.is_some(), "FORMAT"),
@@ -88,6 +86,7 @@ impl Binder<'_> {
         let outer_ctes = self.ctes.len();
         with.iter().try_for_each(|with| self.with(with))?;
         let Unsorted { relation: Relation { mut plan, fields }, order } = bind_body(self, body, order)?;
+        locks.iter().try_for_each(|lock| self.lock(&mut plan, lock))?;
         let mut found = Found::default();
         let limit = self.within(&Rc::default(), |it| it.clause("LIMIT", &mut found).limit(limit_clause, fetch))?;
         let ties = fetch.as_ref().is_some_and(|fetch| fetch.with_ties);
@@ -104,6 +103,24 @@ impl Binder<'_> {
         Ok(Relation { plan, fields })
     }
 
+    /// `FOR UPDATE`. A transaction has what `FOR SHARE` asks for on all that it reads.
+    fn lock(&self, plan: &mut Plan, ast::LockClause { lock_type, of, nonblock }: &ast::LockClause) -> Result<()> {
+        if let Some(nonblock) = nonblock {
+            return Err(unsupported(nonblock, "leave it out, and wait for the rows"));
+        }
+        let of = of.as_ref().map(|table| format!("{table}.").replace('"', ""));
+        let is_named = |node: &Plan| match (&node.op, &of) {
+            (Op::Scan(scan), Some(of)) => self.labels.of(scan.read[0].0.id).starts_with(of),
+            _ => false,
+        };
+        if *lock_type == ast::LockType::Update {
+            // A name that is no cache's is a subquery's.
+            let is_all = !plan.nodes().any(is_named);
+            lock_scans(plan, &|node| is_all || is_named(node));
+        }
+        Ok(())
+    }
+
     pub(super) fn body(&mut self, body: &SetExpr, order: &[ast::OrderByExpr]) -> Result<Unsorted> {
         let relation = match body {
             SetExpr::Select(select) => return self.select(select, order),
@@ -114,7 +131,12 @@ impl Binder<'_> {
             }
             SetExpr::Values(values) => self.values(values)?,
             SetExpr::Table(_) => return Err(unsupported("TABLE", "write `select * from`")),
-            SetExpr::Insert(_) | SetExpr::Update(_) | SetExpr::Delete(_) | SetExpr::Merge(_) => return Err(read_only()),
+            SetExpr::Insert(_) | SetExpr::Update(_) | SetExpr::Delete(_) | SetExpr::Merge(_) => {
+                return Err(unsupported(
+                    "a write within WITH or a subquery",
+                    "run it as a statement of its own, in one transaction",
+                ));
+            }
         };
         if order.is_empty() {
             return Ok(Unsorted { relation, order: Vec::new() });
@@ -157,6 +179,13 @@ impl Binder<'_> {
         let rows = rows.into_iter().map(coerce).collect::<Result<_>>()?;
         Ok(Relation { plan: depending(Plan::new(Op::Values(columns, rows), []), found.steps), fields })
     }
+}
+
+fn lock_scans(plan: &mut Plan, is_chosen: &dyn Fn(&Plan) -> bool) {
+    if let (true, Op::Scan(scan)) = (is_chosen(plan), &mut plan.op) {
+        scan.exclusive = true;
+    }
+    plan.inputs.iter_mut().for_each(|input| lock_scans(input, is_chosen));
 }
 
 /// The orders, of the columns that hold their values.

@@ -199,7 +199,7 @@ impl Binder<'_> {
     }
 
     /// `DISTINCT ON`.
-    fn first_of_each(&mut self, plan: Plan, keys: &[Column], order: Vec<SortKey>) -> Result<Plan> {
+    pub(super) fn first_of_each(&mut self, plan: Plan, keys: &[Column], order: Vec<SortKey>) -> Result<Plan> {
         let partition = keys.iter().map(|key| key.expr().key()).collect::<Result<_>>()?;
         let (numbered, number) = self.numbered(plan, partition, order);
         Ok(numbered.filter(vec![call("=", vec![number.expr(), Expr::int(1)])?]))
@@ -235,7 +235,7 @@ pub fn take_needed<'e>(steps: &mut Vec<Plan>, exprs: impl IntoIterator<Item = &'
 
 impl Clause<'_, '_> {
     /// Its fields, and the expression of each that does not come from a `*`.
-    fn select_list<'s>(&mut self, items: &'s [SelectItem]) -> Result<(Vec<Field>, Vec<Option<&'s ast::Expr>>)> {
+    pub fn select_list<'s>(&mut self, items: &'s [SelectItem]) -> Result<(Vec<Field>, Vec<Option<&'s ast::Expr>>)> {
         let (mut fields, mut written) = (Vec::new(), Vec::new());
         for item in items {
             match item {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use wasmgrid_expr::Expr;
 use wasmgrid_model::{ClusterMap, Result};
-use wasmgrid_net::message::{Response, SqlResponse, SqlTerms};
+use wasmgrid_net::message::SqlTerms;
 use wasmgrid_record::{Batch, Type, ValueRef};
 
 use super::Engine;
@@ -27,7 +27,7 @@ pub fn explain(
     terms: &SqlTerms,
     parameters: &[Expr],
     measures: Option<Measures>,
-) -> Result<Response> {
+) -> Result<Batch> {
     let mut lines = Vec::new();
     if let Some(Measures { rows, elapsed, rows_read, bytes_moved }) = measures {
         lines.push(format!("Rows returned: {rows}"));
@@ -43,7 +43,7 @@ pub fn explain(
     plan.labels.tree(&plan.plan, 0, &mut lines);
     let mut rows = Batch::new([Type::Text]);
     lines.iter().try_for_each(|line| rows.columns[0].push(ValueRef::Text(line)))?;
-    Ok(SqlResponse::Rows { names: vec!["plan".to_owned()], rows, home: None }.into())
+    Ok(rows)
 }
 
 /// How a scan finds its rows, and where.

@@ -8,15 +8,18 @@ use async_trait::async_trait;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use wasmgrid_model::{CacheDef, ClusterMap, GroupId, NodeId, PartitionId, Result};
+use wasmgrid_net::message::AsOf;
 use wasmgrid_record::Batch;
 use wasmgrid_store::LocalTable;
 
+use super::edits::{self, Editor};
 use super::outlet::Outlet;
 use super::share::Share;
 use super::{sys, wire};
 use crate::error::{fault, panicked};
 use crate::exec::{Chunk, Env, Evaluated, Operator, Rows, Site, hashes, merge};
 use crate::plan::{Exchange, Op, Plan, Route};
+use crate::write::{Edit, Edited};
 
 pub struct Lane {
     share: Arc<Share>,
@@ -129,6 +132,23 @@ impl Site for Lane {
             Route::Merge(keys) => merge(reads, &stage.columns, keys, env),
             _ => Ok(Box::new(AsTheyCome(stream::select_all(reads.into_iter().map(as_stream))))),
         }
+    }
+
+    async fn edit(&self, cache: &CacheDef, edit: &Edit, rows: &Batch) -> Result<Edited> {
+        let by = match (self.number, &self.share.transaction, self.share.terms.as_of) {
+            (None, Some(transaction), _) => Editor::Caller(transaction),
+            (Some(_), _, AsOf::Within(id)) => Editor::Lane(id),
+            _ => return Err(fault("a write has no transaction")),
+        };
+        edits::stage(&self.share.engine, cache, edit, rows, by).await
+    }
+
+    async fn identities(&self, cache: &CacheDef, column: u16, count: usize) -> Result<i64> {
+        self.share.grid().router().identities(cache, column, count).await
+    }
+
+    fn checks_writes(&self) -> bool {
+        self.share.terms.checks_writes
     }
 
     fn is_first(&self) -> bool {

@@ -1,18 +1,28 @@
-//! Queries over the whole cluster.
+//! Statements over the whole cluster.
 
+mod ask;
 mod coordinator;
+mod direct;
+mod edits;
+mod entry;
 mod explain;
 mod lane;
 mod layout;
+mod literals;
 mod locks;
+mod outcome;
 mod outlet;
 mod piecewise;
 mod place;
 mod place_joins;
 mod planned;
+mod remote;
 mod share;
 mod short;
+mod statement;
 mod sys;
+mod transaction;
+mod truncate;
 mod wire;
 
 use std::collections::HashMap;
@@ -20,17 +30,23 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use futures::FutureExt;
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use wasmgrid_client::Grid;
 use wasmgrid_cluster::Cluster;
+use wasmgrid_expr::Session;
 use wasmgrid_model::{Error, Result};
 use wasmgrid_net::Reply;
-use wasmgrid_net::message::{CallId, Response, SqlQuery, SqlRequest, SqlResponse};
+use wasmgrid_net::message::{CallId, Response, SqlRequest, SqlResponse};
 
+pub use self::ask::Caller;
+pub use self::outcome::{Outcome, Part, Rows};
 use self::planned::Planned;
 use self::share::{Joined, Share};
+pub use self::statement::Statement;
+pub use self::transaction::Transaction;
 use crate::error::panicked;
 use crate::plans::Plans;
 use crate::threads::THREADS;
@@ -38,11 +54,20 @@ use crate::threads::THREADS;
 /// The queries that one node coordinates at once.
 const QUERIES_MAX: usize = 256;
 
-/// A node's SQL: it coordinates clients' queries, and does its share of those that other nodes coordinate.
+/// Lists a running statement by its id and text, until the future is dropped. That ends if the statement is cancelled.
+type List = dyn Fn(CallId, &str) -> Result<BoxFuture<'static, ()>> + Send + Sync;
+
+/// A node's SQL: it coordinates clients' statements, and does its share of those that other nodes coordinate.
 pub struct Engine {
     cluster: Cluster,
     grid: Grid,
+    list: Box<List>,
+    /// That of the grid's own clients.
+    session: Arc<Session>,
     plans: Plans<Arc<Planned>>,
+    /// For texts whose literals were lifted, the plan if it has a direct form.
+    shapes: Plans<Option<Arc<Planned>>>,
+    statements: Plans<Arc<Statement>>,
     /// The queries that this node has joined.
     shares: Mutex<HashMap<u64, Arc<Share>>>,
     room: Semaphore,
@@ -50,81 +75,40 @@ pub struct Engine {
 
 impl Engine {
     /// An engine that takes no threads and next to no memory until its first request.
-    pub fn new(cluster: Cluster, grid: Grid) -> Arc<Self> {
-        let (plans, shares) = (Plans::default(), Mutex::default());
-        Arc::new(Self { cluster, grid, plans, shares, room: Semaphore::new(QUERIES_MAX) })
+    pub fn new(cluster: Cluster, grid: Grid, list: Box<List>) -> Arc<Self> {
+        let (session, plans, shapes, statements, shares) = Default::default();
+        let room = Semaphore::new(QUERIES_MAX);
+        Arc::new(Self { cluster, grid, list, session, plans, shapes, statements, shares, room })
     }
 
-    /// Answers a query on this thread if it has been planned and turns out to be short. Any other goes to `otherwise`.
-    pub fn try_short(
-        self: &Arc<Self>,
-        query: SqlQuery,
-        reply: Reply,
-        otherwise: impl FnOnce(SqlQuery, Reply) + Send + 'static,
-    ) {
-        let map = self.cluster.map();
-        let parameters = short::may_be_short(&query).then(|| share::unpack(&query.parameters).ok()).flatten();
-        let Some((plan, parameters)) = parameters.and_then(|it| Some((Planned::kept(self, &map, &query, &it)?, it)))
-        else {
-            return otherwise(query, reply);
-        };
-        if let Some(rows) = short::from_partition(self, &map, &plan, &query, &parameters) {
-            // A client that wants one answer has been told already.
-            let home = if query.wants_one_answer { None } else { short::home(&plan, &map, &query, &parameters) };
-            return reply.finish(Ok(plan.answer(rows, home)));
-        }
-        if !plan.shortness.take_turn() {
-            return otherwise(query, reply);
-        }
-        let engine = self.clone();
-        tokio::spawn(async move {
-            match short::from_all_nodes(&engine, &map, &plan, &query, &parameters).await {
-                Some((rows, home)) => reply.finish(Ok(plan.answer(rows, home))),
-                None => otherwise(query, reply),
-            }
-        });
-    }
-
-    /// Starts coordinating a client's query, which stops if `cancelled` ends first.
-    pub fn query(
-        self: &Arc<Self>,
-        id: CallId,
-        query: SqlQuery,
-        reply: Reply,
-        cancelled: impl Future<Output = ()> + Send + 'static,
-    ) {
-        let engine = self.clone();
-        THREADS.spawn(async move {
-            let run = async {
-                let _place = engine.room.try_acquire().map_err(|_| {
-                    Error::unavailable(format!(
-                        "the node already runs its limit of {QUERIES_MAX} queries; send fewer at once"
-                    ))
-                })?;
-                tokio::select! {
-                    outcome = coordinator::coordinate(&engine, id, &query, &reply) => outcome,
-                    () = cancelled => Err(Error::job_failed(format!("query {id} was cancelled"))),
-                }
-            };
-            let outcome = while_wanted(&reply, run).await;
-            reply.finish(outcome);
-        });
-    }
-
-    /// Starts serving a request from a node that coordinates a query, or works on one.
+    /// Starts serving a request: a client's statement, or a part of one from the node that coordinates it or works on it.
     pub fn serve(self: &Arc<Self>, request: SqlRequest, reply: Reply) {
         let engine = self.clone();
-        let runtime = if matches!(request, SqlRequest::Short(_)) { &Handle::current() } else { THREADS.handle() };
-        runtime.spawn(async move {
-            let outcome = while_wanted(&reply, engine.answer(request, &reply)).await;
-            reply.finish(outcome);
-        });
+        match request {
+            SqlRequest::Query(query) => self.serve_client(query, reply),
+            SqlRequest::Edit(edit) if edit.rows.len() <= edits::FEW_ROWS => {
+                let mut edit = Box::pin(async move { edits::serve(&engine, edit).await });
+                // One that need not wait gets no task.
+                match edit.as_mut().now_or_never() {
+                    Some(outcome) => reply.finish(outcome),
+                    None => drop(tokio::spawn(async move { reply.finish(edit.await) })),
+                }
+            }
+            request => {
+                let runtime =
+                    if matches!(request, SqlRequest::Short(_)) { &Handle::current() } else { THREADS.handle() };
+                runtime.spawn(async move {
+                    let outcome = while_wanted(&reply, engine.answer(request, &reply)).await;
+                    reply.finish(outcome);
+                });
+            }
+        }
     }
 
     async fn answer(self: &Arc<Self>, request: SqlRequest, reply: &Reply) -> Result<Response> {
         match request {
             SqlRequest::Query(_) => Err(Error::refused("a client's query is coordinated, not served")),
-            SqlRequest::Locks(query) => Ok(SqlResponse::Locks(locks::of(self, &query)?).into()),
+            SqlRequest::Edit(edit) => edits::serve(self, edit).await,
             SqlRequest::Join(terms) => {
                 let joined = Joined::sent(self, terms, true)?;
                 joined.pin().await?;
@@ -150,7 +134,7 @@ impl Engine {
 }
 
 /// Does some work until its caller goes away. A panic in it is that caller's error.
-async fn while_wanted(reply: &Reply, work: impl Future<Output = Result<Response>>) -> Result<Response> {
+async fn while_wanted<T>(reply: &Reply, work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::select! {
         biased;
         () = reply.cancelled() => Err(Error::job_failed("the query's caller went away")),

@@ -10,9 +10,12 @@ use wasmgrid_model::ClusterMap;
 
 use super::layout::{Layout, Place};
 use crate::plan::{Aggregate, AggregateCall, Exchange, Join, Labels, Method, Op, Phase, Plan, Renaming, Route};
+use crate::write::{Action, Write};
 
 /// The coordinator merges the partial totals of up to this many groups, sparing them a shuffle.
 const MERGED_GROUPS_MAX: f64 = 20_000.0;
+/// An insert of fewer rows sends them through the coordinator.
+const SPREAD_INSERT_ROWS_MIN: f64 = 16_384.0;
 
 pub struct Placer<'a> {
     pub(super) map: &'a ClusterMap,
@@ -28,9 +31,17 @@ pub struct Placer<'a> {
 pub type Placed = (Plan, Place);
 
 /// The plan with its exchanges and all its rows on the coordinator, and a line about each of its joins.
-pub fn place(plan: Plan, map: &ClusterMap, labels: &mut Labels) -> (Plan, Vec<String>) {
+pub fn place(plan: Plan, write: Option<Write>, map: &ClusterMap, labels: &mut Labels) -> (Plan, Vec<String>) {
     let mut placer = Placer { map, labels, joins: Vec::new(), kept: HashMap::new(), stages: 0 };
-    let placed = placer.place(plan);
+    let mut placed = placer.place(plan);
+    if let Some(write) = write {
+        // Lanes take no locks, so for an insert they need all of the cache locked, which is fair only to many rows.
+        let is_plain = matches!(write.edit.action, Action::Insert { conflict: None, .. });
+        if write.needs_all_rows() || write.is_insert() && !(is_plain && placed.0.rows > SPREAD_INSERT_ROWS_MIN) {
+            placed = (placer.gather(placed), Place::Single);
+        }
+        placed.0 = placed.0.under(Op::Write(Box::new(write)));
+    }
     let mut plan = placer.gather(placed);
     super::piecewise::split(&mut plan, map);
     (plan, placer.joins)

@@ -8,13 +8,12 @@ use std::sync::{Arc, OnceLock, Weak};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
-use wasmgrid_client::Grid;
+use wasmgrid_client::{Grid, Transaction};
 use wasmgrid_cluster::Wanted;
 use wasmgrid_expr::Expr;
 use wasmgrid_model::{ClusterMap, Enlisted, Error, NodeId, PartitionId, Result, Retry};
 use wasmgrid_net::message::{Response, SqlRequest, SqlTerms};
 use wasmgrid_net::{Responses, StreamChoice, Target};
-use wasmgrid_record::cells;
 use wasmgrid_store::Snapshot;
 
 use super::Engine;
@@ -32,7 +31,9 @@ pub struct Share {
     /// Whether the other nodes have joined. If not, each is read once, and that request tells it the terms.
     has_joins: bool,
     ended: CancellationToken,
-    engine: Arc<Engine>,
+    pub engine: Arc<Engine>,
+    /// On the coordinator, the transaction that the statement is part of.
+    pub transaction: Option<Transaction>,
     pub map: Arc<ClusterMap>,
     /// Taken once, so that all scans of a partition see the same rows.
     pinned: OnceCell<()>,
@@ -55,6 +56,7 @@ impl Joined {
         plan: Arc<Plan>,
         map: Arc<ClusterMap>,
         has_joins: bool,
+        transaction: Option<Transaction>,
     ) -> Result<Self> {
         let budget = Budget::new(engine.cluster.memory(), terms.memory_bytes);
         let run = Run::new(budget.clone(), unpack(&terms.parameters)?, terms.now_micros, None);
@@ -68,6 +70,7 @@ impl Joined {
                 has_joins,
                 ended: CancellationToken::new(),
                 engine: engine.clone(),
+                transaction,
                 map,
                 pinned: OnceCell::new(),
                 snapshots: Mutex::default(),
@@ -86,7 +89,7 @@ impl Joined {
     /// The share of a node that is sent the terms.
     pub fn sent(engine: &Arc<Engine>, terms: SqlTerms, has_joins: bool) -> Result<Self> {
         let plan = Arc::new(postcard::from_bytes(&terms.plan).map_err(fault)?);
-        Self::new(engine, terms, plan, engine.cluster.map(), has_joins)
+        Self::new(engine, terms, plan, engine.cluster.map(), has_joins, None)
     }
 }
 
@@ -236,7 +239,7 @@ impl Share {
 
 /// Reads a query's parameters as they travel.
 pub fn unpack(packed: &[u8]) -> Result<Vec<Expr>> {
-    cells::Reader::new(packed).map(|value| Expr::value(value?)).collect()
+    postcard::from_bytes(packed).map_err(fault)
 }
 
 /// The error of a request for a query that the node no longer works on.

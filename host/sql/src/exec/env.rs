@@ -20,6 +20,7 @@ use super::{Rows, open_as, open_coded, positions};
 use crate::budget::Budget;
 use crate::error::fault;
 use crate::plan::{Exchange, Plan};
+use crate::write::{Edit, Edited};
 
 /// How long a lane works before it lets others have the thread, and its query be stopped.
 const TURN_MICROS: u64 = 2000;
@@ -63,6 +64,21 @@ pub trait Site: Send + Sync {
     /// This lane's rows of a stage.
     async fn receive<'a>(&self, _exchange: &'a Exchange, _stage: &'a Plan, _env: &Env) -> Result<Rows<'a>> {
         Err(fault("there are no other nodes here"))
+    }
+
+    /// Stages an edit of any rows in the statement's transaction.
+    async fn edit(&self, _cache: &CacheDef, _edit: &Edit, _rows: &Batch) -> Result<Edited> {
+        Err(fault("there is no transaction here"))
+    }
+
+    /// The first of `count` identities in a row.
+    async fn identities(&self, _cache: &CacheDef, _column: u16, _count: usize) -> Result<i64> {
+        Err(fault("there are no identities here"))
+    }
+
+    /// See [`Edit::is_checked`].
+    fn checks_writes(&self) -> bool {
+        true
     }
 
     /// Whether it is the first lane of the cluster.
@@ -130,6 +146,11 @@ impl Env {
 
     pub fn budget(&self) -> &Budget {
         &self.run.budget
+    }
+
+    /// All of this lane's rows of a cache.
+    pub fn table(&self, cache: &Arc<CacheDef>) -> Result<LocalTable> {
+        self.site.table(cache, None)
     }
 
     /// An expression with the parameters and the outer row put in.

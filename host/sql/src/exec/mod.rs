@@ -17,6 +17,7 @@ mod rows;
 mod scan;
 mod sort;
 mod window;
+mod write;
 
 use async_trait::async_trait;
 use futures::FutureExt;
@@ -25,13 +26,13 @@ use wasmgrid_expr::ColumnId;
 use wasmgrid_model::Result;
 
 pub use self::chunk::Chunk;
-#[cfg(feature = "cluster")]
 pub use self::chunk::Gathering;
 #[cfg(feature = "cluster")]
 pub use self::env::too_slow;
 pub use self::env::{Env, Run, Site, now_micros};
+pub use self::evaluate::all_of;
 #[cfg(feature = "cluster")]
-pub use self::evaluate::{Evaluated, Evaluator, all_of};
+pub use self::evaluate::{Evaluated, Evaluator};
 pub use self::hash::hashes;
 pub use self::rows::Ready;
 use self::rows::Selected;
@@ -95,6 +96,7 @@ where
             Op::Once if env.site.is_first() => open(&plan.inputs[0], env).await?,
             Op::Once => return Ok(Ready::of(Chunk::default(), env.budget().nothing())),
             Op::EachPartition(group) => rows::each_partition(&plan.inputs[0], env.site.partitions(*group), env),
+            Op::Write(it) => write::open(&plan.inputs[0], it, env).boxed().await?,
             Op::Exchange(exchange) => env.site.receive(exchange, &plan.inputs[0], env).await?,
         };
         let wanted: Vec<ColumnId> = plan.columns.iter().map(|column| column.id).collect();
@@ -116,7 +118,7 @@ pub async fn open_as<'a>(plan: &'a Plan, wanted: &[ColumnId], env: &Env) -> Resu
 }
 
 /// Where each wanted column is among those given.
-fn positions(given: &[Column], wanted: impl IntoIterator<Item = ColumnId>) -> Result<Vec<usize>> {
+pub fn positions(given: &[Column], wanted: impl IntoIterator<Item = ColumnId>) -> Result<Vec<usize>> {
     let position = |id| given.iter().position(|column| column.id == id).ok_or_else(|| fault("a column is missing"));
     wanted.into_iter().map(position).collect()
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use arrow_array::ArrayRef;
 use arrow_array::cast::AsArray;
 use async_trait::async_trait;
-use wasmgrid_expr::{ColumnId, Expr};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use wasmgrid_expr::{ColumnId, Expr, array_of};
 use wasmgrid_model::Result;
 
 use super::chunk::{Gathering, Kept, concat};
@@ -64,10 +66,15 @@ pub async fn values<'a>(columns: &[Column], rows: &[Vec<Expr>], env: &Env) -> Re
     let mut all = Gathering::new(env.budget());
     for rows in rows.chunks(ROWS_AT_ONCE) {
         let mut chunk = Chunk { columns: Vec::new(), rows: rows.len() };
-        for at in 0..columns.len() {
-            let cells: Vec<&Expr> = rows.iter().map(|row| &row[at]).collect();
-            chunk.columns.push(concat(&constants(cells, env).await?)?);
+        for (at, column) in columns.iter().enumerate() {
+            let cells = rows.iter().map(|row| env.resolve(&row[at])).collect::<Result<Vec<_>>>()?;
+            let literals = cells.iter().map(|cell| if let Expr::Constant(it, _) = cell { Some(it) } else { None });
+            chunk.columns.push(match literals.collect::<Option<Vec<_>>>() {
+                Some(literals) => array_of(&literals, column.ty),
+                None => concat(&constants(&cells, env).await?)?,
+            });
         }
+        env.pause().await;
         all.push(chunk)?;
     }
     Ok(Ready::shared(Arc::new(all.finish(columns.iter().map(|column| column.ty), env.budget())?)))
@@ -174,45 +181,34 @@ impl Operator for Limited<'_> {
     }
 }
 
-struct Union<'a> {
-    waiting: std::iter::Zip<std::slice::Iter<'a, Plan>, std::slice::Iter<'a, Vec<ColumnId>>>,
+/// The rows of several operators, each of which is started once the one before has ended.
+struct InTurn<'a, F> {
+    waiting: std::ops::Range<usize>,
+    start: F,
     current: Option<Rows<'a>>,
-    env: Env,
 }
 
 pub fn union<'a>(inputs: &'a [Plan], renaming: &'a Renaming, env: &Env) -> Rows<'a> {
-    Box::new(Union { waiting: inputs.iter().zip(&renaming.sources), current: None, env: env.clone() })
-}
-
-#[async_trait]
-impl Operator for Union<'_> {
-    async fn next(&mut self) -> Result<Option<Chunk>> {
-        loop {
-            if let Some(rows) = &mut self.current
-                && let Some(chunk) = rows.next().await?
-            {
-                return Ok(Some(chunk));
-            }
-            self.current = None;
-            let Some((input, sources)) = self.waiting.next() else { return Ok(None) };
-            self.current = Some(open_as(input, sources, &self.env).await?);
-        }
-    }
-}
-
-struct EachPartition<'a> {
-    input: &'a Plan,
-    waiting: std::ops::Range<usize>,
-    current: Option<Rows<'a>>,
-    env: Env,
+    let env = env.clone();
+    let start = move |at: usize| {
+        let env = env.clone();
+        async move { open_as(&inputs[at], &renaming.sources[at], &env).await }.boxed()
+    };
+    Box::new(InTurn { waiting: 0..inputs.len(), start, current: None })
 }
 
 pub fn each_partition<'a>(input: &'a Plan, count: usize, env: &Env) -> Rows<'a> {
-    Box::new(EachPartition { input, waiting: 0..count, current: None, env: env.clone() })
+    let env = env.clone();
+    let start = move |at: usize| {
+        let mut env = env.clone();
+        env.partition = Some(at);
+        async move { open_coded(input, &env).await }.boxed()
+    };
+    Box::new(InTurn { waiting: 0..count, start, current: None })
 }
 
 #[async_trait]
-impl Operator for EachPartition<'_> {
+impl<'a, F: Fn(usize) -> BoxFuture<'a, Result<Rows<'a>>> + Send> Operator for InTurn<'a, F> {
     async fn next(&mut self) -> Result<Option<Chunk>> {
         loop {
             if let Some(rows) = &mut self.current
@@ -222,8 +218,8 @@ impl Operator for EachPartition<'_> {
             }
             self.current = None;
             let Some(next) = self.waiting.next() else { return Ok(None) };
-            self.env.partition = Some(next);
-            self.current = Some(open_coded(self.input, &self.env).await?);
+            let started = (self.start)(next);
+            self.current = Some(started.await?);
         }
     }
 }

@@ -89,7 +89,13 @@ impl<'a> Estimator<'a> {
             },
             Op::Union(_) => plan.inputs.iter().map(|input| input.rows).sum(),
             Op::Recursive(..) => input + 10.0 * plan.inputs[1].rows,
-            Op::Window(_) | Op::Sort(..) | Op::Keep(..) | Op::Once | Op::EachPartition(_) | Op::Exchange(_) => input,
+            Op::Window(_)
+            | Op::Sort(..)
+            | Op::Keep(..)
+            | Op::Once
+            | Op::EachPartition(_)
+            | Op::Write(_)
+            | Op::Exchange(_) => input,
         }
     }
 

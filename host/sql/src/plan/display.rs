@@ -63,6 +63,7 @@ impl Labels {
             Op::Work(..) => "The last round's rows".to_owned(),
             Op::Once => "In one lane only".to_owned(),
             Op::EachPartition(_) => "For each partition".to_owned(),
+            Op::Write(write) => format!("Write {}: {}", write.cache.name, write.command()),
             Op::Exchange(exchange) => match &exchange.route {
                 Route::Gather => "Send to the coordinator".to_owned(),
                 Route::Merge(_) => "Send to the coordinator, in order".to_owned(),

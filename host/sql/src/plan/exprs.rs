@@ -62,7 +62,7 @@ macro_rules! exprs {
                 }
                 Self::Sort(order, None) | Self::Exchange(Exchange { route: Route::Merge(order), .. }) => keys.extend(order),
                 Self::View(..) | Self::Union(_) | Self::Keep(..) | Self::Recursive(..) | Self::Work(..) => {}
-                Self::Once | Self::EachPartition(_) | Self::Exchange(_) => {}
+                Self::Once | Self::EachPartition(_) | Self::Write(_) | Self::Exchange(_) => {}
             }
             found.extend(keys.into_iter().map(|key| &$($mutable)? key.value));
             found

@@ -19,6 +19,7 @@ pub use self::calls::{Aggregate, AggregateCall, Aggregator, Phase, Statistic};
 pub use self::calls::{Bound, Exclusion, Frame, Window, WindowCall, WindowFunction};
 pub use self::exprs::{ColumnSet, ExprExt, conjuncts};
 pub use self::join::{Join, JoinKey, JoinKind, Method};
+use crate::write::Write;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
@@ -66,6 +67,8 @@ pub enum Op {
     Once,
     /// Runs its input for each of the lane's partitions of this group in turn.
     EachPartition(GroupId),
+    /// Writes its input, and gives a row for each that it has written. It is added once the plan is optimized.
+    Write(Box<Write>),
     /// Moves rows between lanes. Its input is a stage, which runs by itself.
     Exchange(Exchange),
 }
@@ -76,6 +79,8 @@ pub struct Scan {
     /// Each with its position in the cache.
     pub read: Vec<(Column, u16)>,
     pub filters: Vec<Expr>,
+    /// Whether a transaction locks its rows as for a write.
+    pub exclusive: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -211,7 +216,7 @@ impl Plan {
     pub fn available(&self) -> Vec<Column> {
         let passed = match &self.op {
             Op::Join(join) if !join.kind.pairs() => 1,
-            Op::Aggregate(_) | Op::Union(_) | Op::Keep(..) | Op::Recursive(..) => 0,
+            Op::Aggregate(_) | Op::Union(_) | Op::Keep(..) | Op::Recursive(..) | Op::Write(_) => 0,
             _ => self.inputs.len(),
         };
         self.inputs[..passed].iter().flat_map(|input| input.columns.iter().copied()).chain(self.op.defines()).collect()
@@ -271,6 +276,7 @@ impl Op {
         match self {
             Self::Scan(scan) => firsts(&scan.read),
             Self::View(_, columns) | Self::Values(columns, _) | Self::Work(_, columns) => columns.clone(),
+            Self::Write(write) => write.returned.clone(),
             Self::Expand(expand) => expand.series.iter().map(|it| it.value).chain([expand.ordinal]).collect(),
             Self::Compute(columns) => firsts(columns),
             Self::Join(Join { kind: JoinKind::Mark(mark, _), .. }) => vec![*mark],

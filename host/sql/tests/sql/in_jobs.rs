@@ -50,8 +50,15 @@ impl Job {
             self.patience.set(self.patience.get().checked_sub(1).ok_or(Error::job_failed("told to stop"))?);
             Ok(())
         };
-        let query =
-            LocalQuery { text, params, tables, stop, memory_bytes: self.memory_bytes, result_bytes_max: 1 << 20 };
+        let query = LocalQuery {
+            text,
+            params,
+            tables,
+            writes: None,
+            stop,
+            memory_bytes: self.memory_bytes,
+            result_bytes_max: 1 << 20,
+        };
         Ok(run_local(&self.memory, query)?.1.iter().flat_map(lines).collect())
     }
 
@@ -105,7 +112,7 @@ fn it_keeps_to_the_jobs_scope_and_limits() {
     let idle = job.memory.used();
     assert!(job.failure("select * from lines, visits").contains("`visits` is outside"));
     assert!(job.failure("select * from sys.nodes").contains("`sys.nodes`"));
-    assert!(job.failure("delete from lines").contains("read-only"));
+    assert!(job.failure("delete from lines").contains("may only read"));
     assert!(job.failure("select * from lines a, lines b").contains("at most 1048576 bytes"));
     job.patience.set(5);
     assert_eq!(job.failure("select count(*) from lines a, lines b, lines c"), "told to stop");

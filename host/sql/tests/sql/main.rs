@@ -14,6 +14,7 @@ mod sizes;
 mod snapshots;
 mod tpch;
 mod transactions;
+mod writes;
 
 use wasmgrid_client::{Batch, CacheSpec, ColumnDef, Error, Grid, Query, UntypedCache, Value};
 use wasmgrid_node::testing::TestCluster;

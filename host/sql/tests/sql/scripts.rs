@@ -1,6 +1,7 @@
-//! Runs each file in `files/` under several placements of the same rows.
+//! Runs each file in `files/` and `writing/` under several placements of the same rows.
 
 use async_trait::async_trait;
+use futures::TryStreamExt;
 use sqllogictest::{AsyncDB, DBOutput, DefaultColumnType, Runner};
 use wasmgrid_client::{CacheSpec, Error, Grid, Value};
 use wasmgrid_node::testing::TestCluster;
@@ -57,15 +58,25 @@ fn placements() -> Vec<(&'static str, [CacheSpec; 4])> {
 
 #[tokio::test]
 async fn every_file_passes_under_every_placement() {
+    run_files("files", &[&[false, true]]).await;
+}
+
+#[tokio::test]
+async fn every_file_that_writes_passes_under_every_placement() {
+    run_files("writing", &[&[false], &[true]]).await;
+}
+
+/// The caches are filled anew for each round, which runs all files as if they were large, or not, or both.
+async fn run_files(folder: &str, rounds: &[&[bool]]) {
     let cluster = TestCluster::start(3).await;
     let (grid, mut faults) = (cluster.grid(), Vec::new());
-    for (placement, specs) in placements() {
+    for ((placement, specs), round) in placements().iter().flat_map(|it| rounds.iter().map(move |round| (it, round))) {
         for (spec, lines) in specs.iter().zip([&PEOPLE[..], &ORDERS, &LANDS, &EXTREMES]) {
             fill(&grid, spec, lines).await;
         }
-        for large in [false, true] {
+        for &large in *round {
             let mut runner = Runner::new(|| async { Ok(Connection { grid: grid.clone(), large }) });
-            for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/sql/files")).unwrap() {
+            for file in std::fs::read_dir(format!("{}/tests/sql/{folder}", env!("CARGO_MANIFEST_DIR"))).unwrap() {
                 for record in sqllogictest::parse_file(file.unwrap().path()).unwrap() {
                     let fault = runner.run_async(record).await.err();
                     faults.extend(fault.map(|fault| format!("{placement}, large {large}: {fault}")));
@@ -91,12 +102,22 @@ impl AsyncDB for Connection {
 
     /// A query that starts with `/* names */` gets its columns' names and types instead of its rows.
     async fn run(&mut self, text: &str) -> Result<DBOutput<DefaultColumnType>, Error> {
-        let result = self.grid.sql(text).assume_large(self.large).fetch().await?;
-        let rows = match text.starts_with("/* names */") {
-            true => result.columns().iter().map(|column| vec![column.to_string()]).collect(),
-            false => result.iter().map(|row| row.values().iter().map(Value::to_string).collect()).collect(),
-        };
-        Ok(DBOutput::Rows { types: vec![DefaultColumnType::Any; result.columns().len()], rows })
+        let mut result = self.grid.sql(text).assume_large(self.large).stream().await?;
+        let types = vec![DefaultColumnType::Any; result.columns().len()];
+        if types.is_empty() {
+            return Ok(DBOutput::StatementComplete(result.rows_changed().unwrap_or(0)));
+        }
+        if text.starts_with("/* names */") {
+            return Ok(DBOutput::Rows {
+                types,
+                rows: result.columns().iter().map(|it| vec![it.to_string()]).collect(),
+            });
+        }
+        let mut rows = Vec::new();
+        while let Some(part) = result.try_next().await? {
+            rows.extend(part.iter().map(|row| row.values().iter().map(Value::to_string).collect()));
+        }
+        Ok(DBOutput::Rows { types, rows })
     }
 
     async fn shutdown(&mut self) {}

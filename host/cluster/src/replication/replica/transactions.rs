@@ -128,10 +128,14 @@ impl Replica {
         }
     }
 
-    /// The changes of a `working` transaction. An attempt enters a partition only once, so its id is enough.
+    /// A transaction's ticket. An attempt enters a partition only once, so its id is enough to know its stay.
+    pub fn ticket(&self, id: TransactionId) -> Result<Ticket, Broken> {
+        self.stay(id).map(Stay::ticket).ok_or(Broken::Gone)
+    }
+
+    /// The changes of a `working` transaction.
     pub fn staged(&self, id: TransactionId) -> Result<Arc<Mutex<Staged>>, Broken> {
-        let Role::Primary(primary) = &self.role else { return Err(Broken::Gone) };
-        Ok(self.working(id, primary.stays.open.get(&id).ok_or(Broken::Gone)?.ticket())?.1)
+        Ok(self.working(id, self.ticket(id)?)?.1)
     }
 
     /// Asks for a lock for a `working` turn. Gives how many keys are new to it, and whether it has the lock already.

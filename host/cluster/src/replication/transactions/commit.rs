@@ -6,9 +6,10 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use wasmgrid_model::{
     Change, Commit, EntryKind, Error, Locks, PartitionId, Preparation, Result, Stamp, TransactionId, WriteId,
+    affinity_hash,
 };
 use wasmgrid_net::message::{Share, Ticket};
-use wasmgrid_store::Partition;
+use wasmgrid_store::{Partition, Snapshot};
 
 use super::{Participant, Staged};
 use crate::replication::Replication;
@@ -111,7 +112,13 @@ impl<'a> Participant<'a> {
             Binding::Failed(error) => return Err(error),
             Binding::Done(_) => unreachable!("it gave no write id"),
         };
-        let (locks, changes, rows) = (std::mem::take(&mut bound.locks), bound.staged.take_changes(), bound.rows);
+        let (mut locks, changes, rows) = (std::mem::take(&mut bound.locks), bound.staged.take_changes(), bound.rows);
+        // A lock on the whole partition is logged as a shared one, so readers and a successor need the keys written.
+        if locks.scanned {
+            locks.exclusive.extend(written_hashes(&bound.store.snapshot(), &changes));
+            locks.exclusive.sort_unstable();
+            locks.exclusive.dedup();
+        }
         bound.log(EntryKind::Prepare(Arc::new(Preparation { id, home, locks, changes })), None).await.map(|_| rows)
     }
 
@@ -217,6 +224,11 @@ impl Drop for Bound<'_> {
     fn drop(&mut self) {
         self.replication.drive(&self.copy, |driven| driven.replica.unbind(self.id));
     }
+}
+
+fn written_hashes<'a>(rows: &'a Snapshot, changes: &'a [Change]) -> impl Iterator<Item = u64> {
+    let keys = changes.iter().filter_map(|change| change.column(rows.cache(change.cache).ok()?.schema.affinity));
+    keys.flat_map(|keys| (0..keys.len()).map(|row| affinity_hash(keys.get(row))))
 }
 
 type Numbered = Result<(Stamp, oneshot::Receiver<()>), Refusal>;

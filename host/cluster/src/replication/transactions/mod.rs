@@ -1,6 +1,7 @@
 //! A node's part in transactions, for the partitions that it leads. What spans partitions is the caller's work.
 
 mod commit;
+mod edits;
 mod staged;
 mod within;
 
@@ -15,6 +16,7 @@ use wasmgrid_record::Column;
 use wasmgrid_store::{Rows, Snapshot};
 
 pub use self::commit::{Binding, Bound};
+pub use self::edits::Editing;
 pub(super) use self::staged::Staged;
 use super::Replication;
 use super::driver::{Driven, LocalCopy};
@@ -58,9 +60,8 @@ impl Participant<'_> {
 
     /// A first step that locks these affinity keys as for a write, and gives the partition's rows as they are.
     pub async fn pin_keys(self, id: TransactionId, at: PartitionId, keys: &Column) -> Result<(Ticket, Snapshot)> {
-        let (wanted, ticket) = (self.keys_of(at, keys)?, self.enter(id, at).await?);
-        let locked = self.lock(id, at, ticket, (Mode::Exclusive, wanted)).await;
-        locked.map(|locked| (locked.ticket, locked.committed)).map_err(|error| self.give_up(id, at, error))
+        let Locked { ticket, committed, .. } = self.edit((id, at), None, keys).await?.locked;
+        Ok((ticket, committed))
     }
 
     /// Notes that a transaction's caller is still there.
@@ -205,6 +206,7 @@ impl Participant<'_> {
     }
 
     fn keys_read(self, at: PartitionId, read: &LockedRead) -> Result<(Mode, Keys)> {
+        let mode = |exclusive: &bool| if *exclusive { Mode::Exclusive } else { Mode::Shared };
         Ok(match read {
             LockedRead::Row { cache, key, exclusive, .. } => {
                 let map = self.0.map();
@@ -213,12 +215,12 @@ impl Participant<'_> {
                 if key.len() != 1 {
                     return Err(Error::refused("a step reads one row"));
                 }
-                let mode = if *exclusive { Mode::Exclusive } else { Mode::Shared };
-                (mode, self.keys_of(at, &key.columns[schema.affinity_in_key()])?)
+                (mode(exclusive), self.keys_of(at, &key.columns[schema.affinity_in_key()])?)
             }
             LockedRead::Families(keys) => (Mode::Exclusive, self.keys_of(at, keys)?),
-            LockedRead::Keys(hashes) => (Mode::Shared, Keys::of(hashes.iter().copied())),
-            LockedRead::Partition => (Mode::Shared, Keys::All),
+            LockedRead::Lock { keys, exclusive } => {
+                (mode(exclusive), keys.as_ref().map_or(Keys::All, |hashes| Keys::of(hashes.iter().copied())))
+            }
         })
     }
 
@@ -264,7 +266,7 @@ impl Locked {
                 Ok(vec![Change { cache, kind: ChangeKind::Put, columns, rows }])
             }
             LockedRead::Families(keys) => families(&self.committed, &keys),
-            LockedRead::Keys(_) | LockedRead::Partition => Ok(Vec::new()),
+            LockedRead::Lock { .. } => Ok(Vec::new()),
         }
     }
 }

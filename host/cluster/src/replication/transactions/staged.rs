@@ -19,6 +19,8 @@ pub(in crate::replication) struct Staged {
     locked_keys: usize,
     /// By a hash of its key, where a row was written: the change and the row in it. Only reads keep it up to date.
     written: HashMap<(CacheId, u64), Places>,
+    /// The same by its affinity hash, if its key has other columns too and its cache has a parent or children.
+    families: HashMap<(CacheId, u64), Places>,
     /// How many rows of each change are in `written`.
     entered: Vec<usize>,
     /// The changes that have more.
@@ -136,10 +138,55 @@ impl Staged {
         self.changes().iter().rposition(|change| change.cache == cache && change.kind == ChangeKind::Truncate)
     }
 
+    /// See [`Editing::view`](super::Editing::view). It takes time for the rows asked about, not for all the changes.
+    pub fn view(
+        &mut self,
+        committed: &Snapshot,
+        cache: CacheId,
+        keys: &[&Column],
+        related: &[CacheId],
+    ) -> Result<Snapshot> {
+        let matters = |change: &Change| change.cache == cache || related.contains(&change.cache);
+        if !self.changes().iter().any(matters) {
+            return Ok(committed.clone());
+        }
+        self.enter_rows(committed)?;
+        let empties = (0..).zip(self.changes()).filter(|(_, it)| it.kind == ChangeKind::Truncate && matters(it));
+        let mut places: Vec<(u32, u32)> = empties.map(|(at, _)| (at, 0)).collect();
+        let affinities = keys[committed.cache(cache)?.schema.affinity_in_key()];
+        for row in 0..affinities.len() {
+            places.extend(self.written.get(&(cache, key_hash(keys.iter().copied(), row))).into_iter().flatten());
+        }
+        let mut hashes: Vec<u64> = (0..affinities.len()).map(|row| affinity_hash(affinities.get(row))).collect();
+        hashes.sort_unstable();
+        hashes.dedup();
+        for &other in related {
+            let index = if committed.cache(other)?.schema.key.len() == 1 { &self.written } else { &self.families };
+            places.extend(hashes.iter().filter_map(|&hash| index.get(&(other, hash))).flatten());
+        }
+        Ok(if places.is_empty() { committed.clone() } else { committed.overlaid(&self.changes_at(places)) })
+    }
+
+    /// These rows of the changes, in the order in which they were made.
+    fn changes_at(&self, mut places: Vec<(u32, u32)>) -> Vec<Change> {
+        places.sort_unstable();
+        places.dedup();
+        let pick = |places: &[(u32, u32)]| {
+            let Change { cache, kind, columns, rows } = &self.changes()[places[0].0 as usize];
+            let mut picked = rows.empty_like();
+            picked.gather_from(
+                rows,
+                &places.iter().map(|&(_, row)| row).filter(|_| !rows.is_empty()).collect::<Vec<_>>(),
+            );
+            Change { cache: *cache, kind: *kind, columns: columns.clone(), rows: picked }
+        };
+        places.chunk_by(|one, other| one.0 == other.0).map(pick).collect()
+    }
+
     fn empty(memory: &Memory) -> Self {
-        let (changes, written, entered, stale) = Default::default();
+        let (changes, written, families, entered, stale) = Default::default();
         let (reserved, memory) = (memory.reservation(), memory.clone());
-        Self { changes, locked_keys: 0, written, entered, stale, rows_entered: 0, memory, reserved }
+        Self { changes, locked_keys: 0, written, families, entered, stale, rows_entered: 0, memory, reserved }
     }
 
     fn enter_rows(&mut self, committed: &Snapshot) -> Result<()> {
@@ -147,10 +194,16 @@ impl Staged {
             let change = &self.changes.as_slice()[at];
             let Ok(cache) = committed.cache(change.cache) else { continue };
             let rows = std::mem::replace(&mut self.entered[at], change.rows.len())..change.rows.len();
-            self.rows_entered += rows.len();
+            let is_related = cache.parent.is_some() || committed.caches().iter().any(|it| it.parent == Some(cache.id));
+            let affinities = change.column(cache.schema.affinity).filter(|_| is_related && cache.schema.key.len() > 1);
+            self.rows_entered += rows.len() * (1 + usize::from(affinities.is_some()));
             for row in rows {
                 let key = (cache.id, key_hash(key_columns(cache, change), row));
                 self.written.entry(key).or_default().push((at as u32, row as u32));
+                if let Some(affinities) = affinities {
+                    let family = (cache.id, affinity_hash(affinities.get(row)));
+                    self.families.entry(family).or_default().push((at as u32, row as u32));
+                }
             }
         }
         self.reserve()

@@ -8,7 +8,6 @@ use async_trait::async_trait;
 use futures::FutureExt;
 use wasmgrid_expr::Expr;
 use wasmgrid_model::{CacheDef, GroupId, Result};
-use wasmgrid_record::Batch;
 use wasmgrid_store::{LocalTable, Snapshot};
 
 use crate::budget::Budget;
@@ -60,14 +59,8 @@ impl Site for OnlyLane {
 }
 
 /// A query's result.
-pub fn result(plan: &Planned, env: &Env) -> Option<Batch> {
-    at_once(async {
-        let (rows, mut result) = (all(plan.output.open(&plan.plan, env).await?, env).await?, plan.output.empty());
-        if rows.rows > 0 {
-            plan.output.append(&mut result, &rows)?;
-        }
-        Ok(result)
-    })
+pub fn result(plan: &Planned, env: &Env) -> Option<Chunk> {
+    at_once(async { all(plan.output.open(&plan.plan, env).await?, env).await })
 }
 
 /// The rows of a stage.

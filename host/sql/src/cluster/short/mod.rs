@@ -10,11 +10,11 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::Duration;
 
 use wasmgrid_expr::{Expr, Function, SqlType};
-use wasmgrid_net::message::{AsOf, SqlQuery};
+use wasmgrid_net::message::AsOf;
 
-pub use self::partition::{from_partition, home};
+pub use self::partition::{from_partition, only_partition};
 pub use self::spread::{from_all_nodes, serve};
-use super::coordinator::TIMEOUT_MAX;
+use super::ask::Ask;
 use crate::plan::{Op, Plan};
 
 /// These two bound the stack that an attempt needs.
@@ -42,7 +42,7 @@ impl Shortness {
     }
 
     /// Whether this run should try [`from_all_nodes`].
-    pub fn take_turn(&self) -> bool {
+    fn take_turn(&self) -> bool {
         self.is_narrow && self.runs_to_skip.fetch_update(Relaxed, Relaxed, |runs| runs.checked_sub(1)).is_err()
     }
 
@@ -51,11 +51,11 @@ impl Shortness {
     }
 }
 
-/// What can be told before the query is planned. One that names its moment is part of something longer.
-pub fn may_be_short(query: &SqlQuery) -> bool {
-    query.as_of == AsOf::Now
-        && query.text.len().max(query.parameters.len()) <= TEXT_BYTES_MAX
-        && (WAIT_MAX..=TIMEOUT_MAX).contains(&Duration::from_micros(query.timeout_micros))
+/// One that names its moment is part of something longer.
+fn may_be_short(ask: &Ask) -> bool {
+    ask.as_of == AsOf::Now
+        && ask.text.len().max(ask.parameter_bytes() / 2) <= TEXT_BYTES_MAX
+        && ask.caller.timeout >= WAIT_MAX
 }
 
 /// A function of text can be slow on one row.

@@ -3,16 +3,15 @@
 use futures::future::try_join_all;
 use tokio::time::timeout;
 use wasmgrid_cluster::Wanted;
-use wasmgrid_expr::Expr;
-use wasmgrid_model::{ClusterMap, NodeId, Result};
+use wasmgrid_model::{ClusterMap, NodeId, PartitionId, Result};
 use wasmgrid_net::Target;
-use wasmgrid_net::message::{CallId, Response, SqlHome, SqlQuery, SqlRequest, SqlResponse, SqlTerms};
-use wasmgrid_record::Batch;
+use wasmgrid_net::message::{CallId, Response, SqlRequest, SqlResponse, SqlTerms};
 use wasmgrid_routing::Router;
 
-use super::WAIT_MAX;
 use super::lane::{OnlyLane, result, rows};
+use super::{WAIT_MAX, may_be_short};
 use crate::budget::Budget;
+use crate::cluster::ask::Ask;
 use crate::cluster::planned::Planned;
 use crate::cluster::share::unpack;
 use crate::cluster::{Engine, wire};
@@ -21,16 +20,14 @@ use crate::exec::{Chunk, too_slow};
 use crate::plan::{Op, Plan};
 
 /// The result if it comes quickly, and a partition of this node's, which now has the plan.
-pub async fn from_all_nodes(
-    engine: &Engine,
-    map: &ClusterMap,
-    plan: &Planned,
-    query: &SqlQuery,
-    parameters: &[Expr],
-) -> Option<(Batch, Option<SqlHome>)> {
+pub async fn from_all_nodes(engine: &Engine, plan: &Planned, query: &Ask) -> Option<(Chunk, Option<PartitionId>)> {
+    if !may_be_short(query) || !plan.shortness.take_turn() {
+        return None;
+    }
+    let map = &*engine.cluster.map();
     let attempt = async {
         let here = engine.cluster.id();
-        let terms = plan.terms(CallId(0), here, map, query, parameters).ok()?;
+        let terms = plan.terms(CallId(0), here, map, query, query.as_of).ok()?;
         let read = |router: Router| {
             let terms = SqlTerms { as_of: router.as_of(), ..terms.clone() };
             async move {
@@ -42,11 +39,10 @@ pub async fn from_all_nodes(
         let router = engine.grid.router();
         let parts =
             if plan.is_spread(&terms) { router.at_one_moment(read).await } else { read(router.clone()).await }.ok()?;
-        let budget = Budget::new(engine.cluster.memory(), query.memory_bytes);
-        let rows = result(plan, &OnlyLane::Received(parts).env(budget, parameters.to_vec(), terms.now_micros))?;
+        let budget = Budget::new(engine.cluster.memory(), query.caller.memory_bytes);
+        let rows = result(plan, &OnlyLane::Received(parts).env(budget, query.parameters.clone(), terms.now_micros))?;
         let own = terms.nodes.iter().find(|(node, _)| *node == here).and_then(|(_, partitions)| partitions.first());
-        let home = super::home(plan, map, query, parameters);
-        Some((rows, home.or(own.map(|&partition| SqlHome { partition, parameter: None }))))
+        Some((rows, own.copied()))
     };
     let outcome = timeout(WAIT_MAX, attempt).await.ok().flatten();
     if outcome.is_none() {
