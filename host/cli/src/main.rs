@@ -20,6 +20,7 @@ mod session;
 mod signal;
 mod sql;
 mod status;
+mod trigger;
 mod verify;
 mod watch;
 
@@ -83,6 +84,7 @@ enum Command {
     Verify(verify::Args),
     Job(job::Args),
     Run(run::Args),
+    Trigger(trigger::Args),
     Ps(run::calls::PsArgs),
     Cancel(run::calls::CancelArgs),
     Sql(sql::Args),
@@ -125,6 +127,7 @@ async fn dispatch(command: Command, session: &Session) -> Result<()> {
         Command::Verify(args) => verify::run(args, session).await,
         Command::Job(args) => job::run(args, session).await,
         Command::Run(args) => run::run(args, session).await,
+        Command::Trigger(args) => trigger::run(args, session).await,
         Command::Ps(args) => run::calls::ps(args, session).await,
         Command::Cancel(args) => run::calls::cancel(args, session).await,
         Command::Sql(args) => sql::run(args, session).await,

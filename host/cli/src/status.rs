@@ -5,7 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::json;
-use wasmgrid_client::{NodeReport, NodeStatus};
+use wasmgrid_client::{NodeReport, NodeStatus, TriggerStatus};
 use wasmgrid_model::{ClusterMap, Group, Memory, list_numbers};
 
 use crate::output::{Format, count, note};
@@ -28,6 +28,7 @@ pub async fn run(session: &Session) -> Result<()> {
     problems.extend(map.groups.values().filter_map(|group| group_problem(group, &map, &serving)));
     problems.extend(map.caches.values().filter_map(|cache| Some(format!("{}.", map.check_whole(cache).err()?))));
     problems.extend(nodes.iter().filter_map(|node| lacking_jobs(node, &map)));
+    problems.extend(TriggerStatus::all(&map, &nodes)?.iter().filter_map(trigger_problem));
     let pending: usize = nodes.iter().filter(|node| node.state() != "down").map(|node| node.pending_copies).sum();
     if pending > 0 {
         problems
@@ -121,6 +122,13 @@ fn lacking_jobs(node: &NodeStatus, map: &ClusterMap) -> Option<String> {
             "Node {name} has yet to take in deployed jobs ({jobs}). If that lasts, see its log, and deploy them again."
         )
     })
+}
+
+fn trigger_problem(trigger: &TriggerStatus) -> Option<String> {
+    let (name, keys, error) = (&trigger.name, count(trigger.failing_keys, "key"), trigger.error.as_ref()?);
+    Some(format!(
+        "Trigger `{name}` is failing for {keys}, and keeps trying. Mend the rows, or deploy a mended job. For {error}"
+    ))
 }
 
 /// The gravest thing that is wrong with a group, when only the nodes `serving` do.

@@ -8,7 +8,7 @@ use wasmgrid_model::{
     CacheId, Change, ClusterMap, Error, GroupId, Member, Memory, NodeId, PackedRow, PartitionId, Result, SealedRows,
     Stamp, WriteId,
 };
-use wasmgrid_net::message::{AsOf, CopyReport, Hold, PeerRequest, Room};
+use wasmgrid_net::message::{AsOf, Backlog, CopyReport, Hold, PeerRequest, Room};
 use wasmgrid_net::{Endpoint, Pool, Reply};
 use wasmgrid_record::ValueRef;
 use wasmgrid_store::Snapshot;
@@ -16,7 +16,7 @@ use wasmgrid_store::Snapshot;
 use crate::membership::STOP_STEP_TIME_MAX;
 use crate::replication::Replication;
 use crate::storage::{Disk, Recovery};
-use crate::{Begun, Clock, Env, Feed, Membership, Participant, Pinned, Wanted};
+use crate::{Agenda, Begun, Clock, Env, Feed, Membership, Participant, Pinned, Wanted};
 
 /// What a node is told about itself.
 pub struct ClusterConfig {
@@ -184,6 +184,16 @@ impl Cluster {
         holder: &str,
     ) -> Result<Begun> {
         self.0.replication.begin(at, affinity, id, holder).await
+    }
+
+    /// A trigger's keys in a partition that this node leads.
+    pub fn agenda(&self, at: PartitionId, trigger: u32) -> Agenda<'_> {
+        Agenda { replication: &self.0.replication, at, trigger }
+    }
+
+    /// Each trigger's id, and its backlog in the partitions that this node serves.
+    pub fn backlogs(&self) -> Vec<(u32, Backlog)> {
+        self.0.replication.backlogs()
     }
 
     /// This node's part in transactions.

@@ -22,6 +22,6 @@ pub use background::{background, lower_priority};
 pub use cluster::{Cluster, ClusterConfig};
 pub use env::{Clock, Env};
 pub use membership::Membership;
-pub use replication::{Begun, Binding, Bound, Chore, Editing, Feed, Participant, Pinned, Turn, Wanted};
+pub use replication::{Agenda, Begun, Binding, Bound, Chore, Editing, Feed, Participant, Pinned, Turn, Wanted};
 pub use storage::{Chunk, Folder, KeptChange, Stretch, Volume, Wake};
 pub use vital::Vital;

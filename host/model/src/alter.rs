@@ -7,7 +7,7 @@ use wasmgrid_record::Type;
 use crate::names::check_name;
 use crate::{
     CacheDef, CacheId, CacheSpec, ClusterMap, ColumnDef, ColumnDefault, Deployment, Error, IndexDef, Result, SqlState,
-    ViewDef,
+    Trigger, ViewDef,
 };
 
 /// The longest that a setting may keep a row or a change.
@@ -37,6 +37,12 @@ pub enum Definition {
     Deploy(Deployment),
     /// Drops the deployed job with this name.
     DropDeployment(String),
+    /// Creates a trigger.
+    CreateTrigger(Trigger),
+    /// Drops the trigger with this name.
+    DropTrigger(String),
+    /// Lets the trigger with this id write these caches too, unless that closes a circle.
+    TriggerWrites(u32, Vec<CacheId>),
 }
 
 /// A change to a cache. Columns are given by name.

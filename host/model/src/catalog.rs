@@ -105,6 +105,9 @@ pub struct CacheDef {
     /// Rises whenever the kept changes start afresh, so that a watcher cannot go on across the gap.
     #[serde(default)]
     pub feed_generation: u32,
+    /// The id of each of its triggers, with the index of the first map that had it.
+    #[serde(default)]
+    pub triggers: Vec<(u32, u64)>,
 }
 
 impl CacheSpec {
@@ -249,6 +252,7 @@ impl CacheDef {
             evict_above: None,
             keep_changes: None,
             feed_generation: 0,
+            triggers: Vec::new(),
         }
     }
 

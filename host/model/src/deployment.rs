@@ -88,8 +88,8 @@ impl ClusterMap {
     /// Points a name, new or not, to a module.
     pub fn deploy(&mut self, deployment: Deployment) -> Result<()> {
         Deployment::check_name(&deployment.name)?;
-        let id = match self.find_deployment(&deployment.name) {
-            Some(old) => old.id,
+        let id = match self.find_deployment(&deployment.name).cloned() {
+            Some(old) => self.carry_triggers(&old, Some(&deployment)).map(|()| old.id)?,
             None if self.deployments.len() < DEPLOYMENTS_MAX => self.last_id + 1,
             None => {
                 let message = format!("a cluster has at most {DEPLOYMENTS_MAX} deployed jobs; drop one first");
@@ -103,8 +103,9 @@ impl ClusterMap {
 
     /// Frees a name.
     pub fn drop_deployment(&mut self, name: &str) -> Result<()> {
-        let id = self.deployment_named(name)?.id;
-        self.deployments.remove(&id);
+        let old = self.deployment_named(name)?.clone();
+        self.carry_triggers(&old, None)?;
+        self.deployments.remove(&old.id);
         Ok(())
     }
 }

@@ -59,6 +59,24 @@ pub enum EntryKind {
         /// The rows, which replace whole any with their keys.
         rows: SealedRows,
     },
+    /// A trigger's runs for some affinity keys, which are then no longer due.
+    Triggered {
+        /// The trigger, which these changes do not set off.
+        trigger: u32,
+        /// The keys, as cells.
+        keys: Vec<u8>,
+        /// What the runs change, in order.
+        changes: Vec<Change>,
+    },
+    /// Some of the affinity keys that had rows before a trigger was made, which become due.
+    Listed {
+        /// The trigger.
+        trigger: u32,
+        /// The keys, as cells.
+        keys: Vec<u8>,
+        /// Whether there are no more.
+        is_last: bool,
+    },
 }
 
 /// One of the writes in [`EntryKind::Rows`].
@@ -141,6 +159,8 @@ impl Entry {
             EntryKind::Write { changes, .. } => changes,
             EntryKind::Prepare(preparation) => &preparation.changes,
             EntryKind::Commit(commit) => &commit.changes,
+            EntryKind::Triggered { changes, .. } => changes,
+            EntryKind::Listed { .. } => &[],
             EntryKind::Finish { .. } | EntryKind::Forget(_) | EntryKind::Rows(_) | EntryKind::Load { .. } => &[],
         }
     }
@@ -168,6 +188,9 @@ impl Entry {
                     commit.answer.len() + size_of_val(&*commit.others) + changes(Change::message_bytes)
                 }
                 EntryKind::Load { rows, .. } => rows.segment.len(),
+                EntryKind::Triggered { keys, .. } | EntryKind::Listed { keys, .. } => {
+                    keys.len() + changes(Change::message_bytes)
+                }
                 EntryKind::Finish { .. } => 0,
                 EntryKind::Forget(ids) => size_of_val(&**ids),
                 EntryKind::Rows(writes) => writes.iter().map(RowWrite::bytes).sum(),

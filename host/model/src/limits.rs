@@ -40,6 +40,10 @@ pub const TRANSACTION_PARTITION_BYTES_MAX: usize = 40 << 20;
 pub const TRANSACTION_PARTITIONS_MAX: usize = 16_384;
 /// Deployed jobs in a cluster.
 pub const DEPLOYMENTS_MAX: usize = 256;
+/// Triggers in a cluster.
+pub const TRIGGERS_MAX: usize = 256;
+/// Triggers on one cache.
+pub const CACHE_TRIGGERS_MAX: usize = 16;
 /// The affinity keys of one call of a job.
 pub const JOB_KEYS_MAX: usize = 1024;
 /// How long a transaction may hold locks in a partition.

@@ -7,8 +7,8 @@ use wasmgrid_record::{Column, ValueRef};
 
 use crate::names::check_name;
 use crate::{
-    CacheDef, CacheId, Caches, Deployment, Error, GroupId, NodeId, PartitionId, Result, SqlState, User, ViewDef,
-    affinity_hash, partition_of, unknown_name,
+    CacheDef, CacheId, Caches, Deployment, Error, GroupId, NodeId, PartitionId, Result, SqlState, Trigger, User,
+    ViewDef, affinity_hash, partition_of, unknown_name,
 };
 
 /// What Raft agrees on. Every node and client works from a copy.
@@ -61,6 +61,9 @@ pub struct ClusterMap {
     /// The modules that have names, by id.
     #[serde(default)]
     pub deployments: BTreeMap<u32, Arc<Deployment>>,
+    /// The triggers, by id.
+    #[serde(default)]
+    pub triggers: BTreeMap<u32, Arc<Trigger>>,
 }
 
 /// A node of the cluster.

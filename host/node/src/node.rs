@@ -95,6 +95,7 @@ impl Node {
         vital.spawn("settling transactions", crate::transactions::sweep(services.clone()));
         let jobs = Jobs::new(services.clone(), &platform, module_files);
         vital.spawn("keeping the deployed jobs", jobs.clone().keep_deployed());
+        vital.spawn("running triggers", jobs.clone().run_triggers(endpoint.io_threads().cloned().collect()));
         let requests = scrapes.as_ref().map(|(_, requests)| requests.clone());
         let dispatcher =
             Arc::new(Dispatcher::new(services.clone(), jobs.clone(), config.credentials.expires(), requests));

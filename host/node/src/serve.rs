@@ -58,6 +58,7 @@ impl Dispatcher {
             leader: cluster.membership().is_leader(),
             modules_received: self.jobs.modules_received(),
             deployments_lacking: self.jobs.deployments_lacking(),
+            triggers: cluster.backlogs(),
             memory_bytes: cluster.memory().used(),
             memory_bytes_max: cluster.memory().max(),
             disk_room_bytes: cluster.room().disk_bytes,

@@ -26,7 +26,7 @@ use crate::signal::stop_requested;
 const GROUP_ATTEMPTS_MAX: usize = 3;
 const SNAPSHOT_ATTEMPTS_MAX: usize = 3;
 
-/// Copy every cache, with its settings and indexes, and every view and deployed job into a new folder while the cluster serves
+/// Copy every cache, with its settings and indexes, and every view, deployed job and trigger into a new folder while the cluster serves
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  wasmgrid backup backups/monday")]
 pub struct BackupArgs {

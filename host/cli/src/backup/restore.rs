@@ -37,7 +37,7 @@ pub async fn restore(args: RestoreArgs, session: &Session) -> Result<()> {
     let (map, views) = (grid.refresh().await?, choose_views(backup.views(), &specs));
     check_names(&specs, &map)?;
     views.iter().try_for_each(|view| map.check_free(&view.name))?;
-    let jobs = ChosenJobs::read(&backup, args.caches.is_empty(), &map)?;
+    let jobs = ChosenJobs::read(&backup, &args.caches, &map)?;
     let (unchecked, chosen) = (backup.clone(), numbers.clone());
     tokio::task::spawn_blocking(move || unchecked.check(&chosen)).await??;
 

@@ -1,4 +1,4 @@
-//! Deployed jobs.
+//! Deployed jobs and triggers.
 
 use serde_json::json;
 use wasmgrid_client::Role;
@@ -36,4 +36,36 @@ fn a_job_is_deployed_run_backed_up_and_dropped() {
     old.ok("cache drop accounts --yes");
     std::fs::write(saved.join(format!("{hash}.wasm")), "damaged").unwrap();
     old.exits(1, &restore).says("its hash does not match");
+}
+
+#[test]
+fn a_trigger_is_shown_while_it_fails_and_is_in_a_backup() {
+    let (old, new) = (Cluster::start(&[&[]]), Cluster::start(&[&[]]));
+    let reaches = |cluster: &Cluster, state: &str| {
+        let look = |_| {
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            cluster.rows("trigger list").remove(0)
+        };
+        (0..400).map(look).find(|row| row["state"] == state && row["pending_keys"] == 0).unwrap()
+    };
+    old.ok("cache create visits --columns 'id int' --key id --partitions 2");
+    old.ok(&format!("job deploy {}/../../jobs/built/tests/bare.wasm --name count", env!("CARGO_MANIFEST_DIR")));
+    old.ok("trigger create counting --on visits --job count:hit");
+    old.ok(r#"put visits '{"id": 7}'"#);
+    assert_eq!(reaches(&old, "failing")["job"], "count:hit");
+    old.ok("status").says("Trigger `counting` is failing for 1 key").says("no cache `counters`");
+    #[cfg(feature = "sql")]
+    assert_eq!(
+        old.rows("sql 'select trigger_name, state, failing_keys from sys.triggers'"),
+        [json!({ "trigger_name": "counting", "state": "failing", "failing_keys": 1 })]
+    );
+    old.ok("cache create counters --columns 'id int, hits int' --key id --affinity id --colocate-with visits");
+    assert_eq!(reaches(&old, "running")["writes"], json!(["counters"]));
+
+    old.ok("backup saved");
+    new.ok(&format!("restore {} --cache visits --cache counters", old.nodes.folder().join("saved").display()));
+    reaches(&new, "running");
+    assert_eq!(new.rows("scan counters"), [json!({ "id": 7, "hits": 2 })]);
+    new.ok("trigger drop counting");
+    assert!(new.rows("trigger list").is_empty());
 }

@@ -46,7 +46,7 @@ impl Grid {
         Ok(all)
     }
 
-    /// Frees the name of a deployed job. Calls that are under way go on.
+    /// Frees the name of a deployed job. Calls that are under way go on. It is refused while a trigger runs the job.
     pub async fn drop_deployment(&self, name: &str) -> Result<()> {
         self.define(vec![Definition::DropDeployment(name.to_owned())]).await
     }

@@ -4,6 +4,7 @@ mod call;
 mod deploy;
 mod module;
 mod running;
+mod triggers;
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ pub use module::{Job, Module};
 pub use running::RunningCall;
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
+pub use triggers::TriggerStatus;
 pub use wasmgrid_model::Deployment;
 use wasmgrid_model::Result;
 pub use wasmgrid_net::message::{CallId, CallKind, JobInfo, LogLine};

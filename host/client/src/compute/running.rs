@@ -68,7 +68,7 @@ impl Grid {
     }
 
     /// The name and answer of each node that is up.
-    async fn ask_every_node(&self, request: impl Fn() -> JobRequest) -> Result<Vec<(String, JobResponse)>> {
+    pub(super) async fn ask_every_node(&self, request: impl Fn() -> JobRequest) -> Result<Vec<(String, JobResponse)>> {
         let (map, request) = (self.refresh().await?, &request);
         let ask = |member: &Member| {
             let (node, name) = (member.id, member.name.clone());

@@ -17,6 +17,7 @@ mod steering;
 mod syncs;
 mod transactions;
 mod transfer;
+mod triggers;
 mod upkeep;
 mod writes;
 
@@ -35,6 +36,7 @@ use self::lanes::Lane;
 pub use self::replica::Chore;
 pub use self::snapshots::{Pinned, Wanted};
 pub use self::transactions::{Binding, Bound, Editing, Participant};
+pub use self::triggers::Agenda;
 pub use self::writes::{Begun, Turn};
 use crate::storage::{Disk, Recovered};
 use crate::{Clock, Env, Membership};

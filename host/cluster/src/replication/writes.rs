@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use wasmgrid_model::limits::WRITE_BYTES_MAX;
 use wasmgrid_model::{
-    Change, ChangeKind, ClusterMap, EntryKind, Error, NodeId, PartitionId, Result, Retry, Stamp, WriteId, affinity_hash,
+    Change, ChangeKind, ClusterMap, EntryKind, Error, NodeId, PartitionId, Result, Retry, SqlState, Stamp, WriteId,
+    affinity_hash,
 };
 use wasmgrid_net::message::Room;
 use wasmgrid_record::{Column, ValueRef};
@@ -32,8 +33,21 @@ pub enum Begun {
 pub struct Turn {
     claim: Claim,
     store: Arc<Partition>,
-    id: WriteId,
+    writer: Writer,
     stamp_max: Option<Stamp>,
+}
+
+/// Whose turn it is.
+pub(super) enum Writer {
+    Caller(WriteId),
+    /// The trigger with this id. Nobody repeats its writes.
+    Trigger(u32),
+}
+
+impl From<WriteId> for Writer {
+    fn from(id: WriteId) -> Self {
+        Self::Caller(id)
+    }
 }
 
 /// A turn that is held or waited for, and is given up when dropped.
@@ -95,9 +109,10 @@ impl Replication {
         &self,
         at: PartitionId,
         keys: Keys,
-        id: WriteId,
+        writer: impl Into<Writer>,
         holder: Cow<'static, str>,
     ) -> Result<Begun> {
+        let writer = writer.into();
         let copy = self.when_serving(at, |copy, _| copy.clone()).await?;
         let claimed = self.drive(&copy, |driven| {
             driven.replica.claim(keys, holder).map(|(turn, come)| (turn, (!come).then(|| driven.wait(turn))))
@@ -120,10 +135,11 @@ impl Replication {
                     return Err(self.explain(at, Refusal::NotPrimary));
                 }
                 let state = &mut driven.replica.state;
-                Ok((state.store.clone(), state.answers.recall(&id, self.clock().wall_micros())?))
+                let Writer::Caller(id) = &writer else { return Ok((state.store.clone(), None)) };
+                Ok((state.store.clone(), state.answers.recall(id, self.clock().wall_micros())?))
             })
             .await??;
-        Ok(answer.map_or_else(|| Begun::Turn(Turn { claim, store, id, stamp_max: None }), Begun::Done))
+        Ok(answer.map_or_else(|| Begun::Turn(Turn { claim, store, writer, stamp_max: None }), Begun::Done))
     }
 
     pub(super) fn outcome_unknown(&self, at: PartitionId) -> Error {
@@ -180,7 +196,8 @@ impl Turn {
         Self { stamp_max, ..self }
     }
 
-    /// Commits the changes whole, or not at all. A retry of the write will be told `answer`.
+    /// Commits the changes whole, or not at all. A retry of the write will be told `answer`; for a trigger, that is
+    /// the keys that it has run for, as cells.
     pub async fn commit(self, changes: Vec<Change>, answer: Vec<u8>) -> Result<()> {
         let map = self.claim.replication.map();
         changes.iter().try_for_each(|change| check_change(&map, self.claim.copy.at, change).map(drop))?;
@@ -200,8 +217,12 @@ impl Turn {
     }
 
     async fn number(self, changes: Vec<Change>, answer: Vec<u8>) -> Result<()> {
-        let (growth_bytes, id) = (self.store.growth(&changes), self.id.clone());
-        self.number_entry(EntryKind::Write { id, answer, changes }, growth_bytes).await
+        let growth_bytes = self.store.growth(&changes);
+        let kind = match &self.writer {
+            Writer::Caller(id) => EntryKind::Write { id: id.clone(), answer, changes },
+            &Writer::Trigger(trigger) => EntryKind::Triggered { trigger, keys: answer, changes },
+        };
+        self.number_entry(kind, growth_bytes).await
     }
 
     pub(super) async fn number_entry(self, kind: EntryKind, growth_bytes: u64) -> Result<()> {
@@ -242,6 +263,11 @@ pub(super) fn check_change<'a>(map: &ClusterMap, at: PartitionId, change: &'a Ch
     let (cache, group) = (map.cache(change.cache)?, map.group(at.group)?);
     if cache.group != at.group {
         return Err(Error::refused(format!("`{}` is not colocated with `{}`", cache.name, group.name)));
+    }
+    if change.kind == ChangeKind::Truncate && !cache.triggers.is_empty() {
+        let message =
+            format!("`{}` has a trigger, which a truncation would pass by; delete the rows, or drop it", cache.name);
+        return Err(Error::refused(message).with_state(SqlState::FEATURE_NOT_SUPPORTED));
     }
     change.check(cache)?;
     change.check_placed(cache, at.number, group.partition_count())?;

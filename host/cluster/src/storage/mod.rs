@@ -6,6 +6,7 @@
 mod answers;
 mod checkpoint;
 mod database;
+mod due;
 mod format;
 mod identity;
 mod kept;
@@ -38,6 +39,7 @@ pub(crate) use answers::Answers;
 pub(crate) use checkpoint::Checkpoint;
 use checkpoint::{Stored, file_name};
 pub(crate) use database::{Database, rolled_back};
+pub(crate) use due::{Due, DueKeys};
 pub(crate) use format::{corrupt, describe};
 pub use identity::Identity;
 pub(crate) use identity::cannot_start;

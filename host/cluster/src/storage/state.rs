@@ -6,13 +6,14 @@ use wasmgrid_model::{CacheDef, Commit, Entry, EntryKind, Memory, Result, RowWrit
 use wasmgrid_store::{Partition, Segment, Snapshot};
 
 use super::kept::{Kept, KeptImage, Origin};
-use super::{Answers, Decision, Transactions};
+use super::{Answers, Decision, Due, Transactions};
 
 /// The committed part of a copy.
 pub(crate) struct State {
     pub store: Arc<Partition>,
     pub answers: Answers,
     pub transactions: Transactions,
+    pub due: Due,
     /// Its rows change only through this.
     pub kept: Kept,
     /// The epoch and number of the last entry applied.
@@ -25,7 +26,7 @@ pub(crate) struct State {
 pub(crate) struct Image {
     pub snapshot: Snapshot,
     pub answers: Vec<u8>,
-    /// The transactions that it is part of, encoded. It is empty in files of the first format.
+    /// The transactions that it is part of, and then the keys that are due. It is empty in files of the first format.
     pub transactions: Vec<u8>,
     pub kept: KeptImage,
     pub last: (u64, u64),
@@ -35,7 +36,7 @@ impl State {
     pub fn new(memory: &Memory, caches: &[Arc<CacheDef>]) -> Self {
         let (store, kept, (answers, transactions)) =
             (Arc::new(Partition::new(memory)), Kept::new(memory), Default::default());
-        let mut state = Self { store, answers, transactions, kept, last: (0, 0), loads: 0 };
+        let mut state = Self { store, answers, transactions, kept, due: Due::default(), last: (0, 0), loads: 0 };
         state.set_caches(caches);
         state
     }
@@ -43,10 +44,12 @@ impl State {
     /// Makes these the group's caches.
     pub fn set_caches(&mut self, caches: &[Arc<CacheDef>]) {
         self.store.set_caches(caches);
+        self.due.set_caches(caches);
         self.kept.set_caches(caches, self.last.1);
     }
 
     pub fn apply(&mut self, entry: &Entry) {
+        self.due.note(entry, &self.transactions);
         let (store, origin) = (&*self.store, Origin { seq: entry.seq, decided: None });
         match &entry.kind {
             EntryKind::Write { id, answer, changes } => {
@@ -75,6 +78,8 @@ impl State {
                 }
                 self.transactions.finish(*id, *committed);
             }
+            EntryKind::Triggered { changes, .. } => self.kept.apply(store, changes, origin),
+            EntryKind::Listed { .. } => {}
             EntryKind::Forget(ids) => ids.iter().for_each(|&id| self.transactions.forget(id)),
             EntryKind::Rows(writes) => {
                 for RowWrite { id, count, row } in writes {
@@ -92,7 +97,7 @@ impl State {
         Image {
             snapshot: self.store.snapshot(),
             answers: self.answers.encode(),
-            transactions: self.transactions.encode(),
+            transactions: self.transactions.encode(&self.due.encode()),
             kept: self.kept.image(),
             last: self.last,
         }
@@ -100,7 +105,9 @@ impl State {
 
     /// Takes all that an [`Image`] holds beside its rows and the frames of its kept changes, which come first.
     pub fn restore(&mut self, last: (u64, u64), answers: &[u8], transactions: &[u8]) -> Result<()> {
-        (self.answers, self.transactions) = (Answers::decode(answers)?, Transactions::decode(transactions)?);
+        let (transactions, due) = Transactions::decode(transactions)?;
+        self.due.restore(due)?;
+        (self.answers, self.transactions) = (Answers::decode(answers)?, transactions);
         self.last = last;
         self.kept.end_restore(last.1);
         Ok(())

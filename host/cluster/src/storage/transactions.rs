@@ -89,24 +89,27 @@ impl Transactions {
         self.bytes -= self.decided.remove(&id).map_or(0, |decision| decision.bytes());
     }
 
-    /// No bytes at all if there are none.
-    pub fn encode(&self) -> Vec<u8> {
-        if self.prepared.is_empty() && self.decided.is_empty() {
+    /// With `more` after them. No bytes at all if there is neither.
+    pub fn encode(&self, more: &[u8]) -> Vec<u8> {
+        if self.prepared.is_empty() && self.decided.is_empty() && more.is_empty() {
             return Vec::new();
         }
         let prepared: Vec<_> = self.prepared.values().map(|one| (&one.prepared.preparation, one.bytes)).collect();
-        postcard::to_stdvec(&(prepared, &self.decided)).expect("lists of known length always encode")
+        let own = postcard::to_stdvec(&(prepared, &self.decided)).expect("lists of known length always encode");
+        [&own, more].concat()
     }
 
-    pub fn decode(bytes: &[u8]) -> Result<Self> {
+    /// Also gives the bytes after them.
+    pub fn decode(bytes: &[u8]) -> Result<(Self, &[u8])> {
         let mut transactions = Self::default();
-        if !bytes.is_empty() {
-            let (prepared, decided): Stored =
-                postcard::from_bytes(bytes).map_err(|_| Error::refused("the open transactions are damaged"))?;
-            prepared.into_iter().for_each(|(preparation, bytes)| transactions.prepare(preparation, bytes));
-            decided.into_iter().for_each(|(id, decision)| transactions.decide(id, decision));
+        if bytes.is_empty() {
+            return Ok((transactions, bytes));
         }
-        Ok(transactions)
+        let ((prepared, decided), more): (Stored, _) =
+            postcard::take_from_bytes(bytes).map_err(|_| Error::refused("the open transactions are damaged"))?;
+        prepared.into_iter().for_each(|(preparation, bytes)| transactions.prepare(preparation, bytes));
+        decided.into_iter().for_each(|(id, decision)| transactions.decide(id, decision));
+        Ok((transactions, more))
     }
 }
 
@@ -175,10 +178,10 @@ mod tests {
     #[test]
     fn open_transactions_keep_their_form_in_a_checkpoint() {
         let bytes = [&[1][..], &PREPARATION, &[100, 1, 7, 8, 9, 1, 3, 4, 1, 10, 11]].concat();
-        let transactions = Transactions::decode(&bytes).unwrap();
+        let (transactions, _) = Transactions::decode(&bytes).unwrap();
         assert_eq!(***transactions.find_prepared(ID).unwrap(), preparation());
         let Decision { stamp, others } = &transactions.decided()[&ID];
         assert_eq!((*stamp, &others[..]), (STAMP, &[OTHER][..]));
-        assert_eq!(transactions.encode(), bytes);
+        assert_eq!(transactions.encode(&[]), bytes);
     }
 }

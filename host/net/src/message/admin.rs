@@ -68,6 +68,8 @@ pub struct NodeReport {
     pub modules_received: u64,
     /// The ids of the deployed jobs that it has yet to compile and store.
     pub deployments_lacking: Vec<u32>,
+    /// Each trigger's id, and its backlog in the partitions that the node serves.
+    pub triggers: Vec<(u32, Backlog)>,
     /// The memory that it counts as used.
     pub memory_bytes: u64,
     /// Its `--max-memory`.
@@ -95,4 +97,30 @@ pub struct CopyReport {
     pub reads: u64,
     /// Records committed since the node started.
     pub writes: u64,
+}
+
+/// The affinity keys for which a trigger has yet to run, in some partitions.
+#[derive(Clone, Debug, Default, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct Backlog {
+    /// How many partitions that is.
+    pub partitions: u32,
+    /// Whether any has keys from before the trigger was made that are not counted yet.
+    pub is_starting: bool,
+    /// The keys that wait for a run.
+    pub pending: u64,
+    /// Those, beside them, whose last run failed.
+    pub failing: u64,
+    /// Why one did.
+    pub error: Option<String>,
+}
+
+impl Backlog {
+    /// Adds that of other partitions.
+    pub fn add(&mut self, other: &Self) {
+        self.partitions += other.partitions;
+        self.is_starting |= other.is_starting;
+        self.pending += other.pending;
+        self.failing += other.failing;
+        self.error = self.error.take().or_else(|| other.error.clone());
+    }
 }

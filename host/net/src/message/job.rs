@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 pub use wasmgrid_model::JobInfo;
-use wasmgrid_model::{Error, GroupId, NodeId, WriteId};
+use wasmgrid_model::{CacheId, Error, GroupId, NodeId, Trigger, WriteId};
 use wasmgrid_record::Column;
 
 use super::AsOf;
@@ -30,6 +30,9 @@ pub enum JobRequest {
     Keep(ModuleHash),
     /// Asks for a module that the node keeps. Answered by [`JobResponse::Source`].
     Source(ModuleHash),
+    /// Runs the job of a trigger that is about to be made for a few keys, and commits nothing. Answered by
+    /// [`JobResponse::Writes`].
+    Trial(Trigger),
     /// Runs a job once, on the primary of its scope. Answered by one [`JobResponse::Part`].
     Run {
         /// What to run.
@@ -96,6 +99,8 @@ pub enum JobResponse {
     Jobs(Vec<JobInfo>),
     /// The module's bytes.
     Source(Vec<u8>),
+    /// The caches that a trial would have written.
+    Writes(Vec<CacheId>),
     /// A line that the job logged.
     Log(LogLine),
     /// A result.
@@ -220,7 +225,7 @@ impl JobRequest {
             | Self::Coordinate { write: Some(_), .. }
             | Self::RunOver { .. }
             | Self::Cancel(_) => Role::Writer,
-            Self::Keep(_) => Role::Admin,
+            Self::Keep(_) | Self::Trial(_) => Role::Admin,
             _ => Role::Reader,
         }
     }

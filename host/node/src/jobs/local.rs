@@ -150,7 +150,7 @@ impl Running<'_> {
             Begun::Turn(turn) => turn,
             Begun::Done(answer) => return Ok(self.part(remembered(answer)?, vec![number], Read::default())),
         };
-        let node = NodeView::for_writer(self).await;
+        let node = NodeView::for_writer(&self.services.cluster, &self.call).await;
         let Outcome { result, read, changes } = self.execute(vec![(number, turn.snapshot())], key, &node).await?;
         let changes = changes.into_iter().next().map(|(_, changes)| changes).unwrap_or_default();
         let stamp_max = node.stamp_max(|| turn.next_stamp()).await?;

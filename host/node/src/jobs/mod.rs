@@ -8,6 +8,7 @@ mod local;
 mod merge;
 mod several;
 mod surroundings;
+mod triggers;
 
 use std::sync::Arc;
 
@@ -125,6 +126,7 @@ impl Shared {
                 JobResponse::Jobs(Box::pin(self.take_in(hash, reply)).await?.exports().iter().map(info).collect())
             }
             JobRequest::Source(hash) => JobResponse::Source(Box::pin(self.source(hash, reply.role())).await?),
+            JobRequest::Trial(trigger) => JobResponse::Writes(Box::pin(self.try_trigger(&trigger)).await?),
             JobRequest::Module(source) => return Box::pin(self.receive(source)).await,
             JobRequest::List => JobResponse::Calls(self.services.running()),
             JobRequest::Cancel(id) => {

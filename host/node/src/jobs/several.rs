@@ -63,7 +63,7 @@ impl Running<'_> {
         if let Some(answer) = services.cluster.transactions().recall(home, write).await? {
             return Ok((remembered(answer)?, Read::default()));
         }
-        let (map, node) = (services.cluster.map(), NodeView::for_writer(self).await);
+        let (map, node) = (services.cluster.map(), NodeView::for_writer(&services.cluster, &self.call).await);
         let group = map.group(self.group)?.clone();
         let scope = Scope { map, group, partitions, keys: placed.keys.clone(), writes: true };
         let Outcome { result, read, changes } = match self.sandbox.run(&self.call, scope, node.clone()).await {

@@ -66,25 +66,27 @@ impl NodeView {
         let (key, mut groups) = (wanted.key, running.call.export().replicated_read.lock().clone());
         let mut pinned = loop {
             match running.call.watch.guard(cluster.pin_as_of(as_of, Wanted { replicated: &groups, ..wanted })).await {
-                Err(error) if !groups.is_empty() && error.retry() != Retry::Anew => groups = running.pin_none_ahead(),
+                Err(error) if !groups.is_empty() && error.retry() != Retry::Anew => {
+                    groups = pin_none_ahead(&running.call)
+                }
                 outcome => break outcome?,
             }
         };
         let replicated = Replicated::all(&groups, pinned.split_off(numbers.len()), Stamp::default());
         let rows = pinned.iter().map(|pinned| pinned.rows.clone()).collect();
-        Ok((Self::new(running, Basis::Reader { as_of, partitions, key, pinned }, replicated), rows))
+        Ok((Self::new(cluster, &running.call, Basis::Reader { as_of, partitions, key, pinned }, replicated), rows))
     }
 
     /// For a writer that has its turn.
-    pub async fn for_writer(running: &Running<'_>) -> Arc<Self> {
-        let (groups, mut replicated) = (running.call.export().replicated_read.lock().clone(), Vec::new());
+    pub async fn for_writer(cluster: &Cluster, call: &Arc<LocalCall>) -> Arc<Self> {
+        let (groups, mut replicated) = (call.export().replicated_read.lock().clone(), Vec::new());
         if !groups.is_empty() {
-            match Box::pin(running.call.watch.guard(running.services.cluster.pin_for_writer(&groups, 0))).await {
+            match Box::pin(call.watch.guard(cluster.pin_for_writer(&groups, 0))).await {
                 Ok((pinned, until)) => replicated = Replicated::all(&groups, pinned, until),
-                Err(_) => drop(running.pin_none_ahead()),
+                Err(_) => drop(pin_none_ahead(call)),
             }
         }
-        Self::new(running, Basis::Writer, replicated)
+        Self::new(cluster, call, Basis::Writer, replicated)
     }
 
     /// Fails if the job was denied a replicated cache at the moment of its other rows.
@@ -112,8 +114,8 @@ impl NodeView {
         Ok(until)
     }
 
-    fn new(running: &Running<'_>, basis: Basis, replicated: Vec<Replicated>) -> Arc<Self> {
-        let (cluster, call) = (running.services.cluster.clone(), running.call.clone());
+    fn new(cluster: &Cluster, call: &Arc<LocalCall>, basis: Basis, replicated: Vec<Replicated>) -> Arc<Self> {
+        let (cluster, call) = (cluster.clone(), call.clone());
         let (replicated, lost) = (Mutex::new(replicated), Mutex::new(None));
         Arc::new(Self { cluster, runtime: Handle::current(), call, basis, replicated, lost })
     }
@@ -149,14 +151,6 @@ impl NodeView {
             return Err(error.with_retry(Retry::Anew));
         }
         Ok(Replicated::all(&[group], again.split_off(again.len() - 1), Stamp::default()))
-    }
-}
-
-impl Running<'_> {
-    /// After a failure to pin ahead, which is an error only if the job asks for that group.
-    fn pin_none_ahead(&self) -> Vec<GroupId> {
-        self.call.export().replicated_read.lock().clear();
-        Vec::new()
     }
 }
 
@@ -214,4 +208,10 @@ impl Surroundings for NodeView {
         };
         run_local(&self.call.memory, query)
     }
+}
+
+/// After a failure to pin ahead, which is an error only if the job asks for that group.
+fn pin_none_ahead(call: &LocalCall) -> Vec<GroupId> {
+    call.export().replicated_read.lock().clear();
+    Vec::new()
 }

@@ -26,4 +26,5 @@ mod snapshots;
 mod tables;
 mod traffic;
 mod transactions;
+mod triggers;
 mod watchers;

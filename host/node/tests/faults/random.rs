@@ -10,6 +10,7 @@ use crate::process::Outcome;
 use crate::seeds::Summary;
 use crate::sim::{CLIENTS, Sim, name};
 use crate::traffic::Traffic;
+use crate::triggers::Triggered;
 use crate::watchers::Watchers;
 
 /// How long faults keep coming, in simulated time.
@@ -37,6 +38,7 @@ pub fn run(seed: u64) -> Summary {
     let mut dealings = Dealings::start(&mut sim, seed % (2 * JOBS_EVERY) == JOBS_EVERY / 2);
     let mut traffic = Traffic::start(&mut sim, seed.is_multiple_of(JOBS_EVERY));
     let mut watchers = Watchers::start(&mut sim);
+    let triggered = seed.is_multiple_of(JOBS_EVERY).then(|| Triggered::start(&mut sim));
     let mut storm = Storm { sim, cures: BTreeMap::new(), faults: 0, removal: None, vandalised: false };
     storm.rage();
     let Storm { mut sim, removal, vandalised, .. } = storm;
@@ -44,6 +46,7 @@ pub fn run(seed: u64) -> Summary {
     sim.pass(Duration::from_secs(2));
     traffic.stop(&mut sim);
     dealings.stop(&mut sim);
+    let had_trigger = triggered.map(|triggered| triggered.stop(&mut sim)).is_some();
     watchers.stop_writing(&mut sim);
     check(&traffic, &dealings);
 
@@ -57,6 +60,9 @@ pub fn run(seed: u64) -> Summary {
     dealings.check_at_rest(&mut sim, &lost);
     check(&traffic, &dealings);
     watchers.check_at_rest(&mut sim, &lost);
+    if had_trigger && !lost.iter().any(|group| group == "holders") {
+        Triggered::check_at_rest(&mut sim);
+    }
     check_copies_agree(&mut sim);
     assert!(vandalised || !journal::text().contains("copied again"), "a crash passed for damage");
     Summary { answers: (traffic.history.answers() + dealings.lists.answers()) as u64, digest: sim.digest() }

@@ -20,12 +20,12 @@ pub const REGISTERS: [(&str, i64); 3] = [("durable", 3), ("volatile", 2), ("ever
 /// Rows that are written once, and that every scan must have.
 const FIXED: Range<i64> = 100..130;
 /// An account's two balances always add up to this.
-const TOTAL: i64 = 1000;
+pub const TOTAL: i64 = 1000;
 const ACCOUNTS: i64 = 2;
 /// What each fixed row of `counters` holds. It is more than the jobs ever add.
 const FIXED_HITS: i64 = 1_000_000;
 /// The smallest module that writes and reduces, since a node compiles it at every start.
-const JOBS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../jobs/built/tests/bare.wasm");
+pub const JOBS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../jobs/built/tests/bare.wasm");
 
 /// Readers and writers on every client.
 pub struct Traffic {
@@ -155,7 +155,7 @@ fn create_caches(sim: &mut Sim) {
 }
 
 /// A fault may make a request fail, but only in the ways that tell the caller to try again or to look.
-fn expect_in_faults(cache: &str, error: &Error) {
+pub fn expect_in_faults(cache: &str, error: &Error) {
     journal::note(format_args!("op {cache} failed: {error}"));
     let parent_rule = error.kind() == ErrorKind::Refused && ["holders", "balances"].contains(&cache);
     let expected = matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::OutcomeUnknown) || parent_rule;

@@ -5,6 +5,7 @@ mod names;
 mod readers;
 mod several;
 mod snapshots;
+mod triggers;
 mod writers;
 
 use std::fmt::Debug;

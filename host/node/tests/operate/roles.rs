@@ -2,7 +2,7 @@
 
 use wasmgrid_client::{Batch, CacheSpec, Column, Role, Type};
 use wasmgrid_model::{
-    CacheId, Change, ChangeKind, GroupId, NodeId, PackedRow, PartitionId, Stamp, TransactionId, WriteId,
+    CacheId, Change, ChangeKind, GroupId, NodeId, PackedRow, PartitionId, Stamp, TransactionId, Trigger, WriteId,
 };
 use wasmgrid_net::message::*;
 use wasmgrid_net::{StreamChoice, Target};
@@ -110,7 +110,12 @@ fn requests() -> Vec<(Role, Request)> {
         PeerRequest::Compare { copies: Vec::new(), spare_bytes: 0 }.into(),
         PeerRequest::CommitPoint(at, Stamp::default()).into(),
     ];
-    let modules = [(Role::Reader, JobRequest::Source(module)), (Role::Admin, JobRequest::Keep(module))];
+    let trigger = Trigger { id: 0, name: none(), cache, deployment: 999, function: none(), writes: Vec::new() };
+    let modules = [
+        (Role::Admin, JobRequest::Trial(trigger)),
+        (Role::Reader, JobRequest::Source(module)),
+        (Role::Admin, JobRequest::Keep(module)),
+    ];
     let needing = |role| move |request| (role, request);
     let mut all: Vec<_> = reader.into_iter().chain(jobs(&|| None)).map(needing(Role::Reader)).collect();
     all.extend(writer.into_iter().chain(jobs(&|| Some(write()))).map(needing(Role::Writer)));

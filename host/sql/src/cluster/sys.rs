@@ -7,7 +7,7 @@ use wasmgrid_model::{Assignment, ClusterMap, ColumnDef, NodeId, Result, unknown_
 use wasmgrid_record::{AsValue, Batch};
 
 /// Each view's name and columns.
-const VIEWS: [(&str, Kind, &str); 8] = [
+const VIEWS: [(&str, Kind, &str); 9] = [
     (
         "cache_groups",
         Kind::Groups,
@@ -35,6 +35,12 @@ const VIEWS: [(&str, Kind, &str); 8] = [
          row_count int, bytes int, reads int, writes int",
     ),
     ("transactions", Kind::Transactions, "call_id text, what text, nodes text, age_ms int, waits_for text"),
+    (
+        "triggers",
+        Kind::Triggers,
+        "trigger_name text, cache_name text, job text, writes text, state text, pending_keys int, failing_keys int, \
+         error text",
+    ),
 ];
 
 #[derive(Clone, Copy, Debug)]
@@ -47,6 +53,7 @@ enum Kind {
     Nodes,
     Copies,
     Transactions,
+    Triggers,
 }
 
 pub struct View {
@@ -73,6 +80,7 @@ impl View {
             Kind::Nodes => rows.nodes(&map)?,
             Kind::Copies => rows.copies(grid).await?,
             Kind::Transactions => rows.transactions(grid).await?,
+            Kind::Triggers => rows.triggers(grid).await?,
         }
         Ok(rows.0)
     }
@@ -157,6 +165,13 @@ impl Rows {
             }
         }
         Ok(())
+    }
+
+    async fn triggers(&mut self, grid: &Grid) -> Result<()> {
+        grid.triggers().await?.iter().try_for_each(|it| {
+            let (writes, state) = (it.writes.join(","), it.state.to_owned());
+            self.push(&[&it.name, &it.cache, &it.job, &writes, &state, &it.pending_keys, &it.failing_keys, &it.error])
+        })
     }
 
     async fn copies(&mut self, grid: &Grid) -> Result<()> {

@@ -25,6 +25,12 @@ pub(super) fn define(map: &mut ClusterMap, id: u64, steps: Vec<Definition>) -> R
             Definition::DropView(name) => next.drop_view(&name)?,
             Definition::Deploy(deployment) => next.deploy(deployment)?,
             Definition::DropDeployment(name) => next.drop_deployment(&name)?,
+            Definition::CreateTrigger(trigger) => next.create_trigger(trigger)?,
+            Definition::DropTrigger(name) => next.drop_trigger(&name)?,
+            Definition::TriggerWrites(id, caches) => {
+                let trigger = next.trigger_writing(id, &caches)?;
+                next.triggers.insert(id, Arc::new(trigger));
+            }
         }
     }
     next.definitions.drain(..next.definitions.len().saturating_sub(REMEMBERED_MAX - 1));
@@ -109,6 +115,7 @@ pub(super) fn drop_cache(map: &mut ClusterMap, id: CacheId) -> Result<()> {
     map.caches.remove(id);
     map.restoring.remove(&id);
     map.identities.remove(&id);
+    map.triggers.retain(|_, trigger| trigger.cache != id);
     follow_caches(map, cache.group);
     Ok(())
 }

@@ -156,7 +156,11 @@ impl Replica {
 
     /// Brings the memory budget up to date with what it takes beside the store, or has promised to the store.
     pub fn count_memory(&mut self) {
-        let bytes = self.log.bytes + self.state.answers.bytes() + self.history.bytes + self.backlog_bytes();
+        let bytes = self.log.bytes
+            + self.state.answers.bytes()
+            + self.state.due.bytes()
+            + self.history.bytes
+            + self.backlog_bytes();
         self.reserved.set(bytes as u64 + self.log.growth_bytes + self.state.transactions.bytes());
     }
 
