@@ -4,18 +4,21 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use wasmgrid_client::Grid;
-use wasmgrid_net::issue_certificates;
+use wasmgrid_net::issue_certificates_for;
 
 use crate::output::{count, note};
 use crate::session::Session;
 
 /// Make a cluster's certificates, or renew them under the same authority
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  wasmgrid certs certs")]
+#[command(after_help = "Examples:\n  wasmgrid certs certs\n  wasmgrid certs certs --host db1.example.com,10.0.0.2")]
 pub struct CertsArgs {
-    /// Where node.pem, admin.pem, writer.pem, reader.pem and authority.pem go
+    /// Where node.pem, admin.pem, writer.pem, reader.pem, authority.pem and root.crt go
     #[arg(value_name = "DIR")]
     folder: PathBuf,
+    /// The names and addresses at which PostgreSQL's clients reach nodes, besides localhost [default: as before]
+    #[arg(long, value_name = "HOST,...", value_delimiter = ',')]
+    host: Vec<String>,
 }
 
 /// Move a node's copies to the others, and take it out of the cluster for good
@@ -28,7 +31,8 @@ pub struct RemoveArgs {
 
 pub fn certs(args: &CertsArgs) -> Result<()> {
     let folder = args.folder.display();
-    if issue_certificates(&args.folder)?.renewed {
+    let issued = issue_certificates_for(&args.folder, &args.host)?;
+    if issued.renewed {
         note(format_args!(
             "Renewed the certificates in {folder}. Old and new ones trust each other, so copy node.pem to the nodes \
              and restart them one at a time."
@@ -38,6 +42,9 @@ pub fn certs(args: &CertsArgs) -> Result<()> {
             "Wrote node.pem, admin.pem, writer.pem and reader.pem in {folder}. Give node.pem to nodes only, and keep \
              authority.pem to yourself: it renews the others."
         ));
+    }
+    if !issued.hosts.is_empty() {
+        note(format_args!("PostgreSQL's clients can check {} against root.crt.", issued.hosts.join(", ")));
     }
     Ok(())
 }

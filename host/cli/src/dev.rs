@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
 use std::io;
+use std::net::TcpListener;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::pin::{Pin, pin};
@@ -11,6 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use wasmgrid_client::Role;
 use wasmgrid_local::{LocalCluster, LocalNode, credentials_file};
+use wasmgrid_net::ROOT_FILE;
 use wasmgrid_replace::Access;
 
 use crate::output::{count, note};
@@ -26,6 +28,9 @@ const PORTS: std::ops::Range<u16> = 7401..8401;
 const NODES_FILE: &str = "nodes.json";
 /// Locked while the cluster runs, in its folder.
 const LOCK_FILE: &str = "dev.lock";
+/// The user of the PostgreSQL port, and the file in the cluster's folder that has its password.
+const USER: &str = "dev";
+const PASSWORD_FILE: &str = "dev-password";
 /// Holds the path of the folder that was started last, in [`home`].
 const POINTER_FILE: &str = "dev-folder";
 
@@ -46,12 +51,13 @@ pub async fn run(args: Args) -> Result<()> {
     let stop = stop_requested()?;
     let folder = args.data.map_or_else(|| home().map(|home| home.join("dev")), Ok)?;
     let (folder, _lock) = claim(&folder).await.with_context(|| format!("cannot use {}", folder.display()))?;
-    let nodes = plan(&folder, args.nodes.map(usize::from))?;
+    let mut nodes = plan(&folder, args.nodes.map(usize::from))?;
     write_nodes(&folder, &nodes)?;
+    let postgres = if cfg!(feature = "sql") { Some(open_postgres(&mut nodes[0])?) } else { None };
     note(format_args!("Starting {} in {}", count(nodes.len(), "node"), folder.display()));
     let mut stop = pin!(stop);
     tokio::select! {
-        cluster = start(&folder, nodes) => serve(cluster?, stop).await?,
+        cluster = start(&folder, nodes) => serve(cluster?, postgres, stop).await?,
         () = &mut stop => {}
     }
     note(format_args!("Stopped. The data stays in {}.", folder.display()));
@@ -95,8 +101,12 @@ async fn start(folder: &Path, nodes: Vec<LocalNode>) -> Result<LocalCluster> {
     Ok(cluster)
 }
 
-async fn serve(mut cluster: LocalCluster, mut stop: Pin<&mut impl Future<Output = ()>>) -> Result<()> {
-    announce(&cluster);
+async fn serve(mut cluster: LocalCluster, postgres: Option<String>, mut stop: Pin<&mut impl Future<Output = ()>>) -> Result<()> {
+    let url = match postgres {
+        Some(address) => Some(postgres_url(&cluster, &address).await?),
+        None => None,
+    };
+    announce(&cluster, url);
     while cluster.running() > 0 {
         let ended = tokio::select! {
             ended = cluster.next_exit() => Some(ended),
@@ -117,7 +127,37 @@ async fn forget_removed(cluster: &LocalCluster) -> Result<()> {
     write_nodes(cluster.folder(), &nodes)
 }
 
-fn announce(cluster: &LocalCluster) {
+/// Has a node serve PostgreSQL's clients, on a TCP port with the number of its own if that is free.
+fn open_postgres(node: &mut LocalNode) -> Result<String> {
+    let others = PORTS.rev().map(|port| format!("127.0.0.1:{port}"));
+    let address = [node.address.clone()].into_iter().chain(others).find(|address| TcpListener::bind(address).is_ok());
+    let address = address.context("found no free TCP port on 127.0.0.1 for PostgreSQL's clients")?;
+    node.flags.push(format!("--postgres={address}"));
+    Ok(address)
+}
+
+/// A URL for an admin, who is added the first time.
+async fn postgres_url(cluster: &LocalCluster, address: &str) -> Result<String> {
+    let (grid, file) = (cluster.grid(), cluster.folder().join(PASSWORD_FILE));
+    let exists = grid.users().await?.iter().any(|(name, _)| name == USER);
+    if !exists || !file.exists() {
+        if exists {
+            grid.drop_user(USER).await?;
+        }
+        let password = grid.add_user(USER, Role::Admin).await?;
+        wasmgrid_replace::write(&file, password.as_bytes(), Access::Private)?;
+    }
+    let (password, root) = (fs::read_to_string(&file)?, cluster.credentials_file(Role::Admin).with_file_name(ROOT_FILE));
+    let escape = |&byte: &u8| match byte.is_ascii_alphanumeric() || b"/.-_".contains(&byte) {
+        true => char::from(byte).to_string(),
+        false => format!("%{byte:02X}"),
+    };
+    let root: String = root.as_os_str().as_bytes().iter().map(escape).collect();
+    let address = address.replace("127.0.0.1", "localhost");
+    Ok(format!("postgresql://{USER}:{password}@{address}/wasmgrid?sslmode=verify-full&sslrootcert={root}"))
+}
+
+fn announce(cluster: &LocalCluster, url: Option<String>) {
     let folder = cluster.folder();
     let pointer = home().and_then(|home| write_whole(&home.join(POINTER_FILE), folder.as_os_str().as_bytes()));
     match pointer {
@@ -126,6 +166,9 @@ fn announce(cluster: &LocalCluster) {
     }
     note(format_args!("  WASMGRID_ADDRESS={}", cluster.addresses().join(",")));
     note(format_args!("  WASMGRID_CREDENTIALS={}", cluster.credentials_file(Role::Admin).display()));
+    if let Some(url) = url {
+        note(format_args!("For psql and PostgreSQL's drivers:\n  DATABASE_URL='{url}'"));
+    }
 }
 
 /// Where the command keeps this user's files.

@@ -21,6 +21,7 @@ mod signal;
 mod sql;
 mod status;
 mod trigger;
+mod user;
 mod verify;
 mod watch;
 
@@ -65,6 +66,7 @@ enum Command {
     #[command(after_help = "Examples:\n  wasmgrid status")]
     Status,
     RemoveNode(cluster::RemoveArgs),
+    User(user::Args),
     Backup(backup::BackupArgs),
     Restore(backup::RestoreArgs),
     Cache(cache::Args),
@@ -136,6 +138,7 @@ async fn dispatch(command: Command, session: &Session) -> Result<()> {
         Command::Init => cluster::init(session).await,
         Command::Status => status::run(session).await,
         Command::RemoveNode(args) => cluster::remove_node(args, session).await,
+        Command::User(args) => user::run(args, session).await,
         Command::Backup(args) => backup::backup(args, session).await,
         Command::Restore(args) => backup::restore(args, session).await,
         Command::Cache(args) => cache::run(args, session).await,

@@ -46,6 +46,9 @@ pub struct Args {
     /// Serve Prometheus metrics at http://HOST:PORT/metrics
     #[arg(long, value_name = "HOST:PORT")]
     metrics: Option<String>,
+    /// Serve PostgreSQL's clients at this TCP address, with TLS; see `wasmgrid user`
+    #[arg(long, value_name = "HOST:PORT")]
+    postgres: Option<String>,
     /// A label for --on-nodes to pick it by; may be repeated
     #[arg(long)]
     label: Vec<String>,
@@ -82,6 +85,7 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
         labels: args.label,
         max_memory: args.max_memory.map(|size| size.as_u64()),
         metrics: args.metrics,
+        postgres: args.postgres,
         io_threads: args.io_threads,
     };
     let mut stop = std::pin::pin!(stop_requested()?);

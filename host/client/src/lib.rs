@@ -48,6 +48,7 @@ mod sql;
 mod tests;
 mod transaction;
 mod untyped;
+mod users;
 mod verify;
 
 pub use admin::NodeStatus;

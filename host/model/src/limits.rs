@@ -28,6 +28,8 @@ pub const CLUSTER_PARTITIONS_MAX: usize = 131_072;
 pub const BACKUPS_MAX: u32 = 15;
 /// Nodes in a cluster.
 pub const NODES_MAX: usize = 1024;
+/// Users in a cluster.
+pub const USERS_MAX: usize = 1024;
 /// The cells of one row.
 pub const ROW_BYTES_MAX: usize = 4 << 20;
 /// The rows of one atomic write to a partition.

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use crate::{Error, Result, SqlState};
+use crate::limits::USERS_MAX;
+use crate::{ClusterMap, Error, ErrorKind, Result, SqlState};
 
 /// Someone who logs in with a password.
 #[derive(
@@ -42,6 +43,31 @@ pub enum Role {
     Admin,
     /// Also speaks as a node.
     Node,
+}
+
+impl User {
+    /// Refuses a name that no user can have.
+    pub fn check_name(name: &str) -> Result<()> {
+        crate::names::check_name("user", name, "")
+    }
+
+    /// Adds it to a map, unless that has it already.
+    pub fn add_to(self, map: &mut ClusterMap) -> Result<()> {
+        Self::check_name(&self.name)?;
+        match map.users.get(&self.name) {
+            Some(known) if *known == self => Ok(()),
+            Some(_) => Err(Error::new(
+                ErrorKind::AlreadyExists,
+                format!("the user `{}` exists; drop it first to give it a new password or role", self.name),
+            )),
+            None if self.role == Role::Node => Err(Error::refused("a user's role is reader, writer or admin")),
+            None if map.users.len() >= USERS_MAX => Err(Error::refused(format!("a cluster has at most {USERS_MAX} users"))),
+            None => {
+                map.users.insert(self.name.clone(), self);
+                Ok(())
+            }
+        }
+    }
 }
 
 impl Role {

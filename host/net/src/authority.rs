@@ -1,15 +1,19 @@
 //! Makes a cluster's authority and certificates.
 
 use std::fs;
+use std::net::IpAddr;
 use std::path::Path;
 
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
 };
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
 use time::{Duration, OffsetDateTime};
 use wasmgrid_model::{Error, Result};
 use wasmgrid_replace::Access;
+use x509_parser::extensions::GeneralName;
 
 use crate::Role;
 
@@ -17,6 +21,10 @@ use crate::Role;
 /// and nodes need no certificate per host.
 pub(crate) const NODE_NAME: &str = "node.wasmgrid.invalid";
 const AUTHORITY_FILE: &str = "authority.pem";
+/// The authority's certificate without its key, for PostgreSQL's clients to check a node by.
+pub const ROOT_FILE: &str = "root.crt";
+/// A node's certificate always bears these.
+const LOOPBACK_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
 const AUTHORITY_DAYS: i64 = 30 * 365;
 const CERTIFICATE_DAYS: i64 = 2 * 365;
 
@@ -27,14 +35,25 @@ type Failure = Box<dyn std::error::Error>;
 pub struct Issued {
     /// Whether the folder had an authority already, so that old and new certificates trust each other.
     pub renewed: bool,
+    /// The hosts that the nodes' certificate names, besides loopback.
+    pub hosts: Vec<String>,
 }
 
 /// Writes a file for each role into `folder`, under the authority there or a new one. Only their owner can read them.
 pub fn issue_certificates(folder: &Path) -> Result<Issued> {
-    issue(folder).map_err(|error| Error::refused(format!("cannot write certificates in {}: {error}", folder.display())))
+    issue_certificates_for(folder, &[])
 }
 
-fn issue(folder: &Path) -> Result<Issued, Failure> {
+/// The same, and the nodes' certificate names these hosts or, if none is given, those that it named before.
+pub fn issue_certificates_for(folder: &Path, hosts: &[String]) -> Result<Issued> {
+    issue(folder, hosts)
+        .map_err(|error| Error::refused(format!("cannot write certificates in {}: {error}", folder.display())))
+}
+
+fn issue(folder: &Path, hosts: &[String]) -> Result<Issued, Failure> {
+    if let Some(host) = hosts.iter().find(|host| ServerName::try_from(host.trim_start_matches("*.")).is_err()) {
+        return Err(format!("{host:?} is not a host's name or IP address; write it without a port").into());
+    }
     wasmgrid_replace::create_folder(folder, Access::Private)?;
     let file_of = |role: Role| folder.join(format!("{role}.pem"));
     let path = folder.join(AUTHORITY_FILE);
@@ -50,18 +69,39 @@ fn issue(folder: &Path) -> Result<Issued, Failure> {
     let damaged = || format!("{AUTHORITY_FILE} is damaged; restore it from a copy");
     let (key, authority) = pem.split_at(pem.find("-----BEGIN CERTIFICATE").ok_or_else(damaged)?);
     let issuer = Issuer::from_ca_cert_pem(authority, KeyPair::from_pem(key).map_err(|_| damaged())?)?;
+    let mut hosts = if hosts.is_empty() { hosts_in(&file_of(Role::Node)).unwrap_or_default() } else { hosts.to_vec() };
+    hosts.retain(|host| host != NODE_NAME && !LOOPBACK_HOSTS.contains(&host.as_str()));
     for role in Role::ALL {
         let mut params = params(role.name(), CERTIFICATE_DAYS);
+        // Python's strict checks, which are its default, demand this.
+        params.use_authority_key_identifier_extension = true;
         params.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
         if role == Role::Node {
             params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
-            params.subject_alt_names.push(rcgen::SanType::DnsName(NODE_NAME.try_into()?));
+            let names = [NODE_NAME].into_iter().chain(LOOPBACK_HOSTS).map(String::from).chain(hosts.clone());
+            params.subject_alt_names = CertificateParams::new(Vec::from_iter(names))?.subject_alt_names;
         }
         let key = new_key()?;
         let certificate = params.signed_by(&key, &issuer)?;
         write_private(&file_of(role), &format!("{}{}{authority}", key.serialize_pem(), certificate.pem()))?;
     }
-    Ok(Issued { renewed })
+    wasmgrid_replace::write(&folder.join(ROOT_FILE), authority.as_bytes(), Access::Usual)?;
+    Ok(Issued { renewed, hosts })
+}
+
+/// The hosts that a file's certificate names, even if it has expired.
+fn hosts_in(file: &Path) -> Option<Vec<String>> {
+    let certificate = CertificateDer::from_pem_file(file).ok()?;
+    let (_, parsed) = x509_parser::parse_x509_certificate(&certificate).ok()?;
+    let host = |name: &GeneralName<'_>| match *name {
+        GeneralName::DNSName(name) => Some(name.to_owned()),
+        GeneralName::IPAddress(bytes) => {
+            let address = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+            Some(address.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()?.to_string())
+        }
+        _ => None,
+    };
+    Some(parsed.subject_alternative_name().ok()??.value.general_names.iter().filter_map(host).collect())
 }
 
 fn new_authority() -> Result<String, Failure> {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
 use wasmgrid_model::{Error, Result, Role};
 
 /// Proves who a client or node is, and which cluster it trusts. `wasmgrid certs` writes the files.
@@ -47,6 +48,28 @@ impl Credentials {
         self.role
     }
 
+    /// Its certificate, as a TLS peer is shown it.
+    pub fn certificate(&self) -> &CertificateDer<'static> {
+        &self.certificate
+    }
+
+    /// TLS for a port whose clients may show one of the cluster's certificates, or none.
+    pub fn open_tls(&self) -> Result<rustls::ServerConfig> {
+        let build = || -> Result<_, Box<dyn std::error::Error>> {
+            let verifier = WebPkiClientVerifier::builder_with_provider(self.roots()?, provider());
+            Ok(rustls::ServerConfig::builder_with_provider(provider())
+                .with_protocol_versions(&[&rustls::version::TLS13])?
+                .with_client_cert_verifier(verifier.allow_unauthenticated().build()?)
+                .with_single_cert(vec![self.certificate.clone()], self.key.clone_key())?)
+        };
+        build().map_err(|error| Error::refused(format!("cannot use these credentials: {error}")))
+    }
+
+    pub(crate) fn roots(&self) -> Result<Arc<rustls::RootCertStore>, rustls::Error> {
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add(self.authority.clone()).map(|()| Arc::new(roots))
+    }
+
     /// When the certificate expires, in seconds since 1970.
     pub fn expires(&self) -> i64 {
         self.expires
@@ -57,6 +80,16 @@ impl fmt::Debug for Credentials {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Credentials").field("role", &self.role).finish_non_exhaustive()
     }
+}
+
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds with only a C compiler")]
+pub(crate) fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+/// The role of a certificate that TLS has verified.
+pub fn role_of(certificate: &CertificateDer<'_>) -> Option<Role> {
+    inspect(certificate).map(|(role, _)| role)
 }
 
 /// A certificate's role, which is its common name, and when it expires.

@@ -281,11 +281,7 @@ fn endpoint_config(
 fn configs(
     credentials: &Credentials,
 ) -> Result<(quinn::ClientConfig, quinn::ServerConfig), Box<dyn std::error::Error>> {
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds with only a C compiler")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add(credentials.authority.clone())?;
-    let roots = Arc::new(roots);
+    let (provider, roots) = (crate::credentials::provider(), credentials.roots()?);
     let chain = vec![credentials.certificate.clone()];
 
     let mut tls = rustls::ClientConfig::builder_with_provider(provider.clone())

@@ -12,6 +12,7 @@ mod link;
 #[allow(missing_docs, reason = "rkyv does not carry the docs of a variant's fields over to its resolver")]
 pub mod message;
 mod outbox;
+mod password;
 mod pool;
 mod port;
 mod reply;
@@ -19,12 +20,13 @@ mod server;
 mod socket;
 mod threads;
 
-pub use authority::{Issued, issue_certificates};
+pub use authority::{Issued, ROOT_FILE, issue_certificates, issue_certificates_for};
 pub use calls::PROMPT_TIME_MAX;
-pub use credentials::Credentials;
+pub use credentials::{Credentials, role_of};
 pub use endpoint::{Endpoint, IO_THREADS_MAX};
 pub use frame::FRAME_BYTES_MAX;
 pub use link::{Responses, StreamChoice};
+pub use password::{Verifier, secret_bytes};
 pub use pool::{Pool, Target};
 pub use reply::Reply;
 pub use server::{Handler, Server};

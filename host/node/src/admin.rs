@@ -16,7 +16,9 @@ pub(crate) async fn answer(services: &Services, request: AdminRequest) -> Result
             let copies = services.grid.copies(Some(group)).await?;
             return Ok(AdminResponse::Recovered(cluster.membership().recover(group, &copies).await?).into());
         }
-        AdminRequest::Report => return Err(unexpected()),
+        AdminRequest::Report | AdminRequest::Interrupt(_) => return Err(unexpected()),
+        AdminRequest::AddUser { name, role, verifier } => cluster.membership().add_user(name, role, verifier).await?,
+        AdminRequest::DropUser(name) => cluster.membership().drop_user(name).await?,
         AdminRequest::Init => cluster.membership().init().await?,
         AdminRequest::CreateCache(spec) => cluster.membership().create_cache(spec).await?,
         AdminRequest::DropCache(cache) => cluster.membership().drop_cache(cache).await?,

@@ -9,6 +9,7 @@ mod jobs;
 mod metrics;
 mod node;
 mod platform;
+mod postgres;
 mod requests;
 mod roles;
 mod scan;

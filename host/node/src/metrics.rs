@@ -22,6 +22,7 @@ use wasmgrid_net::message::{CallInfo, CallKind, NodeReport};
 
 use crate::Services;
 use crate::requests::Requests;
+use crate::serve::Dispatcher;
 
 /// Scrapes at once. Further connections wait to be accepted.
 const SCRAPES_MAX: usize = 8;
@@ -60,7 +61,8 @@ impl Listener {
 }
 
 /// Every figure, in the OpenMetrics text format.
-pub(crate) fn page(services: &Services, report: &NodeReport, requests: &Requests, endpoint: &Endpoint) -> String {
+pub(crate) fn page(dispatcher: &Dispatcher, requests: &Requests, endpoint: &Endpoint) -> String {
+    let (services, report) = (&dispatcher.services, &dispatcher.report());
     let mut registry = Registry::with_prefix("wasmgrid");
     registry.register("request_seconds", "The time from a request to its last answer", requests.clone());
     registry.register("request_failures", "Requests that ended in an error", requests.failures());
@@ -75,6 +77,11 @@ pub(crate) fn page(services: &Services, report: &NodeReport, requests: &Requests
     }
     for (name, help, value) in gauges(services, report) {
         registry.register(name, help, ConstGauge::new(i64::try_from(value).unwrap_or(i64::MAX)));
+    }
+    if let Some(port) = dispatcher.postgres.get() {
+        let (open, failed) = (ConstGauge::new(port.connections() as i64), ConstCounter::new(port.failed_logins()));
+        registry.register("postgres_connections", "Connections to the PostgreSQL port that have logged in", open);
+        registry.register("postgres_failed_logins", "Logins there with a wrong name or password", failed);
     }
     registry.register("rows", "Rows in this node's copies, backups included", rows(&services.cluster));
     let mut text = String::new();

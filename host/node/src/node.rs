@@ -19,6 +19,7 @@ use crate::cgroup;
 use crate::jobs::Jobs;
 use crate::metrics::{self, Listener};
 use crate::platform::Platform;
+use crate::postgres::{self, Port};
 use crate::requests::Requests;
 use crate::serve::{Dispatcher, Services};
 
@@ -47,6 +48,8 @@ pub struct NodeConfig {
     pub max_memory: Option<u64>,
     /// Where it serves Prometheus, as `host:port`.
     pub metrics: Option<String>,
+    /// Where it serves PostgreSQL's clients, as `host:port`.
+    pub postgres: Option<String>,
     /// How many threads serve requests; by default one for every two cores.
     pub io_threads: Option<usize>,
 }
@@ -56,6 +59,7 @@ pub struct Node {
     cluster: Cluster,
     endpoint: Endpoint,
     jobs: Jobs,
+    postgres: Option<Arc<Port>>,
 }
 
 impl Node {
@@ -83,6 +87,10 @@ impl Node {
             Some(address) => Some((Listener::bind(address).await?, Requests::new(endpoint.io_threads().len()))),
             None => None,
         };
+        let listener = match &config.postgres {
+            Some(address) => Some(postgres::Listener::bind(address, &config.credentials).await?),
+            None => None,
+        };
         let NodeConfig { name, labels, join, .. } = config;
         join.iter().try_for_each(|address| check_address("--join", address))?;
         let settings = ClusterConfig { name, address, labels, join, memory: memory.clone() };
@@ -100,9 +108,11 @@ impl Node {
         let dispatcher =
             Arc::new(Dispatcher::new(services.clone(), jobs.clone(), config.credentials.expires(), requests));
         let handler: Arc<dyn Handler> = dispatcher.clone();
+        let open = |listener| dispatcher.postgres.get_or_init(|| postgres::open(listener, &dispatcher, &endpoint));
+        let postgres = listener.map(open).cloned();
         if let Some((listener, requests)) = scrapes {
             let endpoint = endpoint.clone();
-            let page = move || metrics::page(&services, &dispatcher.report(), &requests, &endpoint);
+            let page = move || metrics::page(&dispatcher, &requests, &endpoint);
             vital.spawn("serving metrics", listener.serve(page));
         }
         cluster.pool().set_local(cluster.id(), &handler);
@@ -111,7 +121,7 @@ impl Node {
             server.await;
             vital.fail(Error::unavailable("the node's UDP socket has closed; start the node again"));
         });
-        Ok(Self { cluster, endpoint, jobs })
+        Ok(Self { cluster, endpoint, jobs, postgres })
     }
 
     /// From now on, stops the largest job or query whenever the process holds a fifth more than the node's budget.
@@ -137,6 +147,9 @@ impl Node {
 
     /// Hands its primaries to other nodes, lets the calls under way finish, and stops serving.
     pub async fn stop(&self) {
+        if let Some(port) = &self.postgres {
+            port.stop().await;
+        }
         self.cluster.hand_over().await;
         let _ = tokio::time::timeout(DRAIN_TIME_MAX, self.endpoint.idle()).await;
         self.cluster.stop().await;

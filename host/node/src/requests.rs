@@ -66,6 +66,13 @@ impl Requests {
         answered
     }
 
+    /// Counts a statement of the PostgreSQL port.
+    #[cfg(feature = "sql")]
+    pub fn add_statement(&self, time: Duration, succeeded: bool) {
+        let kind = KINDS.iter().position(|kind| *kind == "sql").expect("it is listed");
+        self.0.mine()[kind].add(time, succeeded);
+    }
+
     /// The failures so far.
     pub fn failures(&self) -> Family<[(&'static str, &'static str); 1], Counter> {
         let family = Family::<_, Counter>::default();

@@ -27,7 +27,10 @@ pub(crate) fn needed(request: &Request) -> Role {
             | AdminRequest::Define(..)
             | AdminRequest::Restore(..)
             | AdminRequest::Recover(_)
+            | AdminRequest::AddUser { .. }
+            | AdminRequest::DropUser(_)
             | AdminRequest::RemoveNode(_) => Role::Admin,
+            AdminRequest::Interrupt(_) => Role::Node,
         },
     }
 }

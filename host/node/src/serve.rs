@@ -1,6 +1,6 @@
 //! Checks each request's role, and hands it to the part that serves it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use wasmgrid_client::Grid;
 use wasmgrid_cluster::Cluster;
@@ -10,6 +10,7 @@ use wasmgrid_net::{Handler, Reply, Role};
 
 use crate::feed::Watchers;
 use crate::jobs::{Calls, Jobs};
+use crate::postgres::Port;
 use crate::requests::Requests;
 use crate::sql::Sql;
 use crate::{admin, data, feed, roles, scan, transactions};
@@ -25,12 +26,13 @@ pub(crate) struct Services {
 }
 
 pub(crate) struct Dispatcher {
-    services: Services,
+    pub services: Services,
     jobs: Jobs,
-    sql: Sql,
+    pub sql: Sql,
+    pub postgres: OnceLock<Arc<Port>>,
     certificate_expires: i64,
     /// Counted only for a node that serves metrics.
-    requests: Option<Requests>,
+    pub requests: Option<Requests>,
 }
 
 impl Services {
@@ -48,7 +50,7 @@ impl Services {
 impl Dispatcher {
     pub fn new(services: Services, jobs: Jobs, certificate_expires: i64, requests: Option<Requests>) -> Self {
         let sql = Sql::new(services.clone());
-        Self { jobs, sql, services, certificate_expires, requests }
+        Self { jobs, sql, services, certificate_expires, requests, postgres: OnceLock::new() }
     }
 
     pub fn report(&self) -> NodeReport {
@@ -96,6 +98,12 @@ impl Handler for Dispatcher {
             Request::Sql(request) => self.sql.serve(*request, reply),
             Request::Admin(request) if matches!(*request, AdminRequest::Report) => {
                 reply.finish(Ok(AdminResponse::Report(self.report())));
+            }
+            Request::Admin(request) if let AdminRequest::Interrupt(key) = *request => {
+                match self.postgres.get().is_some_and(|port| port.cancel(key)) {
+                    true => reply.finish(Ok(wasmgrid_net::message::Response::Done)),
+                    false => reply.fail(wasmgrid_model::Error::not_found("the session is not on this node")),
+                }
             }
             Request::Admin(request) => {
                 let services = self.services.clone();

@@ -21,7 +21,7 @@ mod present {
 
     #[derive(Clone)]
     pub struct Sql {
-        engine: Arc<Engine>,
+        pub engine: Arc<Engine>,
     }
 
     impl Sql {

@@ -156,6 +156,7 @@ impl TestCluster {
             labels: Vec::new(),
             max_memory: None,
             metrics: None,
+            postgres: None,
             io_threads: None,
         }
     }

@@ -48,6 +48,20 @@ impl Membership {
         self.change(command).await
     }
 
+    /// Adds a user of the PostgreSQL port.
+    pub async fn add_user(&self, name: String, role: wasmgrid_net::Role, verifier: String) -> Result<()> {
+        let verifier = wasmgrid_net::Verifier::parse(&verifier).ok_or_else(|| Error::refused("not a password's verifier"))?;
+        let command = Command::AddUser(wasmgrid_model::User { name, role, verifier: verifier.to_string() });
+        command.clone().apply(&mut (*self.map()).clone(), 0)?;
+        self.change(command).await
+    }
+
+    /// Drops a user, whose connections each node then ends.
+    pub async fn drop_user(&self, name: String) -> Result<()> {
+        wasmgrid_model::User::check_name(&name)?;
+        self.change(Command::DropUser(name)).await
+    }
+
     /// Starts moving a node's copies away. It is removed once none is left.
     pub async fn remove_node(&self, node: NodeId) -> Result<()> {
         self.change(Command::Leave(node)).await

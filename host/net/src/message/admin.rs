@@ -31,6 +31,19 @@ pub enum AdminRequest {
     Recover(GroupId),
     /// Starts moving a node's copies away. It leaves the map when none is left. Harmless to repeat.
     RemoveNode(NodeId),
+    /// Adds a user. Harmless to repeat.
+    AddUser {
+        /// The name to log in with.
+        name: String,
+        /// What the user may do.
+        role: crate::Role,
+        /// As a [`Verifier`](crate::Verifier) prints.
+        verifier: String,
+    },
+    /// Drops the user with this name. Harmless to repeat.
+    DropUser(String),
+    /// Stops the statement of the PostgreSQL session with this key, or fails if the node does not have that.
+    Interrupt(u64),
 }
 
 /// The answer to an [`AdminRequest`].

@@ -154,6 +154,7 @@ impl Sim {
             labels: Vec::new(),
             max_memory: Some(1 << 30),
             metrics: None,
+            postgres: None,
             io_threads: None,
         };
         let wall = WALL_START_MICROS + self.now.as_micros() as u64 + self.random.u64(..SKEW_MICROS_MAX);

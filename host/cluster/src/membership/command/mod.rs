@@ -77,6 +77,8 @@ pub(crate) enum Command {
         first: i64,
         count: u64,
     },
+    AddUser(wasmgrid_model::User),
+    DropUser(String),
 }
 
 /// A new in-sync set, which holds only if the epoch is still this one.
@@ -120,6 +122,8 @@ impl Command {
             Self::Unreachable { at, node } => replace_unreachable(map, at, node)?,
             Self::Recover(all) => all.into_iter().for_each(|owners| recover(map, owners)),
             Self::CreateCache { spec, last_id } => create_cache(map, &spec, last_id)?,
+            Self::AddUser(user) => user.add_to(map)?,
+            Self::DropUser(name) => drop(map.users.remove(&name)),
             Self::Restore(id, step) => restore::apply(map, id, step)?,
             Self::DropCache(cache) => drop_cache(map, cache)?,
             Self::AddColumn(cache, column) => alter_cache(map, cache, Alteration::AddColumn(column))?,
