@@ -101,7 +101,11 @@ async fn start(folder: &Path, nodes: Vec<LocalNode>) -> Result<LocalCluster> {
     Ok(cluster)
 }
 
-async fn serve(mut cluster: LocalCluster, postgres: Option<String>, mut stop: Pin<&mut impl Future<Output = ()>>) -> Result<()> {
+async fn serve(
+    mut cluster: LocalCluster,
+    postgres: Option<String>,
+    mut stop: Pin<&mut impl Future<Output = ()>>,
+) -> Result<()> {
     let url = match postgres {
         Some(address) => Some(postgres_url(&cluster, &address).await?),
         None => None,
@@ -147,7 +151,8 @@ async fn postgres_url(cluster: &LocalCluster, address: &str) -> Result<String> {
         let password = grid.add_user(USER, Role::Admin).await?;
         wasmgrid_replace::write(&file, password.as_bytes(), Access::Private)?;
     }
-    let (password, root) = (fs::read_to_string(&file)?, cluster.credentials_file(Role::Admin).with_file_name(ROOT_FILE));
+    let (password, root) =
+        (fs::read_to_string(&file)?, cluster.credentials_file(Role::Admin).with_file_name(ROOT_FILE));
     let escape = |&byte: &u8| match byte.is_ascii_alphanumeric() || b"/.-_".contains(&byte) {
         true => char::from(byte).to_string(),
         false => format!("%{byte:02X}"),

@@ -61,7 +61,9 @@ impl User {
                 format!("the user `{}` exists; drop it first to give it a new password or role", self.name),
             )),
             None if self.role == Role::Node => Err(Error::refused("a user's role is reader, writer or admin")),
-            None if map.users.len() >= USERS_MAX => Err(Error::refused(format!("a cluster has at most {USERS_MAX} users"))),
+            None if map.users.len() >= USERS_MAX => {
+                Err(Error::refused(format!("a cluster has at most {USERS_MAX} users")))
+            }
             None => {
                 map.users.insert(self.name.clone(), self);
                 Ok(())

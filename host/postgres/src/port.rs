@@ -121,7 +121,8 @@ impl Port {
     /// Accepts no more connections, and ends each as soon as it is between transactions, or else after a while.
     pub async fn stop(&self) {
         self.closing.cancel();
-        let cause = || Error::unavailable("the node is stopping; connect to another").with_state(SqlState::ADMIN_SHUTDOWN);
+        let cause =
+            || Error::unavailable("the node is stopping; connect to another").with_state(SqlState::ADMIN_SHUTDOWN);
         let drained = async {
             while self.connections() > 0 {
                 self.end(|it| !it.is_busy.load(Relaxed) && !it.is_in_transaction.load(Relaxed), cause);
@@ -140,7 +141,10 @@ impl Port {
         }
         let map = self.cluster.map();
         let tell = |member: &Member| {
-            timeout(LOGIN_PENALTY, self.cluster.pool().call(Target::member(member, map.index), AdminRequest::Interrupt(key)))
+            timeout(
+                LOGIN_PENALTY,
+                self.cluster.pool().call(Target::member(member, map.index), AdminRequest::Interrupt(key)),
+            )
         };
         let others = map.members.values().filter(|member| member.up && member.id != self.cluster.id());
         join_all(others.map(tell).collect::<Vec<_>>()).await.iter().any(|answer| matches!(answer, Ok(Ok(_))))
@@ -151,10 +155,12 @@ impl Port {
         let mut memory = self.cluster.memory().reservation();
         memory.grow(CONNECTION_BYTES)?;
         // A process id is positive.
-        let (key, remote) = (u64::from_le_bytes(secret_bytes()) >> 1 | 1 << 32, Arc::new(Remote { user, ..Remote::default() }));
+        let (key, remote) =
+            (u64::from_le_bytes(secret_bytes()) >> 1 | 1 << 32, Arc::new(Remote { user, ..Remote::default() }));
         let mut sessions = self.sessions.lock();
         if sessions.len() >= self.connections_max {
-            let message = format!("the node has its limit of {} connections; use a pool, or another node", sessions.len());
+            let message =
+                format!("the node has its limit of {} connections; use a pool, or another node", sessions.len());
             return Err(Error::unavailable(message).with_state(SqlState::TOO_MANY_CONNECTIONS));
         }
         sessions.insert(key, remote.clone());
@@ -228,7 +234,8 @@ fn dropped() -> Error {
 
 fn tuned(stream: TcpStream) -> std::io::Result<std::net::TcpStream> {
     stream.set_nodelay(true)?;
-    SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE.0).with_interval(KEEP_ALIVE.1))?;
+    SockRef::from(&stream)
+        .set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE.0).with_interval(KEEP_ALIVE.1))?;
     stream.into_std()
 }
 

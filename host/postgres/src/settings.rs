@@ -36,7 +36,8 @@ enum Kind {
 
 const ON: Kind = Only(&["true", "yes", "1"]);
 const OFF: Kind = Only(&["false", "no", "0"]);
-const MESSAGE_LEVELS: [&str; 9] = ["debug5", "debug4", "debug3", "debug2", "debug1", "log", "notice", "warning", "error"];
+const MESSAGE_LEVELS: [&str; 9] =
+    ["debug5", "debug4", "debug3", "debug2", "debug1", "log", "notice", "warning", "error"];
 
 /// The settings of which a client is told at first, and then whenever they change.
 const REPORTED: [(&str, &str, Kind); 13] = [
@@ -117,7 +118,8 @@ impl std::ops::Deref for Settings {
 
 impl Settings {
     pub fn new(user: String, role: Role, pid: i32) -> Self {
-        let mut all: BTreeMap<_, _> = known().map(|(name, value, _)| (name.to_ascii_lowercase(), value.into())).collect();
+        let mut all: BTreeMap<_, _> =
+            known().map(|(name, value, _)| (name.to_ascii_lowercase(), value.into())).collect();
         all.insert("session_authorization".into(), user.clone());
         all.insert("is_superuser".into(), if role == Role::Admin { "on" } else { "off" }.into());
         Self(Arc::new(Values {
@@ -223,7 +225,9 @@ impl Settings {
             Kind::User if value == self.session.user => Some(value.into()),
             Kind::User => return Err(only("the user who logged in")),
         };
-        shown.ok_or_else(|| refused(SqlState::INVALID_PARAMETER_VALUE, format!("'{}' is not a value of {name}", brief(value))))
+        shown.ok_or_else(|| {
+            refused(SqlState::INVALID_PARAMETER_VALUE, format!("'{}' is not a value of {name}", brief(value)))
+        })
     }
 }
 

@@ -50,7 +50,8 @@ impl Membership {
 
     /// Adds a user of the PostgreSQL port.
     pub async fn add_user(&self, name: String, role: wasmgrid_net::Role, verifier: String) -> Result<()> {
-        let verifier = wasmgrid_net::Verifier::parse(&verifier).ok_or_else(|| Error::refused("not a password's verifier"))?;
+        let verifier =
+            wasmgrid_net::Verifier::parse(&verifier).ok_or_else(|| Error::refused("not a password's verifier"))?;
         let command = Command::AddUser(wasmgrid_model::User { name, role, verifier: verifier.to_string() });
         command.clone().apply(&mut (*self.map()).clone(), 0)?;
         self.change(command).await

@@ -17,12 +17,19 @@ pub enum Command {
     Empty,
     /// With its tag, and whether it is read-only if it says.
     Begin(&'static str, Option<bool>),
-    End { commit: bool, chain: bool },
+    End {
+        commit: bool,
+        chain: bool,
+    },
     Savepoint(String),
     Release(String),
     RollbackTo(String),
     /// `SET`, where no value is the default.
-    Set { name: String, value: Option<String>, is_local: bool },
+    Set {
+        name: String,
+        value: Option<String>,
+        is_local: bool,
+    },
     /// Here and below, no name is `ALL`.
     Reset(Option<String>),
     Show(Option<String>),
@@ -208,7 +215,8 @@ fn set(tokens: &mut Tokens<'_>) -> Result<Command> {
         ("session characteristics as transaction", "default_transaction_read_only", false),
     ] {
         if tokens.eat(words) {
-            let set = |on| Command::Set { name: name.into(), value: Some(if on { "on" } else { "off" }.into()), is_local };
+            let set =
+                |on| Command::Set { name: name.into(), value: Some(if on { "on" } else { "off" }.into()), is_local };
             return Ok(modes(tokens)?.map_or(Command::Nothing("SET"), set));
         }
     }
@@ -270,7 +278,9 @@ fn call(tokens: &mut Tokens<'_>) -> Option<(String, Call)> {
 
 fn argument(tokens: &mut Tokens<'_>) -> Option<Argument> {
     match tokens.peek()? {
-        Token::Parameter(number) => tokens.next().and(number.parse::<u8>().ok()?.checked_sub(1)).map(Argument::Parameter),
+        Token::Parameter(number) => {
+            tokens.next().and(number.parse::<u8>().ok()?.checked_sub(1)).map(Argument::Parameter)
+        }
         Token::Text(_) => tokens.value().ok().map(Argument::Text),
         _ => None,
     }

@@ -42,7 +42,18 @@ impl Layout {
         let (delimiter, null) = if format == Format::Csv { (b',', String::new()) } else { (b'\t', "\\N".into()) };
         let (has_header, matches_header, always_quoted, never_null, null_in_quotes) = Default::default();
         let (quote, escape) = (b'"', b'"');
-        Self { format, delimiter, null, has_header, matches_header, quote, escape, always_quoted, never_null, null_in_quotes }
+        Self {
+            format,
+            delimiter,
+            null,
+            has_header,
+            matches_header,
+            quote,
+            escape,
+            always_quoted,
+            never_null,
+            null_in_quotes,
+        }
     }
 
     /// Whether what it writes could be read in two ways.

@@ -33,7 +33,10 @@ impl Records {
     pub fn add(&mut self, bytes: &[u8], layout: &Layout) -> Result<()> {
         self.buffer.drain(..std::mem::take(&mut self.start));
         if self.buffer.len() > MESSAGE_BYTES_MAX {
-            return Err(bad(format!("a row has over {} MiB; look for a quote that is not closed", MESSAGE_BYTES_MAX >> 20)));
+            return Err(bad(format!(
+                "a row has over {} MiB; look for a quote that is not closed",
+                MESSAGE_BYTES_MAX >> 20
+            )));
         }
         if !self.has_ended || layout.format == Format::Binary {
             self.buffer.extend_from_slice(bytes);
@@ -60,7 +63,8 @@ impl Records {
         (self.start, self.searched) = (self.buffer.len().min(self.start + end + 1), (0, false));
         let line = &rest[..end];
         let is_escaped = |before: &[u8]| before.iter().rev().take_while(|byte| **byte == b'\\').count() % 2 == 1;
-        let line = line.strip_suffix(b"\r").filter(|it| layout.format == Format::Csv || !is_escaped(it)).unwrap_or(line);
+        let line =
+            line.strip_suffix(b"\r").filter(|it| layout.format == Format::Csv || !is_escaped(it)).unwrap_or(line);
         self.has_ended = line == b"\\.";
         Ok((!self.has_ended).then_some(line))
     }

@@ -35,10 +35,15 @@ impl Reader {
         let columns: Vec<&ColumnDef> = positions.iter().map(|&at| table.schema.column(at)).collect();
         let names: Vec<&str> = columns.iter().map(|column| &*column.name).collect();
         let options = chosen(&layout.never_null, &names)?.into_iter().zip(chosen(&layout.null_in_quotes, &names)?);
-        let target = |(&column, (is_never_null, is_null_in_quotes)): (&&ColumnDef, _)| {
-            Target { column: column.clone(), ty: PgType::of_column(column), zone, is_never_null, is_null_in_quotes }
+        let target = |(&column, (is_never_null, is_null_in_quotes)): (&&ColumnDef, _)| Target {
+            column: column.clone(),
+            ty: PgType::of_column(column),
+            zone,
+            is_never_null,
+            is_null_in_quotes,
         };
-        let (targets, rows) = (columns.iter().zip(options).map(target).collect(), Batch::new(columns.iter().map(|it| it.ty)));
+        let (targets, rows) =
+            (columns.iter().zip(options).map(target).collect(), Batch::new(columns.iter().map(|it| it.ty)));
         Ok(Self { layout, table, targets, records: Records::default(), count: 0, plain: Vec::new(), rows })
     }
 
@@ -47,7 +52,12 @@ impl Reader {
         let mut column = None;
         self.read_records(bytes, is_all, &mut column).map_err(|error| {
             let column = column.map(|at: usize| format!(", column `{}`", self.targets[at].column.name));
-            error.context(format_args!("COPY `{}`, row {}{}", self.table.name, self.count + 1, column.unwrap_or_default()))
+            error.context(format_args!(
+                "COPY `{}`, row {}{}",
+                self.table.name,
+                self.count + 1,
+                column.unwrap_or_default()
+            ))
         })
     }
 

@@ -45,7 +45,12 @@ impl Writer {
         out
     }
 
-    pub fn row<'a>(&mut self, out: &mut Vec<u8>, styles: &[Style], cells: impl Iterator<Item = Cell<'a>>) -> Result<()> {
+    pub fn row<'a>(
+        &mut self,
+        out: &mut Vec<u8>,
+        styles: &[Style],
+        cells: impl Iterator<Item = Cell<'a>>,
+    ) -> Result<()> {
         if self.layout.format == Format::Binary {
             self.begin_tuple(out, styles.len() as i16);
             return styles.iter().zip(cells).try_for_each(|(style, cell)| style.write_sized(out, cell));

@@ -8,9 +8,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use pgwire::messages::response::ErrorResponse;
 use futures::FutureExt;
-use pgwire::messages::startup::{Authentication, GssEncRequest, NegotiateProtocolVersion, PasswordMessageFamily, SecretKey, SslRequest, Startup};
+use pgwire::messages::response::ErrorResponse;
+use pgwire::messages::startup::{
+    Authentication, GssEncRequest, NegotiateProtocolVersion, PasswordMessageFamily, SecretKey, SslRequest, Startup,
+};
 use pgwire::messages::{Message, PgWireFrontendMessage as Frontend};
 use ring::digest;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -66,7 +68,8 @@ pub async fn log_in(port: &Arc<Port>, mut stream: TcpStream) -> Option<Box<Sessi
         Ok(Frontend::Startup(startup)) => timeout_at(deadline, admit(port, &mut wire, startup)).await.ok()?,
         Ok(Frontend::CancelRequest(request)) => {
             let SecretKey::I32(secret) = request.secret_key else { return None };
-            return cancel(port, u64::from(request.pid as u32) << 32 | u64::from(secret as u32), wire.close(None)).await;
+            return cancel(port, u64::from(request.pid as u32) << 32 | u64::from(secret as u32), wire.close(None))
+                .await;
         }
         other => Err(other.err()?),
     };
@@ -127,7 +130,8 @@ async fn cancel(port: &Port, key: u64, close: impl Future<Output = ()>) -> Optio
 
 async fn admit(port: &Arc<Port>, wire: &mut Wire, startup: Startup) -> Result<(Seat, Role, Settings)> {
     let mut given = startup.parameters;
-    let unknown: Vec<String> = given.extract_if(.., |name, _| name.starts_with("_pq_.")).map(|(name, _)| name).collect();
+    let unknown: Vec<String> =
+        given.extract_if(.., |name, _| name.starts_with("_pq_.")).map(|(name, _)| name).collect();
     if startup.protocol_number_minor > 0 || !unknown.is_empty() {
         wire.send(NegotiateProtocolVersion::new(Startup::PROTOCOL_VERSION_3_0, unknown));
     }
@@ -162,7 +166,8 @@ async fn prove(port: &Port, wire: &mut Wire, name: &str) -> Result<User> {
     let map = port.cluster.map();
     let (user, decoy) = (map.users.get(name), Verifier::decoy(&map.cluster.to_le_bytes(), name));
     let verifier = user.and_then(|user| Verifier::parse(&user.verifier)).unwrap_or(decoy);
-    let wrong = || refused(SqlState::INVALID_PASSWORD, format!("password authentication failed for user \"{}\"", brief(name)));
+    let wrong =
+        || refused(SqlState::INVALID_PASSWORD, format!("password authentication failed for user \"{}\"", brief(name)));
 
     let first = ask(wire, Authentication::SASL(vec![BOUND.into(), PLAIN.into()])).await?;
     let first = first.into_sasl_initial_response().map_err(|_| wrong())?;

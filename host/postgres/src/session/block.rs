@@ -189,7 +189,8 @@ impl Session {
         }
         let mut memory = self.seat.port.cluster.memory().reservation();
         memory.grow((name.len() + 2 * self.settings.bytes()) as u64)?;
-        let (changes, had_work, settings, after) = (block.changes, block.work.is_some(), self.settings.clone(), block.after.clone());
+        let (changes, had_work, settings, after) =
+            (block.changes, block.work.is_some(), self.settings.clone(), block.after.clone());
         block.savepoints.push(Savepoint { name: name.into(), changes, had_work, settings, after, _memory: memory });
         Ok(())
     }

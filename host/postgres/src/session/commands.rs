@@ -20,12 +20,20 @@ pub fn columns(command: &Command) -> Arc<[ResultColumn]> {
         Command::Calls(calls) => calls.iter().map(|(name, _)| &**name).collect(),
         _ => return Arc::default(),
     };
-    names.into_iter().map(|name| ResultColumn { name: name.into(), ty: PgKind::Text.into(), table: 0, column: 0, is_loose: false }).collect()
+    names
+        .into_iter()
+        .map(|name| ResultColumn { name: name.into(), ty: PgKind::Text.into(), table: 0, column: 0, is_loose: false })
+        .collect()
 }
 
 impl Session {
     /// Gives its result, unless it has sent that.
-    pub(super) async fn command(&mut self, command: &Command, parameters: &[Expr], is_last: bool) -> Result<Option<Cursor>> {
+    pub(super) async fn command(
+        &mut self,
+        command: &Command,
+        parameters: &[Expr],
+        is_last: bool,
+    ) -> Result<Option<Cursor>> {
         let tag = match command {
             Command::Empty => {
                 self.wire.send(EmptyQueryResponse::new());

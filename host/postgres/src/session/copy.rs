@@ -39,7 +39,8 @@ impl Session {
         let mut cursor = self.ask_engine(Ask::Prepared(&statement, Vec::new()), is_last).await?;
         self.wire.send(CopyOutResponse::new(code, names.len() as i16, vec![code.into(); names.len()]));
         self.send_unless_empty(writer.header(&names));
-        let count = self.send_rows(&mut cursor, &Formats::new(vec![code.into()], 1)?, u64::MAX, Some(&mut writer)).await?;
+        let count =
+            self.send_rows(&mut cursor, &Formats::new(vec![code.into()], 1)?, u64::MAX, Some(&mut writer)).await?;
         self.send_unless_empty(writer.trailer());
         self.wire.send(CopyDone::new());
         Ok(count)
@@ -66,7 +67,10 @@ impl Session {
         if self.caller.role < Role::Writer {
             return Err(refused(SqlState::INSUFFICIENT_PRIVILEGE, "COPY FROM needs a user with the role writer"));
         } else if self.settings.is_read_only {
-            return Err(refused(SqlState::READ_ONLY_SQL_TRANSACTION, "COPY FROM cannot run in a read-only transaction"));
+            return Err(refused(
+                SqlState::READ_ONLY_SQL_TRANSACTION,
+                "COPY FROM cannot run in a read-only transaction",
+            ));
         }
         let reader = Reader::new(layout.clone(), table.clone(), &columns, self.settings.session.zone)?;
         let code = i8::from(layout.format == Format::Binary);
@@ -105,7 +109,12 @@ impl Session {
 }
 
 /// Passes on the client's rows until it is done, and gives how many there were.
-async fn read(wire: &mut Wire, mut reader: Reader, memory: &Memory, batches: mpsc::Sender<(Batch, Reservation)>) -> Result<u64> {
+async fn read(
+    wire: &mut Wire,
+    mut reader: Reader,
+    memory: &Memory,
+    batches: mpsc::Sender<(Batch, Reservation)>,
+) -> Result<u64> {
     let (mut held, mut count, mut unpaused) = (memory.reservation(), 0, 0);
     let batch_bytes = BATCH_BYTES.min((memory.max() / 64) as usize);
     loop {

@@ -72,9 +72,7 @@ impl Session {
             return Err(refused(SqlState::SYNTAX_ERROR, "a prepared statement is one statement; send each by itself"));
         }
         // Some drivers parse each row of a batch.
-        let is_again = |old: &Arc<Prepared>| {
-            matches!(&old.body, Body::Engine(it) if self.is_batching(it) && it.text() == text && old.oids == type_oids)
-        };
+        let is_again = |old: &Arc<Prepared>| matches!(&old.body, Body::Engine(it) if self.is_batching(it) && it.text() == text && old.oids == type_oids);
         let prepared = match old.filter(is_again) {
             Some(old) => old,
             None => Arc::new(self.prepare(text, type_oids, name.len()).await?),
@@ -91,17 +89,24 @@ impl Session {
         let command = Command::parse(text)?;
         self.block.admit(command.as_ref())?;
         let given = |&oid: &u32| match PgType::from_oid(oid) {
-            None if !NO_TYPE.contains(&oid) => Err(unsupported(&format!("a parameter of type {oid}"), "send it as text")),
+            None if !NO_TYPE.contains(&oid) => {
+                Err(unsupported(&format!("a parameter of type {oid}"), "send it as text"))
+            }
             ty => Ok(ty),
         };
         let given = oids.iter().map(given).collect::<Result<Vec<_>>>()?;
         let (parameters, columns, body) = match command {
             Some(command) => {
                 let ty = |at| given.get(at).copied().flatten().unwrap_or(PgKind::Text.into());
-                ((0..command.parameters().max(given.len())).map(ty).collect(), commands::columns(&command), Body::Session(command))
+                (
+                    (0..command.parameters().max(given.len())).map(ty).collect(),
+                    commands::columns(&command),
+                    Body::Session(command),
+                )
             }
             None => {
-                let statement = self.wire.unless_gone(self.seat.port.engine.prepare(text, &given, &self.caller)).await?;
+                let statement =
+                    self.wire.unless_gone(self.seat.port.engine.prepare(text, &given, &self.caller)).await?;
                 (statement.parameters().to_vec(), statement.columns().clone(), Body::Engine(statement))
             }
         };
@@ -177,7 +182,9 @@ impl Session {
             (Some(parameters), body) => {
                 self.run_batch().await?;
                 portal.cursor = match body {
-                    Body::Engine(statement) => Some(self.ask_engine(Ask::Prepared(statement, parameters), is_last).await?),
+                    Body::Engine(statement) => {
+                        Some(self.ask_engine(Ask::Prepared(statement, parameters), is_last).await?)
+                    }
                     Body::Session(command) => self.command(command, &parameters, is_last).await?,
                 };
             }

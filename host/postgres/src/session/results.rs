@@ -153,7 +153,12 @@ impl Session {
     }
 
     #[inline]
-    fn send_row<'a>(&mut self, styles: &[Style], cells: impl Iterator<Item = Cell<'a>>, copy: Option<&mut Writer>) -> Result<()> {
+    fn send_row<'a>(
+        &mut self,
+        styles: &[Style],
+        cells: impl Iterator<Item = Cell<'a>>,
+        copy: Option<&mut Writer>,
+    ) -> Result<()> {
         match copy {
             Some(writer) => self.wire.send_with(b'd', |out| writer.row(out, styles, cells)),
             None => self.wire.send_with(b'D', |out| {

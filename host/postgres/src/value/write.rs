@@ -86,7 +86,9 @@ impl<'a> Cells<'a> {
             DataType::Boolean => Values::Bool(array.as_boolean()),
             DataType::Int64 => Values::Int(array.as_primitive::<Int64Type>().values()),
             DataType::Float64 => Values::Float(array.as_primitive::<Float64Type>().values()),
-            DataType::Decimal128(_, scale) => Values::Decimal(array.as_primitive::<Decimal128Type>().values(), *scale as u8),
+            DataType::Decimal128(_, scale) => {
+                Values::Decimal(array.as_primitive::<Decimal128Type>().values(), *scale as u8)
+            }
             DataType::Utf8View => Values::Text(array.as_string_view()),
             DataType::BinaryView => Values::Bytes(array.as_binary_view()),
             DataType::Date32 => Values::Date(array.as_primitive::<Date32Type>().values()),
@@ -112,7 +114,9 @@ impl<'a> Cells<'a> {
             Values::Date(cells) => Cell::Date(cells[row]),
             Values::Time(cells) => Cell::Time(cells[row]),
             Values::Timestamp(cells) => Cell::Timestamp(cells[row]),
-            Values::Interval(cells) => Cell::Interval(cells.value(row).months, cells.value(row).days, cells.value(row).nanoseconds),
+            Values::Interval(cells) => {
+                Cell::Interval(cells.value(row).months, cells.value(row).days, cells.value(row).nanoseconds)
+            }
             Values::Array(cells) => Cell::Array(cells, row),
         }
     }
@@ -160,7 +164,10 @@ impl Style {
 
     #[cold]
     fn out_of_range(&self) -> Error {
-        refused(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, format!("a result is out of range for {}; cast it to a wider type", self.ty))
+        refused(
+            SqlState::NUMERIC_VALUE_OUT_OF_RANGE,
+            format!("a result is out of range for {}; cast it to a wider type", self.ty),
+        )
     }
 
     fn text(&self, out: &mut Vec<u8>, cell: Cell<'_>) -> Result<()> {
@@ -180,7 +187,9 @@ impl Style {
             (Cell::Time(micros), _) => show(Constant::Micros(micros), SqlType::Time),
             (Cell::Timestamp(micros), PgKind::Timestamp) => expr::write_timestamp(out, micros, None),
             (Cell::Timestamp(micros), _) => expr::write_timestamp(out, micros, Some(self.zone)),
-            (Cell::Interval(months, days, micros), _) => show(Constant::Interval(months, days, micros), SqlType::Interval),
+            (Cell::Interval(months, days, micros), _) => {
+                show(Constant::Interval(months, days, micros), SqlType::Interval)
+            }
             (Cell::Array(cells, row), _) => {
                 let ty = match cells.value_type() {
                     DataType::Decimal128(_, scale) => expr::Expr::parameter_decimal(0, scale as u8)?.ty().array()?,

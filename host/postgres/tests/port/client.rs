@@ -48,7 +48,13 @@ impl Client {
         let (nonce, hashing) = challenge.split_once(',').unwrap();
         let (salt, iterations) = hashing[2..].split_once(",i=").unwrap();
         let (salt, mut salted) = (STANDARD.decode(salt).unwrap(), [0; 32]);
-        pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, iterations.parse().unwrap(), &salt, password.as_bytes(), &mut salted);
+        pbkdf2::derive(
+            pbkdf2::PBKDF2_HMAC_SHA256,
+            iterations.parse().unwrap(),
+            &salt,
+            password.as_bytes(),
+            &mut salted,
+        );
         let sign = |key: &[u8], text: &str| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), text.as_bytes());
         let key = sign(&salted, "Client Key");
         let stored = digest::digest(&digest::SHA256, key.as_ref());
@@ -73,7 +79,10 @@ impl Client {
 
     pub fn parse(&mut self, name: &str, text: &str, types: &[u32]) -> &mut Self {
         let types: Vec<u8> = types.iter().flat_map(|oid| oid.to_be_bytes()).collect();
-        self.send(b'P', &[format!("{name}\0{text}\0").as_bytes(), &(types.len() as u16 / 4).to_be_bytes(), &types].concat())
+        self.send(
+            b'P',
+            &[format!("{name}\0{text}\0").as_bytes(), &(types.len() as u16 / 4).to_be_bytes(), &types].concat(),
+        )
     }
 
     /// The parameters and the result are all text, or all binary.

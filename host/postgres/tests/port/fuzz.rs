@@ -7,7 +7,22 @@ use crate::Server;
 use crate::client::sized;
 
 const PIECES: [&[u8]; 16] = [
-    b"'", b"\"", b"\\", b"$", b"(", b")", b",", b";", b"/*", b"\n", b"\r", b"\t", b"\\.", b"\0", b"\xff\xff\xff\xff", b"\xc3\xa9",
+    b"'",
+    b"\"",
+    b"\\",
+    b"$",
+    b"(",
+    b")",
+    b",",
+    b";",
+    b"/*",
+    b"\n",
+    b"\r",
+    b"\t",
+    b"\\.",
+    b"\0",
+    b"\xff\xff\xff\xff",
+    b"\xc3\xa9",
 ];
 
 fn damaged(random: &mut Rng, bytes: &[u8]) -> Vec<u8> {
@@ -54,7 +69,8 @@ async fn damaged_binary_values_get_an_answer() {
     let (server, mut random) = (Server::start(1).await, Rng::with_seed(2));
     let mut client = server.session(Role::Reader);
     let decimal = b"\0\x02\0\0\x40\0\0\x02\0\x0c\x13\x88";
-    let array = |oid: u32, item: &[u8]| [[1, 1, oid, 2, 1, u32::MAX].map(u32::to_be_bytes).concat(), sized(item, 0)].concat();
+    let array =
+        |oid: u32, item: &[u8]| [[1, 1, oid, 2, 1, u32::MAX].map(u32::to_be_bytes).concat(), sized(item, 0)].concat();
     let (decimals, times) = (array(1700, decimal), array(1184, &[1; 8]));
     let values: [(u32, &[u8]); 8] = [
         (1700, decimal),
@@ -98,7 +114,9 @@ async fn damaged_rows_give_the_same_answer_however_they_are_cut() {
     let (server, mut random) = (Server::start(1).await, Rng::with_seed(4));
     let mut client = server.session(Role::Admin);
     client.query("create table t (id int primary key, name text) with (partitions = 1, memory_only = true)");
-    let binary = [&b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0\0\x02"[..], &sized(&[0, 0, 0, 1], 0), &sized(b"a", 0), b"\xff\xff"].concat();
+    let binary =
+        [&b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0\0\x02"[..], &sized(&[0, 0, 0, 1], 0), &sized(b"a", 0), b"\xff\xff"]
+            .concat();
     for (options, rows, count) in [
         ("", &b"1\ta\\tb\\101\\x4\\\\\r\n2\t\\N\n3\tx\\\ny\n\\.\n"[..], 3),
         ("csv header", b"id,name\r\n1,\"a,\"\"b\n\"\n2,\n3,x\"\"y", 3),

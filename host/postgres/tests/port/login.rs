@@ -39,7 +39,8 @@ async fn a_wrong_name_looks_like_a_wrong_password_and_both_are_slow() {
     server.cluster.grid().add_user("known", Role::Admin).await.unwrap();
     let started = Instant::now();
     // A certificate stands in for a password only under its role's name.
-    let [known, unknown, again] = ["known", "admin", "admin"].map(|name| server.connect(0, Some(Role::Reader)).log_in(name, "x"));
+    let [known, unknown, again] =
+        ["known", "admin", "admin"].map(|name| server.connect(0, Some(Role::Reader)).log_in(name, "x"));
     assert!(started.elapsed() >= 3 * LOGIN_PENALTY);
     assert_eq!((known.0.len(), &*known.1), (unknown.0.len(), "E:28P01 closed"));
     assert_eq!((&unknown, &unknown.1), (&again, &known.1));
@@ -70,7 +71,8 @@ async fn a_planned_stop_says_why() {
 async fn renewed_certificates_keep_their_hosts() {
     let server = Server::start(1).await;
     let file = server.cluster.credentials_file(Role::Node);
-    let (folder, hosts) = (file.parent().unwrap(), ["db.example.com", "192.0.2.7", "*.grid.example.com"].map(String::from));
+    let (folder, hosts) =
+        (file.parent().unwrap(), ["db.example.com", "192.0.2.7", "*.grid.example.com"].map(String::from));
     assert!(issue_certificates_for(folder, &["db:5432".into()]).is_err());
     issue_certificates_for(folder, &hosts).unwrap();
     assert_eq!(issue_certificates(folder).unwrap().hosts, hosts);

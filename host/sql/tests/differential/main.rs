@@ -14,6 +14,7 @@ mod engines;
 mod generate;
 mod postgres;
 mod report;
+mod server;
 mod shrink;
 mod tables;
 mod tree;

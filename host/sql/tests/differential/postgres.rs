@@ -4,19 +4,11 @@
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
-use std::os::unix::fs::{MetadataExt, chown};
-use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use tempfile::TempDir;
-
 use crate::answer::{Answer, Cell};
+use crate::server::Server;
 
-/// Where Debian puts the server's programs. Elsewhere they are looked for on the `PATH`.
-const PROGRAMS: &str = "/usr/lib/postgresql/15/bin";
-const NOBODY: u32 = 65534;
 const PROTOCOL: u32 = 3 << 16;
 const SETTINGS: &str = "listen_addresses=127.0.0.1 unix_socket_directories= fsync=off jit=off autovacuum=off \
     timezone=UTC max_parallel_workers_per_gather=0 statement_timeout=3s log_min_messages=fatal";
@@ -39,16 +31,12 @@ pub struct Postgres {
     _server: Server,
 }
 
-struct Server {
-    process: Child,
-    folder: TempDir,
-}
-
 impl Postgres {
     pub fn start() -> Self {
         let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
         let password = format!("{:x}", fastrand::u128(..));
-        let server = Server::start(port, &password);
+        let mut server = Server::create("password", "fuzzer", &password);
+        server.start(port, SETTINGS);
         let attempt = |_| log_in(port, &password).inspect_err(|_| std::thread::sleep(Duration::from_millis(50))).ok();
         let connection = (0..1200).find_map(attempt).expect("PostgreSQL starts within a minute");
         let mut postgres = Self { connection, _server: server };
@@ -81,45 +69,6 @@ impl Postgres {
             }
         }
     }
-}
-
-impl Server {
-    fn start(port: u16, password: &str) -> Self {
-        let folder = TempDir::new().unwrap();
-        std::fs::write(folder.path().join("password"), password).unwrap();
-        if folder.path().metadata().unwrap().uid() == 0 {
-            for path in [folder.path(), &folder.path().join("password")] {
-                chown(path, Some(NOBODY), Some(NOBODY)).unwrap();
-            }
-        }
-        let options = "--no-sync --username=fuzzer --auth=password --pwfile=password --encoding=UTF8 --locale=C";
-        let made = command("initdb", folder.path()).args(options.split(' ')).arg("--lc-ctype=C.UTF-8").status();
-        assert!(made.expect("this test needs PostgreSQL 15; `scripts/test` installs it").success());
-        let settings = SETTINGS.split_whitespace().flat_map(|setting| ["-c", setting]);
-        let process = command("postgres", folder.path()).arg(format!("--port={port}")).args(settings).spawn().unwrap();
-        Self { process, folder }
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let stopped = command("pg_ctl", self.folder.path()).args(["stop", "--mode=immediate"]).status();
-        if !stopped.is_ok_and(|status| status.success()) {
-            let _ = self.process.kill();
-        }
-        let _ = self.process.wait();
-    }
-}
-
-/// A program of the server's, run as the folder's owner, since it refuses to be root.
-fn command(name: &str, folder: &Path) -> Command {
-    let (path, owner) = (Path::new(PROGRAMS).join(name), folder.metadata().unwrap());
-    let mut command = Command::new(if path.exists() { &path } else { Path::new(name) });
-    if owner.uid() == NOBODY {
-        command.uid(NOBODY).gid(NOBODY);
-    }
-    command.current_dir(folder).env("PGDATA", folder.join("data")).stdin(Stdio::null()).stdout(Stdio::null());
-    command
 }
 
 fn log_in(port: u16, password: &str) -> io::Result<BufReader<TcpStream>> {
