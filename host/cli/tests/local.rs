@@ -116,6 +116,23 @@ fn a_demo_that_is_interrupted_or_killed_leaves_nothing() {
     assert!(home.eventually(|home| home.files() == 0 && home.processes() == 0));
 }
 
+#[cfg(feature = "sql")]
+#[test]
+fn dev_prints_a_url_that_psql_takes_and_keeps_it() {
+    let (_ports, home) = (take_dev_ports(), Home::new());
+    let logins = [(); 2].map(|()| {
+        let mut dev = home.start("dev --nodes 1", "For psql");
+        let line = dev.1.next().unwrap().unwrap();
+        let url = line.split('\'').nth(1).unwrap();
+        let answer = Command::new("psql").args(["-XAtc", "select current_user", url]).output().unwrap();
+        assert_eq!(answer.stdout, b"dev\n", "{answer:?}");
+        assert_eq!(home.rows("user list"), [json!({"name": "dev", "role": "admin"})]);
+        assert_eq!(dev.stop(Signal::TERM), Some(0));
+        url.split('@').next().unwrap().to_owned()
+    });
+    assert_eq!(logins[0], logins[1]);
+}
+
 #[test]
 fn dev_starts_a_memory_only_cache_empty_and_says_so() {
     let (_ports, home) = (take_dev_ports(), Home::new());

@@ -14,6 +14,8 @@ pub const LOGIN_PENALTY: Duration = Duration::from_secs(1);
 pub const LOGIN_MESSAGE_BYTES_MAX: usize = 10_000;
 /// A message after it, and a row of `COPY`.
 pub const MESSAGE_BYTES_MAX: usize = 32 << 20;
+/// An array that is a parameter. The I/O thread reads it without a pause.
+pub const ARRAY_BYTES_MAX: usize = 8 << 20;
 /// A statement that is about the session, or a `COPY`.
 pub const COMMAND_BYTES_MAX: usize = 1 << 20;
 /// A connection's prepared statements.

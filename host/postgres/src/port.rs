@@ -15,7 +15,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use wasmgrid_cluster::Cluster;
-use wasmgrid_model::{ClusterMap, Error, Member, Reservation, Result, SqlState, User};
+use wasmgrid_model::{ClusterMap, Error, Reservation, Result, SqlState, User};
 use wasmgrid_net::message::AdminRequest;
 use wasmgrid_net::{Credentials, Target, secret_bytes};
 use wasmgrid_sql::Engine;
@@ -140,14 +140,10 @@ impl Port {
             return true;
         }
         let map = self.cluster.map();
-        let tell = |member: &Member| {
-            timeout(
-                LOGIN_PENALTY,
-                self.cluster.pool().call(Target::member(member, map.index), AdminRequest::Interrupt(key)),
-            )
-        };
         let others = map.members.values().filter(|member| member.up && member.id != self.cluster.id());
-        join_all(others.map(tell).collect::<Vec<_>>()).await.iter().any(|answer| matches!(answer, Ok(Ok(_))))
+        let tell = |target| timeout(LOGIN_PENALTY, self.cluster.pool().call(target, AdminRequest::Interrupt(key)));
+        let calls: Vec<_> = others.map(|member| Target::member(member, map.index)).map(tell).collect();
+        join_all(calls).await.iter().any(|answer| matches!(answer, Ok(Ok(_))))
     }
 
     /// Lists a session that has logged in, if there is room.

@@ -89,8 +89,8 @@ impl Wire {
         }
     }
 
-    /// Runs `work`, and drops it if the client goes away meanwhile.
-    pub async fn unless_gone<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    /// Runs `work`, and drops it if the client goes away meanwhile. The engine's futures are large, so they come boxed.
+    pub async fn unless_gone<T>(&mut self, work: impl Future<Output = Result<T>> + Unpin) -> Result<T> {
         let gone = async {
             while self.input.len() < BUFFER_BYTES {
                 if !self.read().await {
@@ -125,7 +125,10 @@ impl Wire {
     }
 
     pub fn send_error(&mut self, severity: &str, error: &Error) {
-        self.send(ErrorResponse::new(fields(severity, error.state(), error.message())));
+        let mut fields = fields(severity, error.state(), error.message());
+        // JDBC and asyncpg prepare a statement again if they find this as the error's source.
+        fields.extend(error.message().starts_with("cached plan").then(|| (b'R', "RevalidateCachedQuery".into())));
+        self.send(ErrorResponse::new(fields));
     }
 
     pub fn send_notice(&mut self, severity: &str, state: SqlState, message: &str) {

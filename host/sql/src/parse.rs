@@ -298,7 +298,7 @@ fn syntax(error: impl Into<ParserError>) -> Error {
                 );
                 message.replace_range(start..end, "…");
             }
-            Error::refused(format!("syntax error: {message}"))
+            Error::refused(format!("syntax error: {message}")).with_state(SqlState::SYNTAX_ERROR)
         }
     }
 }

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import asyncpg
 import pytest
+
 from kinds import COLUMNS, COMPUTED, ROWS, SLOW, STORED
 
 Db: TypeAlias = "asyncpg.pool.PoolConnectionProxy[asyncpg.Record]"

@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 
 import psycopg
 import pytest
-from kinds import COLUMNS, COMPUTED, ROWS, SLOW, STORED
 from psycopg.pq import TransactionStatus
+
+from kinds import COLUMNS, COMPUTED, ROWS, SLOW, STORED
 
 Db = psycopg.Connection[tuple[object, ...]]
 
@@ -145,7 +146,11 @@ def test_settings_take_effect_or_are_refused() -> None:
         assert column(db, "show timezone") == [db.info.parameter_status("TimeZone")] == ["Asia/Kolkata"]
         assert column(db, "select set_config('app.tenant', '7', false)") == ["7"]
         assert column(db, "select current_setting('app.tenant')") == ["7"]
-        for setting, state in [("datestyle = 'German'", "0A000"), ("nothing = 1", "42704"), ("timezone = 'x'", "22023")]:
+        for setting, state in [
+            ("datestyle = 'German'", "0A000"),
+            ("nothing = 1", "42704"),
+            ("timezone = 'x'", "22023"),
+        ]:
             with failing(state):
                 db.execute(f"set {setting}")
         db.execute("set statement_timeout = '1s'")

@@ -56,9 +56,9 @@ impl Session {
     pub(super) async fn run_batch(&mut self) -> Result<()> {
         let Some(Batch { statement, rows, .. }) = &mut self.batch else { return Ok(()) };
         self.block.changes += 1;
-        let run =
-            self.seat.port.engine.execute_many(statement, std::mem::take(rows), &self.caller, self.block.work.as_mut());
-        let outcome = self.wire.unless_gone(Box::pin(run)).await;
+        let (rows, work) = (std::mem::take(rows), self.block.work.as_mut());
+        let run = Box::pin(self.seat.port.engine.execute_many(statement, rows, &self.caller, work));
+        let outcome = self.wire.unless_gone(run).await;
         if outcome.is_ok() {
             self.batch = None;
         }

@@ -102,10 +102,11 @@ impl Session {
         self.block.changes += 1;
         let (engine, caller, work) = (&self.seat.port.engine, &self.caller, self.block.work.as_mut());
         let (text, outcome) = match ask {
-            Ask::Text(text) => (text, self.wire.unless_gone(engine.run(text, caller, work)).await?),
-            Ask::Prepared(statement, parameters) => {
-                (statement.text(), self.wire.unless_gone(engine.execute(statement, parameters, caller, work)).await?)
-            }
+            Ask::Text(text) => (text, self.wire.unless_gone(Box::pin(engine.run(text, caller, work))).await?),
+            Ask::Prepared(statement, parameters) => (
+                statement.text(),
+                self.wire.unless_gone(Box::pin(engine.execute(statement, parameters, caller, work))).await?,
+            ),
         };
         let Block { work, changes, savepoints, .. } = &mut self.block;
         let is_untouched = |work: &Transaction| !work.has_written() && !work.has_defined();
@@ -222,7 +223,7 @@ impl Session {
     async fn commit(&mut self) -> Result<()> {
         self.portals.clear();
         let outcome = match &mut self.block.work {
-            Some(work) => work.commit().await,
+            Some(work) => Box::pin(work.commit()).await,
             None => Ok(()),
         };
         self.close_block(outcome.is_ok());

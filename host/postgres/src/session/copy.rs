@@ -6,6 +6,7 @@ use tokio::sync::mpsc;
 use wasmgrid_model::{Error, Memory, Reservation, Result, SqlState};
 use wasmgrid_net::Role;
 use wasmgrid_record::Batch;
+use wasmgrid_sql::Transaction;
 
 use super::block::Ask;
 use super::results::{Cursor, Formats};
@@ -30,7 +31,8 @@ impl Session {
 
     async fn copy_out(&mut self, query: &str, layout: &Layout, is_last: bool) -> Result<u64> {
         // Whatever can be refused is, before a statement that writes has run.
-        let statement = self.wire.unless_gone(self.seat.port.engine.prepare(query, &[], &self.caller)).await?;
+        let statement =
+            self.wire.unless_gone(Box::pin(self.seat.port.engine.prepare(query, &[], &self.caller))).await?;
         let names: Vec<&str> = statement.columns().iter().map(|column| &*column.name).collect();
         if names.is_empty() {
             return Err(refused(SqlState::FEATURE_NOT_SUPPORTED, "COPY needs a query that gives rows; add RETURNING"));
@@ -79,16 +81,17 @@ impl Session {
 
         let is_alone = is_last && !self.block.is_open();
         self.begin_work(false);
+        if is_alone {
+            self.block.work = self.block.work.take().map(Transaction::checked_at_commit);
+        }
         self.block.changes += 1;
         let (port, caller, work) = (&self.seat.port, &self.caller, self.block.work.as_mut().expect("it has begun"));
-        if is_alone {
-            work.checked_at_commit();
-        }
+
         // One batch is read while the one before is inserted.
         let (batches, mut arrived) = mpsc::channel::<(Batch, Reservation)>(1);
         let insert = async {
             while let Some((rows, _memory)) = arrived.recv().await {
-                port.engine.insert(table, &columns, rows, caller, work).await?;
+                Box::pin(port.engine.insert(table, &columns, rows, caller, work)).await?;
             }
             Ok(())
         };

@@ -106,7 +106,7 @@ impl Session {
             }
             None => {
                 let statement =
-                    self.wire.unless_gone(self.seat.port.engine.prepare(text, &given, &self.caller)).await?;
+                    self.wire.unless_gone(Box::pin(self.seat.port.engine.prepare(text, &given, &self.caller))).await?;
                 (statement.parameters().to_vec(), statement.columns().clone(), Body::Engine(statement))
             }
         };

@@ -167,6 +167,7 @@ impl Session {
             if self.wire.is_full() {
                 self.wire.flush().await?;
             }
+            tokio::task::consume_budget().await;
         }
         self.end_implicit().await
     }
@@ -199,7 +200,7 @@ impl Session {
     /// Tells the client of an error, which its transaction does not survive.
     async fn fail(&mut self, error: Error, is_last: bool) -> Result<()> {
         // What came before it has to have happened, or else failed first.
-        let mut error = Box::pin(self.run_batch()).await.err().unwrap_or(error);
+        let mut error = self.run_batch().await.err().unwrap_or(error);
         if self.caller.cancel.is_cancelled() {
             self.renew_cancel();
             if error.state() == SqlState::QUERY_CANCELED {
@@ -244,7 +245,7 @@ impl Session {
 
     fn follow_settings(&mut self) {
         let Self { caller, settings, .. } = self;
-        caller.session = settings.session.clone();
+        caller.session = Arc::new(settings.session.clone());
         caller.timeout = settings.statement_timeout.unwrap_or(Caller::TIMEOUT_MAX).min(Caller::TIMEOUT_MAX);
         // PostgreSQL would spill to disk, so a low `work_mem` must not fail a query.
         caller.memory_bytes = settings.work_bytes.max(Caller::new(caller.role).memory_bytes);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, StringViewArray};
-use futures::StreamExt;
+use futures::TryStreamExt;
 use pgwire::messages::data::{FieldDescription, RowDescription};
 use pgwire::messages::extendedquery::PortalSuspended;
 use wasmgrid_expr::ResultColumn;
@@ -78,7 +78,7 @@ impl Formats {
 
 impl Session {
     pub(super) fn describe_rows(&mut self, columns: &[ResultColumn], formats: &Formats) {
-        let field = |(at, ResultColumn { name, ty, table, column }): (usize, &ResultColumn)| {
+        let field = |(at, ResultColumn { name, ty, table, column, .. }): (usize, &ResultColumn)| {
             let format = formats.is_binary(at).into();
             FieldDescription::new(name.clone(), *table as i32, *column, ty.oid(), ty.size(), ty.modifier, format)
         };
@@ -133,7 +133,7 @@ impl Session {
                     }
                 }
                 (_, Some(rows)) => {
-                    let next = self.wire.unless_gone(async { rows.next().await.transpose() }).await;
+                    let next = self.wire.unless_gone(rows.try_next()).await;
                     cursor.part = next.inspect_err(|_| self.block.changes += 1)?.map(|part| (part, 0));
                     cursor.rows.take_if(|_| cursor.part.is_none());
                 }

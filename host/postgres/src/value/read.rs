@@ -5,6 +5,7 @@ use wasmgrid_expr::{Constant, Expr, PgKind, PgType, SqlType, Zone, read_paramete
 use wasmgrid_model::{Error, Result, SqlState};
 
 use super::{DAY_MICROS, EPOCH_DAYS, EPOCH_MICROS, numeric, utf8};
+use crate::limits::ARRAY_BYTES_MAX;
 use crate::{refused, unsupported};
 
 /// 4714 BC to 294000, in days since 2000. Infinity is outside.
@@ -17,6 +18,10 @@ pub struct Bytes<'a>(pub &'a [u8]);
 pub fn read(bytes: Option<&[u8]>, is_binary: bool, ty: PgType, zone: Zone) -> Result<Expr> {
     match (bytes, ty.element()) {
         (None, _) => Ok(Expr::Constant(Constant::Null, ty.sql_type())),
+        (Some(bytes), Some(_)) if bytes.len() > ARRAY_BYTES_MAX => Err(refused(
+            SqlState::PROGRAM_LIMIT_EXCEEDED,
+            format!("an array takes at most {} MiB; send it in parts", ARRAY_BYTES_MAX >> 20),
+        )),
         (Some(text), _) if !is_binary => read_parameter(utf8(text)?, ty, zone),
         (Some(bytes), Some(element)) => array(Bytes(bytes), element, zone),
         (Some(bytes), None) => scalar(Bytes(bytes), ty, zone),
@@ -89,12 +94,10 @@ fn scalar(mut bytes: Bytes<'_>, ty: PgType, zone: Zone) -> Result<Expr> {
 }
 
 fn array(mut bytes: Bytes<'_>, element: PgType, zone: Zone) -> Result<Expr> {
-    /// In memory an element takes eight times the least that it takes in a message.
-    const ITEMS_MAX: i32 = 1 << 20;
     let (dimensions, _has_nulls, oid) = (bytes.int()?, bytes.int()?, bytes.int()?);
     let (count, first) = if dimensions == 0 { (0, 1) } else { (bytes.int()?, bytes.int()?) };
-    if !(0..=1).contains(&dimensions) || first != 1 && count > 0 || count > ITEMS_MAX {
-        return Err(unsupported("such an array", "send one dimension, numbered from 1, of at most 1,048,576 elements"));
+    if !(0..=1).contains(&dimensions) || first != 1 && count > 0 {
+        return Err(unsupported("such an array", "send one dimension, numbered from 1"));
     }
     if oid as u32 != element.oid() {
         return Err(refused(SqlState::DATATYPE_MISMATCH, format!("an array of {element} has elements of type {oid}")));

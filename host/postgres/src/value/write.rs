@@ -141,7 +141,8 @@ impl Style {
     #[inline]
     pub fn write(&self, out: &mut Vec<u8>, mut cell: Cell<'_>) -> Result<()> {
         match &mut cell {
-            Cell::Int(value) if !self.holds(*value) => return Err(self.out_of_range()),
+            // The engine's ints all have 64 bits.
+            Cell::Int(value) if !self.ty.kind.holds(*value) => return Err(self.out_of_range()),
             Cell::Decimal(digits, scale) if self.trims_zeros => {
                 while *scale > 0 && *digits % 10 == 0 {
                     (*digits, *scale) = (*digits / 10, *scale - 1);
@@ -150,16 +151,6 @@ impl Style {
             _ => {}
         }
         if self.is_binary { self.binary(out, cell) } else { self.text(out, cell) }
-    }
-
-    /// The engine's ints all have 64 bits.
-    fn holds(&self, value: i64) -> bool {
-        match self.ty.kind {
-            PgKind::Int2 => i16::try_from(value).is_ok(),
-            PgKind::Int4 => i32::try_from(value).is_ok(),
-            PgKind::Oid => u32::try_from(value).is_ok(),
-            _ => true,
-        }
     }
 
     #[cold]

@@ -24,7 +24,10 @@ impl Client {
     pub fn connect(address: &str, credentials: &Path, shows_certificate: bool) -> Self {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_file(credentials.with_file_name("root.crt")).unwrap()).unwrap();
-        let config = ClientConfig::builder().with_root_certificates(roots);
+        #[allow(deprecated, reason = "the nodes use ring")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let config = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
+        let config = config.with_root_certificates(roots);
         let config = if shows_certificate {
             let chain = vec![CertificateDer::from_pem_file(credentials).unwrap()];
             config.with_client_auth_cert(chain, PrivateKeyDer::from_pem_file(credentials).unwrap()).unwrap()

@@ -18,6 +18,18 @@ struct Server {
     ports: Vec<String>,
 }
 
+#[test]
+fn the_manual_shows_the_examples_that_are_run() {
+    for example in [
+        include_str!("../../clients/java/src/main/java/Example.java"),
+        include_str!("../../clients/python/example.py"),
+        include_str!("../../clients/node/example.js"),
+        include_str!("../../clients/go/example/main.go"),
+    ] {
+        assert!(include_str!("../../../../docs/postgres.md").contains(example), "{example}");
+    }
+}
+
 impl Server {
     async fn start(nodes: usize) -> Self {
         // Below the ports that the system hands out, so that no client takes one meanwhile.
@@ -37,7 +49,7 @@ impl Server {
     fn session(&self, role: Role) -> Client {
         let mut client = self.connect(0, Some(role));
         client.start_up(role.name());
-        assert!(client.answers().ends_with("K Z:I"));
+        assert!(client.answers().ends_with("Z:I"));
         client
     }
 }
