@@ -10,6 +10,7 @@ use futures::TryStreamExt;
 use indicatif::ProgressBar;
 use wasmgrid_client::{CacheSpec, ColumnDef, Error, ErrorKind, Grid, Query, QueryRows, Role, Transaction};
 use wasmgrid_files::{self as files, CheckedLoad, Delimiter, Encoding, Input, Load, Progress, Stage};
+use wasmgrid_model::lexer::Kind;
 
 use crate::cache::Settings;
 use crate::exit::Usage;
@@ -98,6 +99,9 @@ pub async fn run(Args { cache, file, query, options, settings }: Args, session: 
     let wanted = settings.spec(&cache)?;
     if wanted.key.is_empty() && settings != Settings::default() {
         return Err(Usage("the flags that create a cache need --key as well".into()).into());
+    }
+    if query.as_deref().is_some_and(|query| Kind::of(query) != Kind::Query) {
+        return Err(Usage("--query takes a SELECT; run other statements with `wasmgrid sql`".into()).into());
     }
     let (grid, start) = (session.connect().await?, Instant::now());
     let (load, options) = (Load::open(&grid, wanted.clone()).await?, options.into());

@@ -63,7 +63,7 @@ pub use restore::Restore;
 pub use row::{CacheRow, Keyed};
 pub use snapshot::Snapshot;
 pub use sql::*;
-pub use transaction::{OpenTransaction, Transaction};
+pub use transaction::{OpenTransaction, Stepped, Transaction};
 pub use untyped::{Found, Owners, UntypedCache};
 pub use verify::*;
 pub use wasmgrid_macros::ClientRecord as Record;

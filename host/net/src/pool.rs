@@ -109,6 +109,11 @@ impl Pool {
         self.0.local.get_or_init(|| (node, Arc::downgrade(handler)));
     }
 
+    /// Whether requests for this node go straight to its handler.
+    pub fn is_local(&self, node: NodeId) -> bool {
+        self.0.local.get().is_some_and(|(local, _)| *local == node)
+    }
+
     /// Connects ahead of a request, so that a time limit on the answer does not cut a slow name lookup short.
     pub async fn connect(&self, target: Target<'_>) -> Result<()> {
         self.link(target).await.map(drop)
@@ -136,7 +141,7 @@ impl Pool {
 
     /// As [`Pool::start`], unless the request is large, or would have to wait for a connection or for room.
     pub fn try_send(&self, target: Target<'_>, request: &Request) -> Option<Responses> {
-        if self.0.local.get().is_some_and(|(node, _)| *node == target.node) {
+        if self.is_local(target.node) {
             return None;
         }
         let mut slots = self.set(target).slots.lock();

@@ -1,34 +1,36 @@
 //! `wasmgrid sql`.
 
+mod console;
 mod shell;
-mod statements;
 
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use futures::TryStreamExt;
 use wasmgrid_client::{Grid, Query};
-use wasmgrid_model::Error;
+use wasmgrid_model::lexer::split;
 
+use self::console::Console;
 use crate::exit::Usage;
 use crate::export::Destination;
 use crate::session::Session;
-use crate::signal::stop_requested;
 
-/// Run a read-only query, or a shell when none is given
+/// Run SQL, or a shell when none is given
 ///
-/// Without a query, statements that are piped in are run in order, until one fails.
+/// Several statements, given or piped in, are run in order until one fails. Each is a transaction of its own, unless
+/// it stands between BEGIN and COMMIT. A write with no RETURNING prints how many rows it changed.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   wasmgrid sql 'select customer_id, sum(total) as revenue from invoices group by 1 order by 2 desc limit 10'
   wasmgrid sql 'explain select * from invoices where customer_id = 47'
   wasmgrid sql 'select * from invoices where customer_id = $1 and total > $2' --bind 47 --bind 9.50
+  wasmgrid sql 'update invoices set total = total * 1.1 where customer_id = 47'
+  wasmgrid sql 'begin; delete from invoices where customer_id = 47; delete from customers where id = 47; commit'
   wasmgrid sql 'select * from sys.caches' --output caches.csv
   wasmgrid sql")]
 pub struct Args {
-    /// A SELECT, EXPLAIN or EXPLAIN ANALYZE
+    /// A statement, or several with `;` between them
     query: Option<String>,
     /// The value of $1, then of $2 and so on. It takes its type from its use, as text in quotes does
     #[arg(long, value_name = "VALUE", requires = "query", allow_hyphen_values = true)]
@@ -57,45 +59,35 @@ pub struct Limits {
 impl Limits {
     /// A query under these limits.
     pub fn query(self, grid: &Grid, text: &str) -> Query {
-        let query = grid.sql(text).timeout(self.timeout.unwrap_or(Query::TIMEOUT_DEFAULT));
+        self.apply(grid.sql(text))
+    }
+
+    fn apply(self, query: Query) -> Query {
+        let query = query.timeout(self.timeout.unwrap_or(Query::TIMEOUT_DEFAULT));
         query.memory(self.memory.map_or(Query::MEMORY_BYTES_DEFAULT, |size| size.as_u64()))
     }
 }
 
 pub async fn run(Args { query, bind, null, limits, destination }: Args, session: &Session) -> Result<()> {
-    if query.is_none() && destination.output.is_some() {
-        return Err(Usage("--output takes the rows of one query; give it on the command line".into()).into());
+    let is_one = query.as_deref().is_some_and(|text| split(text).all().count() <= 1);
+    if !is_one && (destination.output.is_some() || !bind.is_empty()) {
+        return Err(Usage("--output and --bind are for one query; give just that on the command line".into()).into());
     }
-    let grid = session.connect().await?;
+    let mut console = Console::connect(limits, session).await?;
     let script = match query {
-        Some(text) => {
-            let values = bind.iter().map(|value| Some(value.as_str()).filter(|_| null.as_ref() != Some(value)));
-            let query = values.fold(limits.query(&grid, &text), Query::bind);
-            return print(query, &destination, session).await.map(drop);
-        }
-        None if io::stdin().is_terminal() => return shell::run(&grid, limits, session).await,
-        None => tokio::task::spawn_blocking(|| io::read_to_string(io::stdin())).await?,
+        Some(text) => text,
+        None if io::stdin().is_terminal() => return shell::run(console).await,
+        None => tokio::task::spawn_blocking(|| io::read_to_string(io::stdin()))
+            .await?
+            .context("cannot read the statements from standard input")?,
     };
-    for text in statements::split(&script.context("cannot read the statements from standard input")?).all() {
-        print(limits.query(&grid, text), &destination, session).await?;
+    let values: Vec<_> =
+        bind.iter().map(|value| Some(value.as_str()).filter(|_| null.as_ref() != Some(value))).collect();
+    for text in if is_one { vec![&*script] } else { split(&script).all().collect() } {
+        console.run(text, &values, &destination).await?.report(session)?;
     }
+    let is_unended = console.is_in_transaction();
+    console.roll_back().await;
+    ensure!(!is_unended, "the statements ended within a transaction, so it was rolled back; end them with COMMIT");
     Ok(())
-}
-
-/// Writes a query's rows as they come, and returns how many there were. Ctrl-C stops it.
-async fn print(query: Query, destination: &Destination, session: &Session) -> Result<usize> {
-    let write = async {
-        let mut parts = query.stream().await?;
-        let (mut out, mut rows) = (destination.open(session, parts.columns())?, 0);
-        while let Some(part) = parts.try_next().await? {
-            rows += part.len();
-            out.batch(part.batch())?;
-        }
-        out.finish().map(|()| rows)
-    };
-    tokio::select! {
-        biased;
-        () = stop_requested()? => Err(Error::job_failed("interrupted; the query was stopped").into()),
-        rows = write => rows,
-    }
 }

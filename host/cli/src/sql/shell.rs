@@ -12,29 +12,28 @@ use rustyline::history::FileHistory;
 use rustyline::validate::{ValidationContext, ValidationResult, Validator};
 use rustyline::{CompletionType, Config, Editor, Helper};
 use wasmgrid_client::{ClusterMap, Grid};
+use wasmgrid_model::lexer::split;
 
-use super::statements::split;
-use super::{Limits, print};
+use super::console::Console;
 use crate::export::Destination;
-use crate::output::{count, note};
-use crate::session::Session;
+use crate::output::note;
 
 const HISTORY_LINES_MAX: usize = 1000;
 const WORDS: &str = "select distinct from where group by having order limit offset join left right full cross on using \
     union intersect except with recursive as and or not in exists between like is null case when then else end cast \
     over partition asc desc count sum avg min max coalesce explain analyze sys cache_groups caches calls indexes nodes \
-    partition_states";
+    partition_states insert into values update set delete returning conflict truncate begin commit rollback";
 
 /// Completes names, and keeps a statement open until its `;`.
 struct Assistant {
     grid: Grid,
 }
 
-pub async fn run(grid: &Grid, limits: Limits, session: &Session) -> Result<()> {
+pub async fn run(mut console: Console<'_>) -> Result<()> {
     let config = Config::builder().completion_type(CompletionType::List).auto_add_history(true);
     let mut editor =
         Editor::<Assistant, FileHistory>::with_config(config.max_history_size(HISTORY_LINES_MAX)?.build())?;
-    editor.set_helper(Some(Assistant { grid: grid.clone() }));
+    editor.set_helper(Some(Assistant { grid: console.grid().clone() }));
     let mut history = history_file();
     note(
         "End a statement with `;`. Tab completes, Ctrl-C stops a query, and Ctrl-D leaves. Try: select * from sys.caches;",
@@ -45,11 +44,12 @@ pub async fn run(grid: &Grid, limits: Limits, session: &Session) -> Result<()> {
     loop {
         // On a thread of its own, as the connections need this one to stay alive.
         let typed;
-        (typed, editor) = tokio::task::spawn_blocking(move || (editor.readline("sql> "), editor)).await?;
+        let prompt = if console.is_in_transaction() { "sql*> " } else { "sql> " };
+        (typed, editor) = tokio::task::spawn_blocking(move || (editor.readline(prompt), editor)).await?;
         let text = match typed {
             Err(ReadlineError::Interrupted) => continue,
-            Err(ReadlineError::Eof) => return Ok(()),
-            Ok(text) if is_farewell(&text) => return Ok(()),
+            Err(ReadlineError::Eof) => break,
+            Ok(text) if is_farewell(&text) => break,
             other => other?,
         };
         if let Some(Err(error)) = history.as_deref().map(|file| save(&mut editor, file)) {
@@ -58,8 +58,8 @@ pub async fn run(grid: &Grid, limits: Limits, session: &Session) -> Result<()> {
         }
         for statement in split(&text).all() {
             let started = Instant::now();
-            match print(limits.query(grid, statement), &Destination::default(), session).await {
-                Ok(rows) => note(format_args!("{} in {:.1?}", count(rows, "row"), started.elapsed())),
+            match console.run(statement, &[], &Destination::default()).await {
+                Ok(done) => note(format_args!("{} in {:.1?}", done.describe(), started.elapsed())),
                 Err(error) => {
                     note(format_args!("error: {error:#}"));
                     break;
@@ -67,6 +67,11 @@ pub async fn run(grid: &Grid, limits: Limits, session: &Session) -> Result<()> {
             }
         }
     }
+    if console.is_in_transaction() {
+        note("The open transaction is rolled back.");
+        console.roll_back().await;
+    }
+    Ok(())
 }
 
 fn history_file() -> Option<PathBuf> {

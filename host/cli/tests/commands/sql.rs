@@ -22,6 +22,21 @@ fn piped_statements_run_in_order_until_one_fails() {
 }
 
 #[test]
+fn writes_print_their_counts_and_a_transaction_applies_only_once_it_is_committed() {
+    let grid = Cluster::start(&[&[]]);
+    grid.ok("cache create t --columns 'id int, n int' --key id");
+    assert_eq!(grid.rows("sql 'insert into t values (1, 1), (2, 2)'"), [json!({"command": "INSERT", "rows": 2})]);
+    assert_eq!(grid.rows("sql 'update t set n = $1 where id = 1 returning n' --bind 5"), [json!({"n": 5})]);
+    grid.exits(1, "sql 'begin; delete from t'").says("rolled back");
+    grid.exits(1, "sql 'begin; delete from t; select 1 / 0; commit'").says("division by zero");
+    grid.exits(1, "sql 'begin read only; delete from t; commit'").says("read-only");
+    grid.ok("sql 'begin; delete from t; rollback; start transaction; update t set n = n + 1; commit'");
+    exits(1, &mut grid.command(Role::Reader, "sql 'delete from t'")).says("writer");
+    let read = exits(0, &mut grid.command(Role::Reader, "sql 'begin; select sum(n) from t; end' --format json"));
+    assert_eq!(read.stdout, "{\"sum\":9}\n");
+}
+
+#[test]
 fn bound_values_are_typed_by_their_use_and_never_read_as_sql() {
     let grid = Cluster::start(&[&[]]);
     let query = "sql 'select $1 + 1 as n, upper($2) as t, cast($3 as date) + 1 as d, coalesce($4, 7) as c'";

@@ -14,7 +14,7 @@ use wasmgrid_net::message::CallId;
 use wasmgrid_record::{Batch, Key, Value};
 use wasmgrid_routing::Attempts;
 
-pub use self::open::OpenTransaction;
+pub use self::open::{OpenTransaction, Stepped};
 use self::parts::{Parts, STEPS_AT_ONCE};
 use crate::untyped::gather;
 use crate::{Cache, CacheRow, Grid, UntypedCache};

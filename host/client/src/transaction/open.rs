@@ -17,6 +17,15 @@ use crate::Grid;
 #[derive(Debug)]
 pub struct OpenTransaction(Transaction);
 
+/// What a step has done.
+#[doc(hidden)]
+pub struct Stepped {
+    pub ticket: Ticket,
+    pub wrote: bool,
+    /// Whether it waited for a lock.
+    pub waited: bool,
+}
+
 impl Grid {
     /// Begins a transaction, with no round trip. Prefer [`Grid::transaction`], which deals with conflicts itself.
     pub fn begin(&self) -> OpenTransaction {
@@ -87,14 +96,14 @@ impl Transaction {
         Ok(self.0.lock(at, read).await?.into_iter().next().map(|row| row.rows))
     }
 
-    /// Takes a step of the caller's own making, from the ticket so far. It gives the ticket, and whether it wrote.
+    /// Takes a step of the caller's own making, from the ticket so far.
     pub async fn step_by<T, F>(&self, at: PartitionId, step: impl FnOnce(Option<Ticket>) -> F) -> Result<T>
     where
-        F: Future<Output = Result<(Ticket, bool, T)>>,
+        F: Future<Output = Result<(Stepped, T)>>,
     {
         let (mut part, _gate) = self.0.part(at).await?;
-        let (ticket, wrote, value) = step(part.ticket).await?;
-        (part.ticket, part.written) = (Some(ticket), part.written || wrote);
+        let (Stepped { ticket, wrote, waited }, value) = step(part.ticket).await?;
+        (part.ticket, part.written, part.contended) = (Some(ticket), part.written || wrote, part.contended || waited);
         Ok(value)
     }
 

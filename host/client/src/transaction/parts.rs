@@ -46,6 +46,8 @@ pub(super) struct Part {
     /// Whether it has unsent writes to other keys, whose locks the commit would not wait for.
     blind: bool,
     pub written: bool,
+    /// Whether it had to wait for a lock there.
+    pub contended: bool,
 }
 
 /// Ends an attempt, though its closure may have kept a handle.
@@ -253,14 +255,22 @@ impl Parts {
     }
 
     /// A written partition, and a durable one if there is any, since the decision must last as long as any part.
+    /// The home frees its locks first, so best is one that others wait for, and then one that needs no message.
     fn home(&self, parts: &BTreeMap<PartitionId, Part>) -> Option<PartitionId> {
         let map = self.grid.map();
-        let rank = |at: &PartitionId| {
+        let is_far = |at| !map.primary(at).is_ok_and(|primary| self.grid.router.pool().is_local(primary.id));
+        let rank = |&(&at, part): &(&PartitionId, &Part)| {
             let (memory_only, replicated) =
                 map.group(at.group).map_or((true, true), |it| (it.memory_only, it.replicated));
-            (memory_only, replicated, self.id.call.rotate_left(at.number) ^ u64::from(at.number))
+            (
+                memory_only,
+                replicated,
+                !part.contended,
+                is_far(at),
+                self.id.call.rotate_left(at.number) ^ u64::from(at.number),
+            )
         };
-        parts.iter().filter(|(_, part)| part.written).map(|(&at, _)| at).min_by_key(rank)
+        parts.iter().filter(|(_, part)| part.written).min_by_key(rank).map(|(&at, _)| at)
     }
 
     async fn release_parts(&self, presence: &Presence, parts: BTreeMap<PartitionId, Part>) -> Result<()> {

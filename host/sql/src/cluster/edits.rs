@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream};
 use tokio::time::timeout;
-use wasmgrid_client::Transaction;
+use wasmgrid_client::{Stepped, Transaction};
 use wasmgrid_cluster::{Begun, Editing};
 use wasmgrid_model::limits::LOCK_WAIT_MAX;
 use wasmgrid_model::{CacheDef, CacheId, Change, Error, PartitionId, Result, Retry, TransactionId, WriteId};
@@ -74,7 +74,7 @@ pub async fn stage(engine: &Engine, cache: &CacheDef, edit: &Edit, rows: &Batch,
     // All are awaited, since a step that is given up may take its locks after the transaction has freed the others.
     let parts: Vec<_> = stream::iter(edits).buffer_unordered(EDITS_AT_ONCE).collect().await;
     parts.into_iter().try_fold(Edited::default(), |mut all, part| {
-        let Edited { count, returned } = part?;
+        let Edited { count, returned, .. } = part?;
         all.count += count;
         all.returned.extend(returned);
         Ok(all)
@@ -125,13 +125,15 @@ impl Errand<'_> {
             let (router, policy) = (self.engine.grid.router(), Policy::READ.running(LOCK_WAIT_MAX + SLOW_MAX));
             let send = |attempt| self.deliver(attempt, part_of.clone());
             match router.retry_unsent(Route::Primary(self.at), policy, send).await? {
-                Some((Some(ticket), edited)) => Ok((ticket, edited.count > 0, edited)),
+                Some((Some(ticket), edited)) => {
+                    Ok((Stepped { ticket, wrote: edited.count > 0, waited: edited.waited }, edited))
+                }
                 _ => Err(unexpected()),
             }
         };
         match by {
             Editor::Caller(it) => it.step_by(self.at, |ticket| send(PartOf::Step(it.attempt(), ticket))).await,
-            Editor::Lane(id) => send(PartOf::Locked(id)).await.map(|(.., edited)| edited),
+            Editor::Lane(id) => send(PartOf::Locked(id)).await.map(|(_, edited)| edited),
         }
     }
 
@@ -158,9 +160,9 @@ impl Errand<'_> {
             PartOf::Step(id, ticket) => cluster.transactions().edit((id, self.at), ticket, affinities).await?,
             PartOf::Locked(id) => cluster.transactions().edit_locked((id, self.at)).await?,
         };
-        let ticket = editing.ticket();
+        let (ticket, waited) = (editing.ticket(), editing.has_waited());
         let (changes, edited) = self.work_out(&cache, self.view(&cache, &editing)?).await?;
-        editing.stage(changes).map(|()| Some((Some(ticket), edited)))
+        editing.stage(changes).map(|()| Some((Some(ticket), Edited { waited, ..edited })))
     }
 
     async fn apply_alone(self, cache: &Arc<CacheDef>, write: WriteId, waits: bool) -> Result<Applied> {

@@ -66,6 +66,8 @@ pub struct Edited {
     pub count: u64,
     /// What its rows return, each with its place among those that were given.
     pub returned: Vec<(u32, Vec<Constant>)>,
+    /// Whether it waited for a lock.
+    pub waited: bool,
 }
 
 /// An edit that is being applied.

@@ -39,7 +39,7 @@ impl<'a> Participant<'a> {
         let find = |driven: &mut Driven| {
             let ticket = driven.replica.ticket(id)?;
             let (_, staged) = driven.replica.working(id, ticket)?;
-            Ok(Locked { ticket, staged, committed: driven.replica.state.store.snapshot() })
+            Ok(Locked { ticket, staged, committed: driven.replica.state.store.snapshot(), has_waited: false })
         };
         let locked = self.change(at, find).await?.1.map_err(|broken| self.explain(at, broken))?;
         Ok(Editing { participant: self, at, locked })
@@ -50,6 +50,11 @@ impl Editing<'_> {
     /// To be shown from now on.
     pub fn ticket(&self) -> Ticket {
         self.locked.ticket
+    }
+
+    /// Whether another writer had some of the rows.
+    pub fn has_waited(&self) -> bool {
+        self.locked.has_waited
     }
 
     /// The partition, without the transaction's changes.

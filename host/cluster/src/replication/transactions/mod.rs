@@ -32,6 +32,7 @@ struct Locked {
     ticket: Ticket,
     staged: Arc<Mutex<Staged>>,
     committed: Snapshot,
+    has_waited: bool,
 }
 
 impl Participant<'_> {
@@ -149,7 +150,7 @@ impl Participant<'_> {
         }
         staged.lock().add(Vec::new(), new_keys)?;
         let wait = match committed {
-            Ok(committed) => return Ok(Locked { ticket, staged, committed }),
+            Ok(committed) => return Ok(Locked { ticket, staged, committed, has_waited: false }),
             Err(wait) => wait,
         };
         if Box::pin(tokio::time::timeout(LOCK_WAIT_MAX, wait)).await.is_err() {
@@ -163,7 +164,7 @@ impl Participant<'_> {
         let pin =
             |driven: &mut Driven| driven.replica.working(id, ticket).map(|_| driven.replica.state.store.snapshot());
         let committed = self.change(at, pin).await?.1.map_err(|broken| self.explain(at, broken))?;
-        Ok(Locked { ticket, staged, committed })
+        Ok(Locked { ticket, staged, committed, has_waited: true })
     }
 
     /// Changes a copy, and gives the result only if this node had a lease throughout.
