@@ -192,7 +192,11 @@ fn count_words(tokens: &[TokenWithSpan]) -> usize {
         }
         count += 1;
     }
-    lists.iter().fold(count, |count, (.., highest)| count.max(*highest))
+    // Any call may be folded to a long value, so those count in every row.
+    let is_call = |it: &&[TokenWithSpan]| {
+        matches!((&it[1].token, &it[2].token), (Token::Word(_), Token::LParen)) && it[0].token != Token::DoubleColon
+    };
+    lists.iter().fold(count.max(tokens.windows(3).filter(is_call).count()), |count, (.., highest)| count.max(*highest))
 }
 
 /// Writes `FOR NO KEY UPDATE` and `FOR KEY SHARE` as the stronger locks that the parser knows, and that rows get anyway.

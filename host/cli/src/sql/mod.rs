@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use wasmgrid_client::{Grid, Query};
+use wasmgrid_client::Query;
 use wasmgrid_model::lexer::split;
 
 use self::console::Console;
@@ -57,11 +57,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// A query under these limits.
-    pub fn query(self, grid: &Grid, text: &str) -> Query {
-        self.apply(grid.sql(text))
-    }
-
+    /// `query` under these limits.
     fn apply(self, query: Query) -> Query {
         let query = query.timeout(self.timeout.unwrap_or(Query::TIMEOUT_DEFAULT));
         query.memory(self.memory.map_or(Query::MEMORY_BYTES_DEFAULT, |size| size.as_u64()))

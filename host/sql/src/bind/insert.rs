@@ -11,21 +11,32 @@ use wasmgrid_model::{CacheDef, ChangeKind, Error, Result, SqlState};
 
 use super::clause::{Found, depending};
 use super::write::{Target, Written, positions};
-use super::{Binder, Relation, parts, quote, refuse_any, unsupported};
+use super::{Binder, Field, Relation, parts, quote, refuse_any, unsupported};
 use crate::plan::{Column, Op, Plan};
 use crate::write::{Action, Conflict, Extra, Recipe, Revision};
 
-/// A row's value for each column, or none where one is to be generated.
-type Row = Vec<Option<Expr>>;
-
-/// The rows that a statement gives.
+/// The rows that a statement gives: one row of cells, and the plan over whose rows those are computed.
 struct Given {
-    columns: Vec<u16>,
-    rows: Vec<Row>,
-    /// The query over which the one row is computed, unless the rows are `VALUES`.
-    query: Option<Plan>,
-    /// The subqueries in those.
+    cells: Vec<Cell>,
+    /// None for one row of `VALUES`, which is kept whole so that it needs no operators.
+    plan: Option<Plan>,
+    /// The subqueries in `VALUES`.
     found: Found,
+}
+
+struct Cell {
+    position: u16,
+    value: Expr,
+    /// Whether to generate a value in its place, if any row does.
+    generate: Option<Expr>,
+}
+
+impl Cell {
+    /// With no value, one is generated.
+    fn new(cache: &CacheDef, position: u16, value: Option<Expr>) -> Self {
+        let generate = value.is_none().then(|| Expr::bool(true));
+        Self { position, value: value.unwrap_or(Expr::null(SqlType::of(cache.schema.column(position)))), generate }
+    }
 }
 
 impl Binder<'_> {
@@ -55,19 +66,19 @@ impl Binder<'_> {
         source: Option<&ast::Query>,
     ) -> Result<Given> {
         let mut found = Found::default();
-        let Some(source) = source else {
-            return Ok(Given { columns: Vec::new(), rows: vec![Vec::new()], query: None, found });
-        };
+        let Some(source) = source else { return Ok(Given { cells: Vec::new(), plan: None, found }) };
         let listed = positions(cache, names, SqlState::DUPLICATE_COLUMN)?;
         let Some(values) = plain_values(source) else {
             let Relation { plan, fields } = self.query(source)?;
             let columns = filled(cache, listed, fields.len())?;
-            let row = fields.into_iter().zip(&columns).map(|(it, &at)| self.given(it.value, cache.schema.column(at)));
-            let rows = vec![row.map(|value| value.map(Some)).collect::<Result<_>>()?];
-            return Ok(Given { columns, rows, query: Some(plan), found });
+            let cell = |(field, at): (Field, u16)| {
+                Ok(Cell::new(cache, at, Some(self.given(field.value, cache.schema.column(at))?)))
+            };
+            let cells = fields.into_iter().zip(columns).map(cell).collect::<Result<_>>()?;
+            return Ok(Given { cells, plan: Some(plan), found });
         };
         let columns = filled(cache, listed, values.first().map_or(0, |row| row.content.len()))?;
-        let rows = self.within(&Rc::default(), |binder| {
+        let mut rows: Vec<Vec<Option<Expr>>> = self.within(&Rc::default(), |binder| {
             let row = |row: &ast::Parens<Vec<ast::Expr>>| {
                 if row.content.len() != columns.len() {
                     let message = "the rows of VALUES differ in length; give each the same columns";
@@ -78,42 +89,56 @@ impl Binder<'_> {
             };
             values.iter().map(row).collect::<Result<_>>()
         })?;
-        Ok(Given { columns, rows, query: None, found })
+        if let [row] = &mut rows[..] {
+            let cells = row.drain(..).zip(columns).map(|(value, at)| Cell::new(cache, at, value)).collect();
+            return Ok(Given { cells, plan: None, found });
+        }
+        let (plan, cells) = self.several_rows(cache, &columns, rows);
+        Ok(Given { cells, plan: Some(plan), found })
+    }
+
+    /// Rows in which no value stands for one to be generated, as `VALUES` with a column for each cell and each mask.
+    fn several_rows(&mut self, cache: &CacheDef, positions: &[u16], rows: Vec<Vec<Option<Expr>>>) -> (Plan, Vec<Cell>) {
+        let column =
+            |&at: &u16| self.labels.column(&*cache.schema.column(at).name, SqlType::of(cache.schema.column(at)));
+        let mut columns: Vec<Column> = positions.iter().map(column).collect();
+        let cell = |(&position, column): (&u16, &Column)| Cell { position, value: column.expr(), generate: None };
+        let mut cells: Vec<Cell> = positions.iter().zip(&columns).map(cell).collect();
+        let masked: Vec<usize> = (0..cells.len()).filter(|&at| rows.iter().any(|row| row[at].is_none())).collect();
+        for &at in &masked {
+            cells[at].generate = Some(columns.push_mut(self.labels.column("generate", SqlType::Bool)).expr());
+        }
+        let row = |row: Vec<Option<Expr>>| {
+            let masks: Vec<Expr> = masked.iter().map(|&at| Expr::bool(row[at].is_none())).collect();
+            row.into_iter().zip(&columns).map(|(it, column)| it.unwrap_or(Expr::null(column.ty))).chain(masks).collect()
+        };
+        let rows = rows.into_iter().map(row).collect();
+        (Plan::new(Op::Values(columns, rows), []), cells)
     }
 
     /// The plan of the rows with their defaults; the columns that they write; the value of each, followed by whether
     /// to generate one for each of the last list.
     fn completed(&mut self, cache: &CacheDef, given: Given) -> Result<(Plan, Vec<u16>, Vec<Column>, Vec<u16>)> {
-        let (schema, Given { mut columns, mut rows, query, found }) = (&cache.schema, given);
+        let (schema, Given { mut cells, plan, found }) = (&cache.schema, given);
         for at in schema.stored() {
             let column = schema.column(at);
-            if !columns.contains(&at) && (column.default.is_some() || !column.nullable) {
-                let value = self.default_of(column)?;
-                columns.push(at);
-                rows.iter_mut().for_each(|row| row.push(value.clone()));
+            if (column.default.is_some() || !column.nullable) && cells.iter().all(|cell| cell.position != at) {
+                cells.push(Cell::new(cache, at, self.default_of(column)?));
             }
         }
-        let generated: Vec<usize> = (0..columns.len()).filter(|&at| rows.iter().any(|row| row[at].is_none())).collect();
-        let types =
-            columns.iter().map(|&at| SqlType::of(schema.column(at))).chain(generated.iter().map(|_| SqlType::Bool));
-        let labels = columns.iter().map(|&at| &*schema.column(at).name).chain(generated.iter().map(|_| "generate"));
-        let (labels, types): (Vec<&str>, Vec<SqlType>) = labels.zip(types).unzip();
-        let mut rows = rows.into_iter().map(|row| {
-            let masks: Vec<Expr> = generated.iter().map(|&at| Expr::bool(row[at].is_none())).collect();
-            row.into_iter().zip(&types).map(|(it, ty)| it.unwrap_or(Expr::null(*ty))).chain(masks).collect::<Vec<_>>()
-        });
-        let (plan, values) = match query {
-            Some(plan) => {
-                self.define(plan, labels.into_iter().map(str::to_owned).zip(rows.next().unwrap_or_default()).collect())
-            }
+        let positions = cells.iter().map(|cell| cell.position).collect();
+        let generated = cells.iter().filter(|cell| cell.generate.is_some()).map(|cell| cell.position).collect();
+        let masks: Vec<_> =
+            cells.iter_mut().filter_map(|it| Some(("generate".to_owned(), it.generate.take()?))).collect();
+        let row = cells.into_iter().map(|cell| (schema.column(cell.position).name.clone(), cell.value)).chain(masks);
+        let (plan, values) = match plan {
+            Some(plan) => self.define(plan, row.collect()),
             None => {
-                let values: Vec<_> =
-                    labels.into_iter().zip(&types).map(|(it, ty)| self.labels.column(it, *ty)).collect();
-                (depending(Plan::new(Op::Values(values.clone(), rows.collect()), []), found.steps), values)
+                let (values, row): (Vec<_>, _) = row.map(|(name, it)| (self.labels.column(name, it.ty()), it)).unzip();
+                (Plan::new(Op::Values(values.clone(), vec![row]), []), values)
             }
         };
-        let generated = generated.iter().map(|&at| columns[at]).collect();
-        Ok((plan, columns, values, generated))
+        Ok((depending(plan, found.steps), positions, values, generated))
     }
 
     fn conflict(

@@ -283,7 +283,8 @@ fn value_of(mut value: Expr, ty: Type) -> Option<Value> {
             let arrays = Program::new(std::slice::from_ref(&value), &[])?.run(&[], 1, &meter);
             arrays.map(|arrays| Expr::from_cell(&arrays[0], 0, value.ty())).map_err(|_| Error::refused(""))
         };
-        value = within(VALUE_TIME_MAX, run)?.ok()?;
+        // No clock decides it, so that a repeat of a write goes the same way.
+        value = within(Duration::ZERO, run)?.ok()?;
     }
     if let Expr::Constant(Constant::Null, _) = value { Some(Value::Null) } else { value.to_value(ty) }
 }

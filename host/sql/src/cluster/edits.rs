@@ -222,7 +222,7 @@ impl Errand<'_> {
 pub fn within<T>(limit: Duration, work: impl FnOnce(&dyn Fn() -> Result<()>) -> Result<T>) -> Option<Result<T>> {
     let (started, overran) = (Instant::now(), Cell::new(false));
     let check = || {
-        overran.set(started.elapsed() > limit);
+        overran.set(started.elapsed() >= limit);
         if overran.get() { Err(crate::exec::too_slow()) } else { Ok(()) }
     };
     let outcome = catch_unwind(AssertUnwindSafe(|| work(&check))).unwrap_or_else(|payload| Err(panicked(payload)));
