@@ -187,8 +187,16 @@ impl Surroundings for Outside {
             tables(name).map(|Table { cache, snapshots, affinity }| LocalTable { cache, snapshots, affinity })
         };
         let (memory_bytes, result_bytes_max) = (u64::MAX, usize::MAX);
-        let query =
-            LocalQuery { text, params, tables, writes: Some(writes), stop: &|| Ok(()), memory_bytes, result_bytes_max };
+        let query = LocalQuery {
+            text,
+            params,
+            tables,
+            views: None,
+            writes: Some(writes),
+            stop: &|| Ok(()),
+            memory_bytes,
+            result_bytes_max,
+        };
         wasmgrid_sql::run_local(&wasmgrid_model::Memory::unlimited(), query)
     }
 

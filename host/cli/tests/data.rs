@@ -13,6 +13,9 @@ const BINARY: &str = env!("CARGO_BIN_EXE_wasmgrid");
 const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/backup-1");
 /// The same rows in format 2.
 const SEALED_FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/backup-2");
+/// Format 2, with all that a table can be.
+const TABLES_FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/backup-2-tables");
+const TOKEN: &str = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11";
 
 /// A command's exit code, its rows in sorted order, and its messages.
 async fn run(cluster: &LocalCluster, role: Role, args: &[&str]) -> (i32, Vec<Json>, String) {
@@ -242,4 +245,93 @@ async fn assert_restores(backup: &str) {
     assert!(codes.replicated);
     assert_eq!(parts.colocate_with.as_deref(), Some("things"));
     assert_eq!((things.partitions, things.backups, &things.indexes[..]), (Some(2), Some(1), &["price".to_owned()][..]));
+}
+
+/// What [`TABLES_FIXTURE`] was taken of.
+async fn create_tables(cluster: &LocalCluster) {
+    for statement in [
+        "create table people (id serial constraint who primary key, gone text, name varchar(5) default 'Anon', token uuid)
+             with (partitions = 2, keep_changes = '10m')",
+        &format!("insert into people (gone, name, token) values ('x', 'Ada', '{TOKEN}'), ('y', 'Bo', null)"),
+        "delete from people where id = 2",
+        "alter table people drop column gone",
+        "create index by_name on people (name desc)",
+        "create table visits (n smallint) with (partitions = 2)",
+        "insert into visits values (7), (7)",
+        "create view seen as select name, n from people, visits",
+        "create view counted as select count(*) from seen",
+    ] {
+        ok(cluster, &["sql", statement]).await;
+    }
+}
+
+async fn assert_restores_tables(backup: &str) {
+    let cluster = LocalCluster::start(BINARY, 1).await.unwrap();
+    ok(&cluster, &["restore", backup]).await;
+    assert_eq!(ok(&cluster, &["scan", "people"]).await, [json!({"id": 1, "name": "Ada", "token": TOKEN})]);
+    let described = ok(&cluster, &["cache", "describe", "people"]).await.remove(0);
+    assert_eq!(described["columns"], json!(["id serial not null", "name varchar(5) default 'Anon'", "token uuid"]));
+    assert_eq!(
+        ["index_names", "keep_changes", "views"].map(|name| &described[name]),
+        [&json!(["by_name"]), &json!("10m"), &json!(["seen"])]
+    );
+    assert_eq!(ok(&cluster, &["put", "people", "{}"]).await, [json!({"id": 3})]);
+    ok(&cluster, &["put", "visits", r#"{"n": 7}"#]).await;
+    assert_eq!(ok(&cluster, &["scan", "visits"]).await, vec![json!({"n": 7}); 3]);
+    assert_eq!(ok(&cluster, &["sql", "select * from counted"]).await, [json!({"count": 6})]);
+    assert!(refusal(&cluster, &["put", "visits", r#"{"n": 40000}"#]).await.contains("out of range for smallint"));
+}
+
+#[tokio::test]
+async fn a_backup_carries_views_identities_and_all_that_a_table_can_be() {
+    let (cluster, folder) = (LocalCluster::start(BINARY, 1).await.unwrap(), tempfile::tempdir().unwrap());
+    let backup = folder.path().to_str().unwrap();
+    create_tables(&cluster).await;
+    ok(&cluster, &["backup", backup]).await;
+    tokio::join!(assert_restores_tables(backup), assert_restores_tables(TABLES_FIXTURE));
+}
+
+#[tokio::test]
+async fn files_jobs_and_flags_serve_such_tables() {
+    let (cluster, folder) = (LocalCluster::start(BINARY, 1).await.unwrap(), tempfile::tempdir().unwrap());
+    let path = |name: &str| folder.path().join(name).to_str().unwrap().to_owned();
+    create_tables(&cluster).await;
+    fs::write(path("long.csv"), "name\nCy\nEdsger\n").unwrap();
+    let fault = refusal(&cluster, &["load", "people", &path("long.csv")]).await;
+    assert!(fault.contains("line 3") && fault.contains("too long"), "{fault}");
+    fs::write(path("tokens.csv"), format!("token\n{}\n{{{TOKEN}}}\n", TOKEN.to_uppercase())).unwrap();
+    ok(&cluster, &["load", "people", &path("tokens.csv")]).await;
+    let query = format!("select name, count(*) from people where token = '{TOKEN}' group by 1");
+    assert_eq!(
+        ok(&cluster, &["sql", &query]).await,
+        [json!({"name": "Ada", "count": 1}), json!({"name": "Anon", "count": 2})]
+    );
+
+    ok(&cluster, &["scan", "visits", "--output", &path("visits.csv")]).await;
+    assert_eq!(fs::read_to_string(path("visits.csv")).unwrap(), "\u{feff}n\n7\n7\n");
+    ok(&cluster, &["load", "visits", &path("visits.csv")]).await;
+    assert_eq!(ok(&cluster, &["scan", "visits"]).await.len(), 4);
+    ok(&cluster, &["scan", "people", "--output", &path("people.parquet")]).await;
+    ok(&cluster, &["load", "copy", &path("people.parquet"), "--key", "token,id", "--replicated"]).await;
+    assert_eq!(ok(&cluster, &["get", "copy", TOKEN, "1"]).await, [json!({"id": 1, "name": "Ada", "token": TOKEN})]);
+    assert_eq!(ok(&cluster, &["cache", "describe", "copy"]).await[0]["columns"][2], "token uuid not null");
+
+    let job = concat!(env!("CARGO_MANIFEST_DIR"), "/../../jobs/built/local-sql.wasm");
+    let query = r#""select * from named""#;
+    for (view, name) in [("name", "Ada"), ("upper(name)::varchar(5) as name", "ADA")] {
+        ok(&cluster, &["sql", &format!("create or replace view named as select {view} from people")]).await;
+        let rows = ok(&cluster, &["run", job, "--cache", "people", "--affinity-key", "1", "--args", query]).await;
+        assert_eq!(rows[0]["result"], json!([{"name": name}]));
+    }
+
+    assert!(refusal(&cluster, &["cache", "alter", "people", "--drop-column", "name"]).await.contains("`seen`"));
+    for change in
+        [["--rename-column", "name=label"], ["--keep-changes", "90s"], ["--drop-column", "label"], ["--rename", "kept"]]
+    {
+        ok(&cluster, &[&["cache", "alter", "copy"][..], &change].concat()).await;
+    }
+    assert_eq!(ok(&cluster, &["get", "kept", TOKEN, "1"]).await, [json!({"id": 1, "token": TOKEN})]);
+    assert_eq!(run(&cluster, Role::Reader, &["cache", "truncate", "kept", "--yes"]).await.0, 1);
+    assert_eq!(run(&cluster, Role::Writer, &["cache", "truncate", "kept", "visits", "--yes"]).await.0, 0);
+    assert_eq!((ok(&cluster, &["scan", "kept"]).await, ok(&cluster, &["scan", "visits"]).await), (vec![], vec![]));
 }

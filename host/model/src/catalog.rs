@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::limits::{BACKUPS_MAX, CACHES_MAX, CLUSTER_PARTITIONS_MAX, PARTITIONS_MAX};
+use crate::limits::{BACKUPS_MAX, CACHES_MAX, CLUSTER_PARTITIONS_MAX, NAME_BYTES_MAX, PARTITIONS_MAX};
 use crate::names::check_name;
 use crate::{CacheId, ClusterMap, ColumnDef, Error, GroupId, IndexDef, Result, Schema, Visibility, unknown_name};
 
@@ -161,7 +161,9 @@ impl CacheSpec {
             keep_changes: self.keep_changes,
             ..CacheDef::new(id, parent.map_or(GroupId(id.0), |parent| parent.group), self.name.clone(), schema)
         };
-        self.key_name.iter().try_for_each(|name| check_name("key", name, ""))?;
+        if self.key_name.as_ref().is_some_and(|name| name.len() > NAME_BYTES_MAX) {
+            return Err(Error::refused(format!("a key's name has at most {NAME_BYTES_MAX} bytes")));
+        }
         self.named_indexes.iter().try_for_each(|index| cache.name_index(index, map))?;
         cache
             .check_lifetimes(self.memory_only || map.groups.get(&cache.group).is_some_and(|it| it.memory_only), map)?;

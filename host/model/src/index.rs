@@ -1,7 +1,6 @@
 //! Indexes by name, as SQL knows them. The store keeps one order for each column that leads an index.
 
-use crate::limits::{INDEXES_MAX, KEY_COLUMNS_MAX};
-use crate::names::check_name;
+use crate::limits::{INDEXES_MAX, KEY_COLUMNS_MAX, NAME_BYTES_MAX};
 use crate::{CacheDef, ClusterMap, Error, ErrorKind, Result, Schema, SqlState, unknown_name};
 
 /// An index.
@@ -76,7 +75,9 @@ impl CacheDef {
         if self.named_indexes.len() >= INDEXES_MAX {
             return Err(Error::refused(format!("a cache has at most {INDEXES_MAX} named indexes")));
         }
-        check_name("index", &index.name, " .$")?;
+        if !(1..=NAME_BYTES_MAX).contains(&index.name.len()) {
+            return Err(Error::refused(format!("an index's name has 1 to {NAME_BYTES_MAX} bytes")));
+        }
         map.check_free(&index.name)?;
         if self.named_indexes.iter().any(|other| other.name.eq_ignore_ascii_case(&index.name)) {
             return Err(taken("an index", &index.name));

@@ -16,6 +16,8 @@ mod bind;
 mod budget;
 #[cfg(feature = "cluster")]
 mod cluster;
+#[cfg(feature = "cluster")]
+mod define;
 mod error;
 mod exec;
 #[cfg(feature = "cluster")]

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, interval_at};
 use wasmgrid_expr::{Expr, Session};
-use wasmgrid_model::{CacheDef, ColumnDef, Error, Memory, Result};
+use wasmgrid_model::{CacheDef, ClusterMap, ColumnDef, Error, ErrorKind, Memory, Result, ViewDef, lexer};
 use wasmgrid_record::{Batch, Type, ValueRef};
 use wasmgrid_store::{BATCH_BYTES, LocalQuery, LocalTable};
 
@@ -37,6 +37,7 @@ static PLANS: LazyLock<Plans<Arc<Planned>>> = LazyLock::new(Plans::default);
 struct Planned {
     query: Prepared,
     caches: Vec<Arc<CacheDef>>,
+    views: Vec<Arc<ViewDef>>,
 }
 
 /// Runs a query on this thread, charging its memory to `memory`. Returns the columns' names and at least one batch.
@@ -45,7 +46,8 @@ struct Planned {
 ///
 /// It blocks, so call it from no async task.
 pub fn run_local(memory: &Memory, mut query: LocalQuery<'_>) -> Result<(Vec<String>, Vec<Batch>)> {
-    let stack_bytes = (query.text.len() * STACK_BYTES_PER_BYTE).min(STACK_BYTES_MAX);
+    let stack_bytes = if may_use_view(&query) { usize::MAX } else { query.text.len() * STACK_BYTES_PER_BYTE };
+    let stack_bytes = stack_bytes.min(STACK_BYTES_MAX);
     let run = || {
         let parameters = query.params.iter().map(|value| Expr::value(value.as_ref())).collect::<Result<Vec<_>>>()?;
         // Outside the runtime, since a job may itself block to pin a table.
@@ -65,6 +67,12 @@ pub fn run_local(memory: &Memory, mut query: LocalQuery<'_>) -> Result<(Vec<Stri
     outcome.unwrap_or_else(|payload| Err(panicked(payload)))
 }
 
+/// A view makes a query longer than its text.
+fn may_use_view(query: &LocalQuery<'_>) -> bool {
+    let Some(map) = query.views.filter(|map| !map.views.is_empty()) else { return false };
+    lexer::tokens(query.text).any(|token| map.find_view(token.text.trim_matches('"')).is_some())
+}
+
 /// Writes the rows of a plan, and gives what is returned.
 fn write(write: &Write, plan: &Plan, env: &Env, query: &LocalQuery<'_>) -> Result<Chunk> {
     let scope = query.writes.ok_or_else(|| Error::refused("this job may only read"))?;
@@ -82,14 +90,21 @@ fn write(write: &Write, plan: &Plan, env: &Env, query: &LocalQuery<'_>) -> Resul
 /// The plan and its tables. A plan that was kept is used only if the job may read the very same caches.
 fn prepare(query: &mut LocalQuery<'_>, parameters: &[Expr]) -> Result<(Arc<Planned>, Vec<LocalTable>)> {
     let source = Source::new(query.text, parameters);
-    if let Some(plan) = PLANS.get(&source).filter(|plan| plan.query.assumed.holds(Session::usual())) {
+    let map = query.views;
+    let is_current = |view: &Arc<ViewDef>| map.and_then(|map| map.find_view(&view.name)) == Some(view);
+    let holds = |plan: &Arc<Planned>| plan.query.assumed.holds(Session::usual()) && plan.views.iter().all(is_current);
+    if let Some(plan) = PLANS.get(&source).filter(holds) {
         let open = |cache: &Arc<CacheDef>| (query.tables)(&cache.name.to_ascii_lowercase());
-        let tables = plan.caches.iter().map(open).collect::<Result<Vec<_>>>()?;
+        // A cache that is gone may have left its name to a view.
+        let tables: Vec<LocalTable> = match plan.caches.iter().map(open).collect::<Result<_>>() {
+            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+            tables => tables?,
+        };
         if tables.iter().map(|table| &table.cache).eq(&plan.caches) {
             return Ok((plan, tables));
         }
     }
-    let mut scope = Opened { open: query.tables, tables: Vec::new() };
+    let mut scope = Opened { open: query.tables, tables: Vec::new(), map, views: Vec::new() };
     let prepared = Prepared::new(query.text, parameters, &[], &mut scope)?;
     if prepared.mode != Mode::Run {
         return Err(Error::refused("a job cannot run EXPLAIN; ask with `wasmgrid sql`"));
@@ -102,7 +117,11 @@ fn prepare(query: &mut LocalQuery<'_>, parameters: &[Expr]) -> Result<(Arc<Plann
         _ => Size { rows: FAMILY_ROWS as u64, everywhere: true, sample: None },
     };
     let caches = scope.tables.iter().map(|table| table.cache.clone()).collect();
-    let plan = Arc::new(Planned { query: prepared.optimized(&Facts { size: &size, nodes: 1, parameters }), caches });
+    let plan = Arc::new(Planned {
+        query: prepared.optimized(&Facts { size: &size, nodes: 1, parameters }),
+        caches,
+        views: scope.views,
+    });
     PLANS.keep(source, plan.clone());
     Ok((plan, scope.tables))
 }
@@ -111,11 +130,17 @@ fn prepare(query: &mut LocalQuery<'_>, parameters: &[Expr]) -> Result<(Arc<Plann
 struct Opened<'a, 'b> {
     open: &'a mut (dyn FnMut(&str) -> Result<LocalTable> + 'b),
     tables: Vec<LocalTable>,
+    map: Option<&'a ClusterMap>,
+    views: Vec<Arc<ViewDef>>,
 }
 
 impl Catalog for Opened<'_, '_> {
     fn cache(&mut self, name: &str) -> Result<Arc<CacheDef>> {
         Ok(self.tables.push_mut((self.open)(name)?).cache.clone())
+    }
+
+    fn created_view(&mut self, name: &str) -> Option<Arc<ViewDef>> {
+        Some(self.views.push_mut(self.map?.find_view(name)?.clone()).clone())
     }
 
     fn view(&mut self, name: &str) -> Result<Vec<ColumnDef>> {

@@ -113,6 +113,12 @@ pub fn statement(text: &str) -> Result<(Statement, Spelling, usize)> {
     }
 }
 
+/// Refuses an expression that is too deep or large for a query.
+#[cfg(feature = "cluster")]
+pub fn check_size(expr: &ast::Expr) -> Result<()> {
+    expr.visit(&mut Measure::default()).break_value().map_or(Ok(()), Err)
+}
+
 /// What a statement is called in messages.
 pub fn first_word(text: &str) -> String {
     lexer::tokens(text).find(|token| !token.is(";")).map_or_else(String::new, |token| token.text.to_ascii_uppercase())

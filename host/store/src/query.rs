@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wasmgrid_model::{CacheDef, Change, Result};
+use wasmgrid_model::{CacheDef, Change, ClusterMap, Result};
 use wasmgrid_record::{Column, Value, ValueRef};
 
 use crate::Snapshot;
@@ -15,6 +15,8 @@ pub struct LocalQuery<'a> {
     pub params: &'a [Value],
     /// Gives the cache with a name, which is in lower case, or refuses it. It is asked on every run.
     pub tables: &'a mut dyn FnMut(&str) -> Result<LocalTable>,
+    /// The catalog whose views it may name.
+    pub views: Option<&'a ClusterMap>,
     /// Where its changes go, if it may write.
     pub writes: Option<&'a dyn LocalWrites>,
     /// Asked between batches. An error from it ends the query.

@@ -26,7 +26,13 @@ impl Transaction {
             let (lent, _others_wait) = self.0.lend().await?;
             query.request.within = Some(lent);
             let mut stream = query.start().await?.ok_or_else(unexpected)?;
-            self.0.take_over(std::mem::take(&mut stream.done.stays))?;
+            let stays = std::mem::take(&mut stream.done.stays);
+            // The statement may have used a cache that is newer than this client's map.
+            let map = self.0.grid.map();
+            if stays.iter().any(|stay| !map.groups.contains_key(&stay.at.group)) {
+                Box::pin(self.0.grid.refresh()).await?;
+            }
+            self.0.take_over(stays)?;
             Ok(stream)
         };
         let stream = self.0.whole(start).await?;

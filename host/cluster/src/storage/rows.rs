@@ -15,7 +15,7 @@ use super::format::{FrameReader, FrameWriter, corrupt, to_bytes};
 /// Raised whenever a release writes a file of rows that the one before cannot read.
 const VERSION: u32 = 2;
 /// Starts a frame of kept changes. No cache has this id.
-const KEPT_CHANGES: CacheId = CacheId(0);
+const KEPT_CHANGES: CacheId = CacheId(u32::MAX);
 
 /// Writes a file of rows.
 pub struct RowsWriter<W> {

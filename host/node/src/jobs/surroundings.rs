@@ -197,10 +197,12 @@ impl Surroundings for NodeView {
         writes: &dyn LocalWrites,
     ) -> Result<(Vec<String>, Vec<Batch>)> {
         wasmgrid_sandbox::need_worker()?;
+        let map = self.cluster.map();
         let query = LocalQuery {
             text: query,
             params: parameters,
             tables,
+            views: Some(&map),
             writes: Some(writes),
             stop: &|| self.call.watch.check(),
             memory_bytes: self.call.memory_bytes_max,

@@ -87,7 +87,8 @@ impl Binder<'_> {
                 }
                 let path = parts(name)?;
                 let name = path.last().map(|last| (*last).to_owned()).unwrap_or_default();
-                let (relation, key) = self.named(&path, alias.as_ref().map_or(&name, |alias| &alias.name.value))?;
+                let (relation, key) =
+                    self.named_or_view(&path, alias.as_ref().map_or(&name, |alias| &alias.name.value))?;
                 (Some(name), alias, relation, key)
             }
             TableFactor::Derived { lateral: is_lateral, subquery, alias, sample } => {
@@ -210,7 +211,11 @@ impl Binder<'_> {
 }
 
 fn no_table(error: Error) -> Error {
-    if error.kind() == ErrorKind::NotFound { error.with_state(SqlState::UNDEFINED_TABLE) } else { error }
+    if error.kind() == ErrorKind::NotFound && error.state() != SqlState::WRONG_OBJECT_TYPE {
+        error.with_state(SqlState::UNDEFINED_TABLE)
+    } else {
+        error
+    }
 }
 
 fn refuse_sample(present: bool) -> Result<()> {

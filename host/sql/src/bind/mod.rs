@@ -16,6 +16,7 @@ mod query;
 mod select;
 mod sets;
 mod system;
+mod view;
 mod window;
 mod with;
 mod write;
@@ -30,12 +31,13 @@ use wasmgrid_expr::{
     ColumnId, Expr, InForce, Numeric, PgKind, PgType, Places, ResultColumn, Session, SqlType, cast, exported,
 };
 use wasmgrid_model::limits::COLUMNS_MAX;
-use wasmgrid_model::{CacheDef, ClusterMap, ColumnDef, Error, Result, SqlState};
+use wasmgrid_model::{CacheDef, ClusterMap, ColumnDef, Error, Result, SqlState, ViewDef};
 
 use self::clause::Found;
 use self::names::Names;
 pub use self::parameters::Parameters;
 pub use self::system::Assumed;
+use self::view::Expansion;
 use self::with::Cte;
 use crate::parse::Spelling;
 use crate::plan::{AggregateCall, Column, ColumnSet, ExprExt, Labels, Plan};
@@ -51,6 +53,11 @@ pub trait Catalog {
     /// The map that `pg_catalog` describes. A job has none.
     fn map(&self) -> Option<&ClusterMap> {
         None
+    }
+
+    /// The view that a user has created with this name, if any.
+    fn created_view(&mut self, name: &str) -> Option<Arc<ViewDef>> {
+        self.map()?.find_view(name).cloned()
     }
 
     fn session(&self) -> &Session {
@@ -127,6 +134,7 @@ struct Binder<'a> {
     assumed: Assumed,
     /// What the catalogs' functions have put into the plan.
     listed_bytes: usize,
+    views: Expansion,
     _zone: InForce,
 }
 
@@ -214,6 +222,7 @@ impl<'a> Binder<'a> {
             given: None,
             assumed: Assumed::of(zone),
             listed_bytes: 0,
+            views: Expansion::default(),
             _zone: zone.enter(),
         }
     }
@@ -357,7 +366,7 @@ fn refuse_any(constructs: &[(bool, &str)]) -> Result<()> {
 }
 
 /// The start of a piece of the query, for a message.
-fn quote(syntax: impl Display) -> String {
+pub fn quote(syntax: impl Display) -> String {
     const SHOWN_MAX: usize = 60;
     let text = syntax.to_string();
     match text.char_indices().nth(SHOWN_MAX) {
@@ -367,13 +376,13 @@ fn quote(syntax: impl Display) -> String {
 }
 
 /// The parts of a dotted name.
-fn parts(name: &ast::ObjectName) -> Result<Vec<&str>> {
+pub fn parts(name: &ast::ObjectName) -> Result<Vec<&str>> {
     let parts = name.0.iter().map(|part| part.as_ident().map(|ident| &*ident.value)).collect::<Option<_>>();
     parts.ok_or_else(|| unsupported(quote(name), "write a plain name"))
 }
 
 /// An expression without the parentheses around it.
-fn bare(mut expr: &ast::Expr) -> &ast::Expr {
+pub fn bare(mut expr: &ast::Expr) -> &ast::Expr {
     while let ast::Expr::Nested(inner) = expr {
         expr = inner;
     }

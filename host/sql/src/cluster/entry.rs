@@ -284,8 +284,11 @@ fn source(ask: &Ask, declared: &[PgType]) -> Source {
     Source::new(&*ask.text, &ask.parameters).within(&ask.caller.session, declared)
 }
 
-async fn change_catalog(_engine: Arc<Engine>, ask: Ask) -> Result<Outcome> {
-    let message = format!("{} is not supported; use `wasmgrid cache`", parse::first_word(&ask.text));
-    parse::statement(&ask.text)?;
-    Err(Error::refused(message).with_state(SqlState::FEATURE_NOT_SUPPORTED))
+async fn change_catalog(engine: Arc<Engine>, ask: Ask) -> Result<Outcome> {
+    let (statement, spelling, parameters) = parse::statement(&ask.text)?;
+    if parameters > 0 {
+        let message = format!("{} takes no parameters; write the values out", parse::first_word(&ask.text));
+        return Err(Error::refused(message).with_state(SqlState::FEATURE_NOT_SUPPORTED));
+    }
+    crate::define::run(&engine, statement, &spelling, &ask.text, &ask.caller).await
 }

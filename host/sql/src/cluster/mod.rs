@@ -128,6 +128,10 @@ impl Engine {
         }
     }
 
+    pub(crate) fn grid(&self) -> &Grid {
+        &self.grid
+    }
+
     fn share(&self, id: CallId) -> Result<Arc<Share>> {
         self.shares.lock().get(&id.0).cloned().ok_or_else(|| share::ended(self.cluster.name()))
     }

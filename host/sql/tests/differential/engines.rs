@@ -117,8 +117,16 @@ impl Engines {
         };
         let started = Instant::now();
         let stop = &|| if started.elapsed() < TIMEOUT { Ok(()) } else { Err(Error::job_failed("out of time")) };
-        let query =
-            LocalQuery { text, params, tables, writes: None, stop, memory_bytes: 1 << 30, result_bytes_max: 64 << 20 };
+        let query = LocalQuery {
+            text,
+            params,
+            tables,
+            views: None,
+            writes: None,
+            stop,
+            memory_bytes: 1 << 30,
+            result_bytes_max: 64 << 20,
+        };
         Ok(run_local(&self.memory, query)?.1.iter().flat_map(Cell::rows).collect())
     }
 

@@ -54,6 +54,7 @@ impl Job {
             text,
             params,
             tables,
+            views: None,
             writes: None,
             stop,
             memory_bytes: self.memory_bytes,
