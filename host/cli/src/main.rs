@@ -75,9 +75,8 @@ enum Command {
     /// Print the row with a key; the exit code is 4 if there is none
     #[command(after_help = "Examples:\n  wasmgrid get customers 47\n  wasmgrid get invoices 471 47")]
     Get(rows::KeyArgs),
-    /// Delete the row with a key, if there is one
-    #[command(after_help = "Examples:\n  wasmgrid delete invoices 471 47")]
-    Delete(rows::KeyArgs),
+    Delete(rows::DeleteArgs),
+    Add(rows::AddArgs),
     /// Show the partition of a key, and the nodes that hold it
     #[command(after_help = "Examples:\n  wasmgrid locate customers 47")]
     Locate(rows::KeyArgs),
@@ -146,6 +145,7 @@ async fn dispatch(command: Command, session: &Session) -> Result<()> {
         Command::Put(args) => rows::put(args, session).await,
         Command::Get(args) => rows::get(args, session).await,
         Command::Delete(args) => rows::delete(args, session).await,
+        Command::Add(args) => rows::add(args, session).await,
         Command::Locate(args) => rows::locate(args, session).await,
         Command::Scan(args) => rows::scan(args, session).await,
         Command::Watch(args) => watch::run(args, session).await,

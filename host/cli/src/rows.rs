@@ -1,12 +1,12 @@
-//! `put`, `get`, `delete`, `locate` and `scan`.
+//! `put`, `get`, `delete`, `add`, `locate` and `scan`.
 
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
 use serde_json::json;
-use wasmgrid_client::UntypedCache;
+use wasmgrid_client::{Condition, UntypedCache, Verdict};
 use wasmgrid_files::{JsonRow, parse_value};
 use wasmgrid_model::{ChangeKind, ColumnDef};
-use wasmgrid_record::{Batch, Value};
+use wasmgrid_record::{AsValue, Batch, Value};
 
 use crate::exit::{Negative, Usage};
 use crate::export::Destination;
@@ -15,13 +15,58 @@ use crate::session::Session;
 
 /// Write one row. Columns that it does not name keep their values; in a new row they get their defaults, or are null
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  wasmgrid put customers '{\"id\": 47, \"name\": \"Zoë\"}'")]
+#[command(after_help = "Examples:
+  wasmgrid put customers '{\"id\": 47, \"name\": \"Zoë\"}'
+  wasmgrid put locks '{\"name\": \"nightly\", \"owner\": \"ada\"}' --if-absent
+  wasmgrid put docs '{\"id\": 1, \"version\": 4}' --if '{\"version\": 3}'")]
 pub struct PutArgs {
     /// The cache
     cache: String,
     /// A JSON object with the key's columns and any others. A key that the cache makes for the row is printed
     #[arg(value_name = "ROW_JSON")]
     row: String,
+    /// Only if the key has no row. Otherwise the row is printed, and the exit code is 4
+    #[arg(long, conflicts_with = "cells")]
+    if_absent: bool,
+    #[command(flatten)]
+    condition: IfArgs,
+}
+
+/// Delete the row with a key, if there is one
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  wasmgrid delete invoices 471 47
+  wasmgrid delete locks nightly --if '{\"owner\": \"ada\"}'")]
+pub struct DeleteArgs {
+    #[command(flatten)]
+    row: KeyArgs,
+    #[command(flatten)]
+    condition: IfArgs,
+}
+
+/// Add to a number in one row, and print the sum. A null, or a row that is not there yet, counts as 0
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  wasmgrid add pages /home --column views
+  wasmgrid add accounts 47 --column balance --amount -12.50")]
+pub struct AddArgs {
+    #[command(flatten)]
+    row: KeyArgs,
+    /// An int, decimal or float column
+    #[arg(long)]
+    column: String,
+    /// How much
+    #[arg(long, default_value = "1", allow_negative_numbers = true)]
+    amount: String,
+}
+
+#[derive(clap::Args)]
+#[command(about = None, long_about = None)]
+struct IfArgs {
+    /// Only if the row is there, with the values in this JSON object. Otherwise it is printed as it is, and the exit
+    /// code is 4
+    #[arg(long = "if", value_name = "JSON")]
+    cells: Option<String>,
 }
 
 /// A cache and one of its keys.
@@ -57,6 +102,9 @@ pub async fn put(args: PutArgs, session: &Session) -> Result<()> {
     let row = JsonRow::new(&args.row).map_err(|error| Usage(error.to_string()))?;
     let cache = session.connect().await?.untyped(&args.cache).await?;
     let (mut columns, mut row) = row.read(cache.schema())?;
+    if let Some(condition) = args.condition.read(&cache)?.or(args.if_absent.then(Condition::absent)) {
+        return report(cache.put_if(&columns, &row, &condition).await?, &cache, session);
+    }
     if cache.schema().has_hidden_key() || !cache.definition().makes_key(&columns) {
         cache.write(ChangeKind::Put, &columns, row).await?;
         return Ok(());
@@ -73,17 +121,31 @@ pub async fn put(args: PutArgs, session: &Session) -> Result<()> {
 pub async fn get(args: KeyArgs, session: &Session) -> Result<()> {
     let (cache, key) = args.open(session).await?;
     let row: Batch = cache.get(&key, &cache.schema().all()).await?.ok_or_else(|| Negative(no_row(&cache, &key)))?;
-    let mut output = session.output(cache.schema().shown().map(|(_, column)| &column.name));
-    output.batch(&row)?;
-    Ok(output.finish()?)
+    print_row(&row, &cache, session)
 }
 
-pub async fn delete(args: KeyArgs, session: &Session) -> Result<()> {
-    let (cache, key) = args.open(session).await?;
+pub async fn delete(args: DeleteArgs, session: &Session) -> Result<()> {
+    let (cache, key) = args.row.open(session).await?;
+    if let Some(condition) = args.condition.read(&cache)? {
+        return report(cache.delete_if(&key, &condition).await?, &cache, session);
+    }
     if !cache.delete(&key).await? {
         note(no_row(&cache, &key));
     }
     Ok(())
+}
+
+pub async fn add(args: AddArgs, session: &Session) -> Result<()> {
+    let (cache, key) = args.row.open(session).await?;
+    let position = cache.schema().position(&args.column)?;
+    cache.definition().check_addable(position, 0.as_value())?;
+    let column = cache.schema().column(position);
+    let amount = parse_value(column.ty, &args.amount).context("--amount")?;
+    let mut sum = cache.schema().batch(&[position])?;
+    sum.columns[0].push(cache.add(&key, &column.name, &amount).await?.as_ref())?;
+    let mut output = session.output([&column.name]);
+    output.batch(&sum)?;
+    Ok(output.finish()?)
 }
 
 pub async fn locate(args: KeyArgs, session: &Session) -> Result<()> {
@@ -136,6 +198,34 @@ impl KeyArgs {
         let key = columns.iter().zip(&self.key).map(parse).collect::<Result<_>>()?;
         Ok((cache, key))
     }
+}
+
+impl IfArgs {
+    fn read(&self, cache: &UntypedCache) -> Result<Option<Condition>> {
+        let Some(text) = &self.cells else { return Ok(None) };
+        let cells = JsonRow::new(text).map_err(|error| Usage(format!("--if: {error}")))?;
+        let (positions, row) = cells.read(cache.schema()).context("--if")?;
+        let named = positions.iter().map(|&at| &cache.schema().column(at).name).zip(&row.columns);
+        Ok(Some(named.fold(Condition::present(), |all, (name, cells)| all.and(name, cells.get(0).to_value()))))
+    }
+}
+
+fn report(verdict: Verdict<Batch>, cache: &UntypedCache, session: &Session) -> Result<()> {
+    let cause = match verdict {
+        Verdict::Applied => return Ok(()),
+        Verdict::Unmet(None) => "there is no such row",
+        Verdict::Unmet(Some(row)) => {
+            print_row(&row, cache, session)?;
+            "the row is as shown"
+        }
+    };
+    Err(Negative(format!("The condition does not hold, so nothing has changed: {cause}.")).into())
+}
+
+fn print_row(row: &Batch, cache: &UntypedCache, session: &Session) -> Result<()> {
+    let mut output = session.output(cache.schema().shown().map(|(_, column)| &column.name));
+    output.batch(row)?;
+    Ok(output.finish()?)
 }
 
 fn no_row(cache: &UntypedCache, key: &[Value]) -> String {

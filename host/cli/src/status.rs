@@ -1,12 +1,13 @@
 //! `wasmgrid status`: a row for each node, and in words what is wrong and what to do.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::json;
 use wasmgrid_client::{NodeReport, NodeStatus, TriggerStatus};
 use wasmgrid_model::{ClusterMap, Group, Memory, list_numbers};
+use wasmgrid_net::message::CLOCK_SPREAD_MICROS_MAX;
 
 use crate::output::{Format, count, note};
 use crate::session::Session;
@@ -49,7 +50,15 @@ fn print(nodes: &[NodeStatus], session: &Session) -> Result<()> {
     let for_people = session.format == Format::Table;
     let more: &[&str] = match for_people {
         true => &["memory", "labels"],
-        false => &["modules_received", "memory_bytes", "memory_bytes_max", "disk_room_bytes", "raft_leader", "labels"],
+        false => &[
+            "modules_received",
+            "memory_bytes",
+            "memory_bytes_max",
+            "disk_room_bytes",
+            "raft_leader",
+            "clock_ahead_micros",
+            "labels",
+        ],
     };
     let mut output = session.output(names.iter().chain(more));
     for node in nodes {
@@ -65,6 +74,7 @@ fn print(nodes: &[NodeStatus], session: &Session) -> Result<()> {
                 json!(report.map(|report| report.memory_bytes_max)),
                 json!(report.map(|report| report.disk_room_bytes)),
                 json!(report.map(|report| report.leader)),
+                json!(report.and_then(|report| report.clock_ahead_micros)),
                 json!(member.labels),
             ]);
         }
@@ -93,6 +103,7 @@ fn node_problems(node: &NodeStatus, now: i64) -> Vec<String> {
              mend the network between them."
         ));
     }
+    problems.extend(report.clock_ahead_micros.and_then(|ahead| clock_problem(name, ahead)));
     if node.member.leaving {
         problems.push(format!("Node {name} is being removed. Keep it running until it is no longer listed."));
     }
@@ -129,6 +140,14 @@ fn trigger_problem(trigger: &TriggerStatus) -> Option<String> {
     Some(format!(
         "Trigger `{name}` is failing for {keys}, and keeps trying. Mend the rows, or deploy a mended job. For {error}"
     ))
+}
+
+fn clock_problem(name: &str, ahead_micros: i64) -> Option<String> {
+    let far = humantime::format_duration(Duration::from_secs(ahead_micros.unsigned_abs() / 1_000_000));
+    let way = if ahead_micros > 0 { "ahead of" } else { "behind" };
+    (ahead_micros.abs() > CLOCK_SPREAD_MICROS_MAX).then(|| {
+        format!("The clock of node {name} is {far} {way} the cluster's time. Rows expire by the others' clocks; set its own.")
+    })
 }
 
 /// The gravest thing that is wrong with a group, when only the nodes `serving` do.
@@ -188,12 +207,19 @@ mod tests {
     }
 
     #[test]
+    fn a_clock_that_is_far_off_is_named() {
+        assert_eq!(clock_problem("n1", -900_000), None);
+        assert!(clock_problem("n1", -3_600_000_123).unwrap().starts_with("The clock of node n1 is 1h behind"));
+    }
+
+    #[test]
     fn a_group_is_judged_by_its_worst_partition() {
         let (a, b) = (NodeId(1), NodeId(2));
         let mut map = ClusterMap::default();
         map.members.insert(b, Member { id: b, name: "n2".into(), ..Member::default() });
         let problem = |in_sync: &[NodeId]| {
-            let owners = |in_sync: &[NodeId]| Assignment { epoch: 1, in_sync: in_sync.to_vec(), wanted: vec![a, b] };
+            let owners =
+                |in_sync: &[NodeId]| Assignment { epoch: 1, in_sync: in_sync.to_vec(), wanted: vec![a, b], emptied: 0 };
             let partitions = vec![owners(&[a, b]), owners(in_sync)];
             let (id, name) = (GroupId(1), "g".to_owned());
             let group = Group { id, name, replicated: false, backups: 1, memory_only: false, label: None, partitions };

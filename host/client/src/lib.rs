@@ -30,6 +30,7 @@
 mod admin;
 mod cache;
 mod compute;
+mod conditional;
 mod config;
 mod feed;
 mod grid;
@@ -54,6 +55,7 @@ mod verify;
 pub use admin::NodeStatus;
 pub use cache::{Cache, Loader};
 pub use compute::*;
+pub use conditional::{Condition, Verdict};
 pub use config::CacheConfig;
 pub use feed::{ChangedRows, Event, Near, NearCache, Position, UntypedEvent, Watch};
 pub use grid::Grid;
@@ -102,3 +104,7 @@ struct Feed;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/deploy.md")]
 struct Deploying;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/expiry.md")]
+struct Expiry;

@@ -47,17 +47,25 @@ impl UntypedCache {
             let rows = self.row_batch(columns, &cell)?;
             return Box::pin(self.write_with_key(kind, columns, rows)).await;
         }
-        let (schema, at) = (self.schema(), self.place_row(kind, columns, &cell)?);
-        let request = |id| {
-            let cells = columns.iter().enumerate().map(|(n, &column)| (column, schema.column(column).ty, cell(n)));
-            DataRequest::WriteOne { id, row: PackedRow::new(self.definition().id, kind, cells) }
-        };
+        let at = self.place_row(kind, columns, &cell)?;
+        let request = |id| DataRequest::WriteOne { id, row: self.pack(kind, columns, &cell) };
         rows_written(self.grid.router.call(Route::Primary(at), Policy::WRITE, request).await?)
     }
 
     async fn write_with_key(&self, kind: ChangeKind, columns: &[u16], row: Batch) -> Result<u64> {
         let change = self.change(kind, columns, row).await?;
         self.write_together(change.kind, &change.columns, &change.rows).await
+    }
+
+    #[inline]
+    pub(crate) fn pack<'a>(
+        &self,
+        kind: ChangeKind,
+        columns: &[u16],
+        cell: impl Fn(usize) -> ValueRef<'a>,
+    ) -> PackedRow {
+        let cells = columns.iter().enumerate().map(|(n, &column)| (column, self.schema().column(column).ty, cell(n)));
+        PackedRow::new(self.definition().id, kind, cells)
     }
 
     pub(crate) async fn delete_one<K: Key + ?Sized>(&self, key: &K) -> Result<bool> {
@@ -92,7 +100,7 @@ impl UntypedCache {
     }
 
     /// The partition of a row, or why it cannot be written.
-    fn place_row<'a>(
+    pub(crate) fn place_row<'a>(
         &self,
         kind: ChangeKind,
         columns: &[u16],
@@ -135,7 +143,7 @@ impl UntypedCache {
 
 /// The value as `column` would hold it, unless it cannot.
 #[inline]
-fn fit<'a>(value: ValueRef<'a>, column: &ColumnDef) -> Option<ValueRef<'a>> {
+pub(crate) fn fit<'a>(value: ValueRef<'a>, column: &ColumnDef) -> Option<ValueRef<'a>> {
     let decimal = match (value, column.ty) {
         (ValueRef::Null, _) => return column.nullable.then_some(value),
         (ValueRef::Bool(_), Type::Bool)

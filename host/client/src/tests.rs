@@ -124,7 +124,7 @@ impl Write {
 fn add_cache(map: &mut ClusterMap) {
     let owners = |number: u32| {
         let in_sync: Vec<_> = (0..3).map(|step| NodeId(u64::from(number + step) % 3 + 1)).collect();
-        Assignment { epoch: 1, wanted: in_sync.clone(), in_sync }
+        Assignment { epoch: 1, wanted: in_sync.clone(), in_sync, emptied: 0 }
     };
     let (name, partitions) = ("ids".to_owned(), (0..PARTITIONS).map(owners).collect());
     let schema = Schema::new(&[ColumnDef::new("id", Type::Int)], &["id".into()], None).unwrap();

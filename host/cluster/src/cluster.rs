@@ -5,10 +5,10 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tokio::time::timeout;
 use wasmgrid_model::{
-    CacheId, Change, ClusterMap, Error, GroupId, Member, Memory, NodeId, PackedRow, PartitionId, Result, SealedRows,
-    Stamp, WriteId,
+    CacheId, Change, ClusterMap, Error, GroupId, Guard, Member, Memory, NodeId, PackedRow, PartitionId, Result,
+    SealedRows, Stamp, WriteId,
 };
-use wasmgrid_net::message::{AsOf, Backlog, CopyReport, Hold, PeerRequest, Room};
+use wasmgrid_net::message::{AsOf, Backlog, CopyReport, Hold, OneGet, PeerRequest, Room};
 use wasmgrid_net::{Endpoint, Pool, Reply};
 use wasmgrid_record::ValueRef;
 use wasmgrid_store::Snapshot;
@@ -102,6 +102,16 @@ impl Cluster {
         self.0.clock
     }
 
+    /// The cluster's time, by which rows expire, in microseconds since 1970.
+    pub fn time(&self) -> Result<i64> {
+        self.0.membership.time()
+    }
+
+    /// How many rows this node has removed as expired, and how many it has evicted.
+    pub fn rows_removed(&self) -> (u64, u64) {
+        self.0.replication.rows_removed()
+    }
+
     /// How much more this node can take.
     pub fn room(&self) -> Room {
         self.0.replication.room()
@@ -118,13 +128,20 @@ impl Cluster {
     }
 
     /// The latest rows of a partition, if this node can serve it right now and no transaction is committing there.
+    /// Some may have just expired, so they suit only an estimate.
     pub fn try_pin(&self, at: PartitionId) -> Option<Snapshot> {
         self.0.replication.try_pin(at, None)
     }
 
+    /// Adds the cells of a get's row to `row`, or returns false if that needs a wait or fails.
+    #[inline]
+    pub fn try_get(&self, get: OneGet<'_>, row: &mut Vec<u8>) -> bool {
+        self.0.replication.try_get(get, row)
+    }
+
     /// As [`Cluster::pin_key`], if that would not have to wait.
     pub fn try_pin_key(&self, at: PartitionId, affinity: ValueRef<'_>) -> Option<Snapshot> {
-        self.0.replication.try_pin(at, Some(affinity))
+        self.0.replication.judge_at_once(self.0.replication.try_pin(at, Some(affinity))?, Some(affinity))
     }
 
     /// The latest rows of one affinity key, on its primary. With `None` it has those of each key in the partition,
@@ -165,8 +182,8 @@ impl Cluster {
     }
 
     /// The same for one row, without blocking. `reply` gets the answer.
-    pub fn serve_write(&self, id: WriteId, row: PackedRow, reply: Reply) {
-        self.0.replication.serve_write(id, row, reply);
+    pub fn serve_write(&self, id: WriteId, row: PackedRow, guard: Option<Guard>, reply: Reply) {
+        self.0.replication.serve_write(id, row, guard, reply);
     }
 
     /// Puts rows that a loader has sealed, once.

@@ -77,6 +77,13 @@ pub enum EntryKind {
         /// Whether there are no more.
         is_last: bool,
     },
+    /// What a primary does by itself about old rows.
+    Lapse {
+        /// The rows that expire by this time, in microseconds since 1970, are gone for good.
+        until: i64,
+        /// The rows that it removes, as expired or evicted.
+        changes: Vec<Change>,
+    },
 }
 
 /// One of the writes in [`EntryKind::Rows`].
@@ -86,7 +93,7 @@ pub enum EntryKind {
 pub struct RowWrite {
     /// Its id.
     pub id: WriteId,
-    /// How many rows it writes or removes, which a retry of it is told.
+    /// What a retry of it is told: how many rows it writes or removes, or its [`Ruling::word`](crate::Ruling::word).
     pub count: u64,
     /// What it changes.
     pub row: PackedRow,
@@ -155,14 +162,7 @@ impl Entry {
 
     /// The changes that it carries, beside its [`rows`](Entry::rows) and its [`sealed`](Entry::sealed) ones.
     pub fn changes(&self) -> &[Change] {
-        match &self.kind {
-            EntryKind::Write { changes, .. } => changes,
-            EntryKind::Prepare(preparation) => &preparation.changes,
-            EntryKind::Commit(commit) => &commit.changes,
-            EntryKind::Triggered { changes, .. } => changes,
-            EntryKind::Listed { .. } => &[],
-            EntryKind::Finish { .. } | EntryKind::Forget(_) | EntryKind::Rows(_) | EntryKind::Load { .. } => &[],
-        }
+        self.kind.changes()
     }
 
     /// The packed rows that it carries.
@@ -191,6 +191,7 @@ impl Entry {
                 EntryKind::Triggered { keys, .. } | EntryKind::Listed { keys, .. } => {
                     keys.len() + changes(Change::message_bytes)
                 }
+                EntryKind::Lapse { .. } => changes(Change::message_bytes),
                 EntryKind::Finish { .. } => 0,
                 EntryKind::Forget(ids) => size_of_val(&**ids),
                 EntryKind::Rows(writes) => writes.iter().map(RowWrite::bytes).sum(),
@@ -207,6 +208,18 @@ impl Preparation {
     /// Whether it empties a cache, and so holds every key.
     pub fn truncates(&self) -> bool {
         self.changes.iter().any(|change| change.kind == ChangeKind::Truncate)
+    }
+}
+
+impl EntryKind {
+    /// See [`Entry::changes`].
+    pub fn changes(&self) -> &[Change] {
+        match self {
+            Self::Write { changes, .. } | Self::Triggered { changes, .. } | Self::Lapse { changes, .. } => changes,
+            Self::Prepare(preparation) => &preparation.changes,
+            Self::Commit(commit) => &commit.changes,
+            Self::Finish { .. } | Self::Forget(_) | Self::Rows(_) | Self::Load { .. } | Self::Listed { .. } => &[],
+        }
     }
 }
 

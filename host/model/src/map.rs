@@ -141,6 +141,9 @@ pub struct Assignment {
     pub in_sync: Vec<NodeId>,
     /// Where its copies should be, the primary first.
     pub wanted: Vec<NodeId>,
+    /// The epoch in which it last started again with no rows, or 0. A copy from before that counts for nothing.
+    #[serde(default)]
+    pub emptied: u64,
 }
 
 impl ClusterMap {

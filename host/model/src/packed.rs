@@ -45,6 +45,27 @@ impl PackedRow {
         Self::new(change.cache, change.kind, cells.map(|(&at, column)| (at, column.ty(), column.get(0))))
     }
 
+    /// Adds a cell.
+    pub fn push(&mut self, position: u16, ty: Type, value: ValueRef<'_>) {
+        self.0 = extend(std::mem::take(&mut self.0), &(position, ty, Cell::from(value)));
+    }
+
+    /// Its cells, each with its column's position and type, none of which is checked. It ends after an error.
+    pub fn cells(&self) -> impl Iterator<Item = Result<(u16, Type, ValueRef<'_>)>> {
+        let mut rest = &self.0[..];
+        let mut start = Some(take::<(CacheId, ChangeKind)>(&mut rest).map(drop));
+        std::iter::from_fn(move || {
+            let cell = match start.take() {
+                Some(Err(error)) => Err(error),
+                _ if rest.is_empty() => return None,
+                _ => take(&mut rest).and_then(|(at, ty, cell): (u16, Type, Cell<'_>)| {
+                    Ok((at, ty, cell.value().ok_or_else(malformed)?))
+                }),
+            };
+            Some(cell.inspect_err(|_| rest = &[]))
+        })
+    }
+
     /// The bytes that it takes.
     pub fn bytes(&self) -> usize {
         self.0.len()

@@ -218,7 +218,7 @@ mod tests {
         let mut made = 0;
         for (wanted, owners) in place(group, members).into_iter().zip(&mut group.partitions) {
             made += wanted.iter().filter(|node| !owners.in_sync.contains(node)).count();
-            *owners = Assignment { epoch: 0, in_sync: wanted.clone(), wanted };
+            *owners = Assignment { epoch: 0, in_sync: wanted.clone(), wanted, emptied: 0 };
         }
         made
     }

@@ -42,6 +42,10 @@ pub enum ChangeKind {
     Delete,
     /// Removes all the cache's rows in the partition. The change itself has none.
     Truncate,
+    /// As `Delete`, for a row that has expired. Only a primary makes one.
+    Expire,
+    /// As `Delete`, for a row that its cache has no room for. Only a primary makes one.
+    Evict,
 }
 
 /// A put of whole rows, all in one partition, as a sealed segment of the store.

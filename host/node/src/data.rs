@@ -30,7 +30,8 @@ pub(crate) fn serve(cluster: &Cluster, request: DataRequest, reply: Reply) {
             let cluster = cluster.clone();
             tokio::spawn(async move { reply.finish(get_one(&cluster, &get).await) });
         }
-        DataRequest::WriteOne { id, row } => cluster.serve_write(id, row, reply),
+        DataRequest::WriteOne { id, row } => cluster.serve_write(id, row, None, reply),
+        DataRequest::WriteIf { id, row, guard } => cluster.serve_write(id, row, Some(guard), reply),
         DataRequest::Load { id, partition, rows } => {
             let cluster = cluster.clone();
             tokio::spawn(async move { reply.finish(cluster.load(partition, id, rows).await.map(|()| Response::Done)) });
@@ -42,11 +43,6 @@ pub(crate) fn serve(cluster: &Cluster, request: DataRequest, reply: Reply) {
             );
         }
     }
-}
-
-/// Adds the cells of a get's row to `row`, or returns false if that needs a wait or fails.
-pub(crate) fn get_at_once(cluster: &Cluster, get: OneGet<'_>, row: &mut Vec<u8>) -> bool {
-    cluster.try_pin(get.at).is_some_and(|snapshot| snapshot.get_cells(get.cache, get.key, get.columns, row).is_ok())
 }
 
 async fn get_one(cluster: &Cluster, packed: &[u8]) -> Result<DataResponse> {
@@ -63,12 +59,17 @@ impl Get {
         let (mut rows, locate) = self.prepare(cluster)?;
         let (mut found, mut snapshots) = (Vec::with_capacity(self.keys.len()), BTreeMap::new());
         let mut memory = cluster.memory().reservation();
+        // Pinned for all its keys at once, a partition would wait for any row that has just expired.
+        let is_by_key = self.as_of == AsOf::Now && cluster.map().cache(self.cache)?.expire_column.is_some();
         for key in 0..self.keys.len() {
             let (at, affinity) = locate(key);
+            if is_by_key {
+                snapshots.clear();
+            }
             let snapshot = match snapshots.entry(at) {
                 Entry::Occupied(pinned) => pinned.into_mut(),
                 Entry::Vacant(slot) => slot.insert(match self.as_of {
-                    AsOf::Now => cluster.pin_key(at, (self.keys.len() == 1).then_some(affinity)).await?,
+                    AsOf::Now => cluster.pin_key(at, (is_by_key || self.keys.len() == 1).then_some(affinity)).await?,
                     as_of => cluster.pin_all(as_of, at.group, &[at.number]).await?.remove(0),
                 }),
             };

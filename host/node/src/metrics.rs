@@ -67,8 +67,11 @@ pub(crate) fn page(dispatcher: &Dispatcher, requests: &Requests, endpoint: &Endp
     registry.register("request_seconds", "The time from a request to its last answer", requests.clone());
     registry.register("request_failures", "Requests that ended in an error", requests.failures());
     registry.register("io_requests", "Requests that arrived on each I/O thread", by_thread(endpoint));
+    let (expired, evicted) = services.cluster.rows_removed();
     for (name, help, value) in [
         ("failovers", "Partitions taken over from a primary that went down", services.cluster.failovers()),
+        ("expired_rows", "Rows that this node has swept away as a primary", expired),
+        ("evicted_rows", "Rows that it has evicted", evicted),
         ("modules_received", "Job modules sent to this node", report.modules_received),
         ("changes_sent", "Changes sent to watchers", services.watchers.sent.load(Relaxed)),
         ("peer_received_bytes", "Bytes from other nodes, as QUIC counted them", report.peer_bytes_received),
@@ -83,6 +86,8 @@ pub(crate) fn page(dispatcher: &Dispatcher, requests: &Requests, endpoint: &Endp
         registry.register("postgres_connections", "Connections to the PostgreSQL port that have logged in", open);
         registry.register("postgres_failed_logins", "Logins there with a wrong name or password", failed);
     }
+    let ahead = ConstGauge::new(report.clock_ahead_micros.unwrap_or(0) as f64 / 1e6);
+    registry.register("clock_ahead_seconds", "How far this node's clock is ahead of the cluster's time", ahead);
     registry.register("rows", "Rows in this node's copies, backups included", rows(&services.cluster));
     let mut text = String::new();
     encode(&mut text, &registry).expect("a string takes any text");

@@ -97,7 +97,9 @@ impl Node {
         let vital = env.vital.clone();
         let module_files = ModuleFiles::new(env.clone());
         let cluster = Cluster::start(settings, &endpoint, env).await?;
-        let grid = Grid::from_router(Router::for_node(cluster.pool().clone(), cluster.watch_map()));
+        let membership = cluster.membership().clone();
+        let time = move || membership.time().ok();
+        let grid = Grid::from_router(Router::for_node(cluster.pool().clone(), cluster.watch_map(), time));
         let services = Services { cluster: cluster.clone(), grid, calls: Default::default(), watchers: Arc::default() };
         vital.spawn("breaking deadlocks", crate::transactions::break_deadlocks(services.clone()));
         vital.spawn("settling transactions", crate::transactions::sweep(services.clone()));

@@ -41,7 +41,12 @@ impl Requests {
         let [get, write, transaction, scan, job, sql, admin, peer] = self.0.mine();
         let counts = match request {
             Request::Data(DataRequest::Get { .. } | DataRequest::GetOne(_)) => get,
-            Request::Data(DataRequest::Write { .. } | DataRequest::WriteOne { .. } | DataRequest::Load { .. }) => write,
+            Request::Data(
+                DataRequest::Write { .. }
+                | DataRequest::WriteOne { .. }
+                | DataRequest::WriteIf { .. }
+                | DataRequest::Load { .. },
+            ) => write,
             Request::Transaction(_) => transaction,
             Request::Scan(_) => scan,
             Request::Job(_) => job,

@@ -9,9 +9,12 @@ pub(crate) const TO_GET: Role = Role::Reader;
 pub(crate) fn needed(request: &Request) -> Role {
     match request {
         Request::Data(DataRequest::Get { .. } | DataRequest::GetOne(_)) => TO_GET,
-        Request::Data(DataRequest::Write { .. } | DataRequest::WriteOne { .. } | DataRequest::Load { .. }) => {
-            Role::Writer
-        }
+        Request::Data(
+            DataRequest::Write { .. }
+            | DataRequest::WriteOne { .. }
+            | DataRequest::WriteIf { .. }
+            | DataRequest::Load { .. },
+        ) => Role::Writer,
         Request::Scan(request) => request.role_needed(),
         Request::Job(request) => request.role_needed(),
         Request::Sql(request) => request.role_needed(),

@@ -66,13 +66,14 @@ impl Dispatcher {
             disk_room_bytes: cluster.room().disk_bytes,
             certificate_expires: self.certificate_expires,
             peer_bytes_received: cluster.pool().bytes_received(),
+            clock_ahead_micros: cluster.membership().clock_ahead_micros(),
         }
     }
 }
 
 impl Handler for Dispatcher {
     fn get_at_once(&self, role: Role, get: OneGet<'_>, row: &mut Vec<u8>) -> bool {
-        let mut answer = || role.require(roles::TO_GET).is_ok() && data::get_at_once(&self.services.cluster, get, row);
+        let mut answer = || role.require(roles::TO_GET).is_ok() && self.services.cluster.try_get(get, row);
         match &self.requests {
             Some(requests) => requests.observe_get(answer),
             None => answer(),

@@ -2,6 +2,7 @@
 //!
 //! The reader has every node that is up keep its old states from now on. The answers carry the nodes' clocks, so the
 //! reader's own is then at or above the stamp of every acknowledged write, and that is the snapshot's stamp.
+//! They also tell the cluster's time, and the latest of those is the one by which its rows expire.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use futures::{Stream, StreamExt, TryStreamExt};
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep};
 use wasmgrid_model::{ClusterMap, Error, GroupId, NodeId, Result, Retry, Stamp};
-use wasmgrid_net::message::{AsOf, Hold, unexpected};
+use wasmgrid_net::message::{AsOf, Hold, Response, unexpected};
 use wasmgrid_net::{Responses, StreamChoice, Target};
 
 use crate::attempt::Patience;
@@ -24,6 +25,8 @@ use crate::{Attempt, Piece, Policy, Router};
 const FIXED_AFTER: Duration = Duration::from_millis(100);
 /// After a wrong guess at the stamp, readers ask for it for this long.
 const GUESS_PAUSE: Duration = Duration::from_secs(1);
+/// The time of a snapshot for which a node had none. It cannot read rows that expire.
+const NO_TIME: i64 = i64::MIN;
 
 /// The moment of a router's reads.
 pub(crate) struct Moment {
@@ -52,8 +55,8 @@ impl Router {
         if self.moment.is_some() {
             return Ok(self.clone());
         }
-        let ((stamp, open), router) = (self.open_holds().await?, self.clone());
-        Ok(self.kept_by(stamp, async move {
+        let ((stamp, time, open), router) = (self.open_holds().await?, self.clone());
+        Ok(self.kept_by(AsOf::At(stamp, time), async move {
             sleep(FIXED_AFTER).await;
             router.fix_holds(Hold::At(stamp), open).await
         }))
@@ -62,9 +65,9 @@ impl Router {
     /// The same router at a new snapshot, for a reader that will come back to it. That takes two round trips, after
     /// which no write joins the snapshot, whoever makes it.
     pub async fn at_lasting_snapshot(&self) -> Result<Self> {
-        let (stamp, open) = self.open_holds().await?;
+        let (stamp, time, open) = self.open_holds().await?;
         let fixed = self.fix_holds(Hold::Lasting(stamp), open).await;
-        Ok(self.kept_by(stamp, std::future::ready(fixed)))
+        Ok(self.kept_by(AsOf::At(stamp, time), std::future::ready(fixed)))
     }
 
     /// Runs a read that hands nothing on until it is done, at one snapshot, and at another if that one is lost.
@@ -76,8 +79,11 @@ impl Router {
             return read(self.clone()).await;
         }
         // A node hears from the others all the time. Unless other readers make it tick, its clock is as high as theirs.
-        if self.shared.follower.is_none() && self.shared.guess_from.lock().is_none_or(|from| from <= Instant::now()) {
-            match read(self.reading(AsOf::Latest(self.pool().logical_clock().now()))).await {
+        if let Some(time) = &self.shared.time
+            && self.shared.guess_from.lock().is_none_or(|from| from <= Instant::now())
+        {
+            let guess = AsOf::Latest(self.pool().logical_clock().now(), time().unwrap_or(NO_TIME));
+            match read(self.reading(guess)).await {
                 Err(error) if error.retry() == Retry::Anew => {
                     *self.shared.guess_from.lock() = Some(Instant::now() + GUESS_PAUSE);
                 }
@@ -135,9 +141,9 @@ impl Router {
         Ok(())
     }
 
-    async fn open_holds(&self) -> Result<(Stamp, Holds)> {
+    async fn open_holds(&self) -> Result<(Stamp, i64, Holds)> {
         let (mut holds, mut tries) = (Holds::new(), self.tries(Policy::READ));
-        let mut limit = self.timeout();
+        let (mut limit, mut latest) = (self.timeout(), Some(NO_TIME));
         loop {
             let map = self.map();
             let unasked = map.members.values().filter(|member| member.up && !holds.contains_key(&member.id));
@@ -145,7 +151,10 @@ impl Router {
             let mut failure = None;
             for answer in asked {
                 match answer {
-                    Ok((node, call)) => drop(holds.insert(node, call)),
+                    Ok((node, call, time)) => {
+                        holds.insert(node, call);
+                        latest = latest.zip(time).map(|(latest, time)| latest.max(time));
+                    }
                     Err(error) => failure = failure.or(Some(error)),
                 }
             }
@@ -155,7 +164,7 @@ impl Router {
                 None if stamp.map_index <= map.index => {
                     // So the reader's own later writes are not in it.
                     self.pool().logical_clock().pass(stamp);
-                    return Ok((stamp, holds));
+                    return Ok((stamp, latest.unwrap_or(NO_TIME), holds));
                 }
                 // That map may have nodes that were not asked.
                 None if self.refresh().await?.index >= stamp.map_index => continue,
@@ -173,27 +182,33 @@ impl Router {
         let map = &self.map();
         let fix = |(node, open)| async move {
             let fixed = self.hold(map, node, hold, self.timeout()).await;
-            fixed.unwrap_or((node, open))
+            (node, fixed.map_or(open, |(_, call, _)| call))
         };
         join_all(open.into_iter().filter(|(node, _)| map.is_up(*node)).map(fix)).await.into_iter().collect()
     }
 
-    async fn hold(&self, map: &ClusterMap, node: NodeId, hold: Hold, limit: Duration) -> Result<(NodeId, Responses)> {
+    async fn hold(
+        &self,
+        map: &ClusterMap,
+        node: NodeId,
+        hold: Hold,
+        limit: Duration,
+    ) -> Result<(NodeId, Responses, Option<i64>)> {
         let ask = async {
             let target = Target::member(&map.members[&node], map.index);
             let mut call = self.pool().open(target, hold, StreamChoice::Shared).await?;
-            call.next().await?.ok_or_else(unexpected)?;
-            Ok((node, call))
+            let Some(Response::Time(time)) = call.next().await? else { return Err(unexpected()) };
+            Ok((node, call, time))
         };
         self.watch(map, node, Patience::new(limit, Duration::ZERO), ask).await
     }
 
-    fn kept_by(&self, stamp: Stamp, holds: impl Future<Output = Holds> + Send + 'static) -> Self {
+    fn kept_by(&self, as_of: AsOf, holds: impl Future<Output = Holds> + Send + 'static) -> Self {
         let keeper = tokio::spawn(async move {
             let _holds = holds.await;
             std::future::pending::<()>().await;
         });
-        self.with_moment(Some(Moment { as_of: AsOf::At(stamp), keeper: Some(keeper.abort_handle()) }))
+        self.with_moment(Some(Moment { as_of, keeper: Some(keeper.abort_handle()) }))
     }
 
     fn with_moment(&self, moment: Option<Moment>) -> Self {

@@ -34,6 +34,8 @@ pub(crate) struct Shared {
     /// When readers may guess their stamps again.
     pub(crate) guess_from: Mutex<Option<Instant>>,
     pub(crate) subscriptions: Subscriptions,
+    /// A node knows the cluster's time, which such a guess needs.
+    pub(crate) time: Option<Box<dyn Fn() -> Option<i64> + Send + Sync>>,
     pub(crate) identities: tokio::sync::Mutex<Identities>,
 }
 
@@ -52,6 +54,7 @@ impl Router {
             pool,
             maps,
             follower: Some(follower),
+            time: None,
             ids,
             guess_from: Mutex::default(),
             subscriptions: Subscriptions::default(),
@@ -59,12 +62,17 @@ impl Router {
         }))
     }
 
-    /// A node's router, which is given every new map.
-    pub fn for_node(pool: Pool, maps: watch::Receiver<Arc<ClusterMap>>) -> Self {
+    /// A node's router, which is given every new map, and can ask for the cluster's time.
+    pub fn for_node(
+        pool: Pool,
+        maps: watch::Receiver<Arc<ClusterMap>>,
+        time: impl Fn() -> Option<i64> + Send + Sync + 'static,
+    ) -> Self {
         Self::new(Shared {
             pool,
             maps,
             follower: None,
+            time: Some(Box::new(time)),
             ids: Arc::default(),
             guess_from: Mutex::default(),
             subscriptions: Subscriptions::default(),

@@ -212,7 +212,11 @@ pub(crate) fn key_order(schema: &Schema) -> impl Iterator<Item = u16> + Clone {
 
 #[inline]
 pub(crate) fn hash<'a>(cells: impl IntoIterator<Item = Cell<'a>>) -> u64 {
-    let mut hasher = HASHER.build_hasher();
+    hash_with(HASHER.build_hasher(), cells)
+}
+
+#[inline]
+pub(crate) fn hash_with<'a>(mut hasher: impl Hasher, cells: impl IntoIterator<Item = Cell<'a>>) -> u64 {
     for cell in cells {
         match cell {
             Cell::Number(number) => hasher.write_u128(number as u128),

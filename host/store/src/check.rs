@@ -30,7 +30,9 @@ pub(crate) fn check(before: Snapshot, changes: &[Change]) -> Result<u64> {
     for change in changes {
         match change.kind {
             ChangeKind::Put | ChangeKind::Insert => check_has_parents(draft.snapshot(), change, true)?,
-            ChangeKind::Delete => check_leaves_no_orphans(draft.snapshot(), change)?,
+            ChangeKind::Delete | ChangeKind::Expire | ChangeKind::Evict => {
+                check_leaves_no_orphans(draft.snapshot(), change)?
+            }
             ChangeKind::Truncate => check_children_have_parents(draft.snapshot(), change.cache)?,
         }
     }
@@ -66,6 +68,13 @@ pub(crate) fn check_rows(snapshot: &Snapshot, change: &Change) -> Result<()> {
 /// A change's key columns, in the schema's order.
 pub(crate) fn key_columns<'a>(schema: &Schema, change: &'a Change) -> impl Iterator<Item = &'a Column> {
     schema.key.iter().map(|&at| change.column(at).expect("a checked change has its key"))
+}
+
+/// A change of this kind to the keys of some of another's rows.
+pub(crate) fn keys_of(cache: &CacheDef, change: &Change, kind: ChangeKind, picked: &[u32]) -> Change {
+    let mut rows = cache.key_batch();
+    rows.columns.iter_mut().zip(key_columns(&cache.schema, change)).for_each(|(to, from)| to.gather_from(from, picked));
+    Change { cache: cache.id, kind, columns: cache.schema.key.clone(), rows }
 }
 
 fn check_size(snapshot: &Snapshot, change: &Change) -> Result<()> {

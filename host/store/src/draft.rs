@@ -8,7 +8,7 @@ use wasmgrid_record::Batch;
 
 use crate::check::{check_rows, key_columns};
 use crate::layers::Layers;
-use crate::{Cursor, Rows, Snapshot};
+use crate::{Cursor, DAWN, Rows, Snapshot};
 
 /// The memory that a draft may take: every version of every row that it wrote, whole.
 const DRAFT_BYTES_MAX: u64 = 256 << 20;
@@ -68,6 +68,12 @@ impl Draft {
         if change.kind == ChangeKind::Truncate {
             return Err(Error::refused("a job cannot truncate a cache; delete the rows in its scope"));
         }
+        let now = self.snapshot.1.writes;
+        if now != DAWN && cache.expiry_for(change.kind, &change.columns, now).is_some() {
+            let mut change = change.clone();
+            change.add_expiry(&cache, now);
+            return self.write(&change);
+        }
         check_rows(&self.snapshot, change)?;
         self.check_room(self.snapshot.open(cache.id)?.1.growth(&cache.schema, change))?;
         Ok(if change.rows.is_empty() { 0 } else { self.stage(&cache, change, true) })
@@ -93,7 +99,7 @@ impl Draft {
     pub fn into_changes(self) -> Vec<Change> {
         let mut changes = Vec::new();
         for (id, edits) in self.edits {
-            let Ok((cache, Layers { tables, open: true, .. })) = self.snapshot.open(id) else { continue };
+            let Ok((cache, Layers { tables, open: true, .. })) = self.snapshot.open_stored(id) else { continue };
             let own = Layers { tables: tables.last().into_iter().cloned().collect(), ..Layers::default() };
             let columns = cache.schema.key.clone();
             changes.push(Change { cache: id, kind: ChangeKind::Delete, columns, rows: edits.deleted });
@@ -110,6 +116,7 @@ impl Draft {
     /// Makes a change unchecked. The columns that a put leaves out are null, unless it `keeps` them.
     pub(crate) fn stage(&mut self, cache: &CacheDef, change: &Change, keeps: bool) -> u64 {
         let (schema, Change { columns, rows, .. }) = (&cache.schema, change);
+        let expired = self.snapshot.in_the_way(change);
         let view = Arc::make_mut(&mut self.snapshot.0);
         let at = view.position(cache.id).expect("the cache came from this snapshot");
         let layers = &mut view.layers[at];
@@ -118,6 +125,8 @@ impl Draft {
             let deleted = Batch::new(schema.key.iter().map(|&at| schema.column(at).ty));
             Edits { columns: schema.key.iter().copied().collect(), deleted, bytes: 0 }
         });
+        expired.inspect(|removal| layers.change(schema, removal, &view.budget));
+        layers.note_expiries(cache, change);
         let (before, deletes) = (layers.len, !change.kind.adds());
         if deletes || keeps {
             layers.change(schema, change, &view.budget);

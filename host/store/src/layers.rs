@@ -9,8 +9,10 @@ use wasmgrid_model::Schema;
 use wasmgrid_record::Column;
 
 use crate::cell::Cell;
+use crate::expiry::{Cutoff, Soonest};
 use crate::mutable::{Extent, Table, Version};
 use crate::part::{NONE, Part, Place, RowId, offset_of, row_id};
+use crate::recency::Recency;
 use crate::sealed::{Dead, Held, Runs, ascend};
 
 /// A key is alive in at most one place, since a table hides each row beneath it that it replaces or deletes.
@@ -24,6 +26,11 @@ pub(crate) struct Layers {
     pub len: u64,
     /// How often it has been emptied. Upkeep that began before that must not bring rows back.
     pub truncations: u64,
+    pub soonest: Soonest,
+    /// Set only in a reader's own clone, whose `len` still counts the rows that it hides.
+    pub cutoff: Option<Cutoff>,
+    /// For a cache that evicts.
+    pub recency: Option<Arc<Recency>>,
 }
 
 /// [`Layers`] with their tables locked. Whoever locks several tables starts with the highest.
@@ -31,6 +38,7 @@ pub(crate) struct Reader<'a> {
     pub runs: &'a Runs,
     /// The highest first.
     pub tables: SmallVec<[(RwLockReadGuard<'a, Table>, Extent); 2]>,
+    cutoff: Option<Cutoff>,
 }
 
 /// How large a cache is. Rows are counted at their decoded size.
@@ -48,7 +56,9 @@ impl Layers {
 
     #[inline]
     pub fn read(&self) -> Reader<'_> {
-        Reader::new(self.runs(), &self.tables)
+        let mut reader = Reader::new(self.runs(), &self.tables);
+        reader.cutoff = self.cutoff;
+        reader
     }
 
     /// Its memory, without the large cells.
@@ -96,7 +106,7 @@ impl<'a> Reader<'a> {
     pub fn new(runs: &'a Runs, versions: &'a [Version]) -> Self {
         let mut tables = SmallVec::new();
         versions.iter().rev().for_each(|version| tables.push((version.table.read(), version.extent)));
-        Self { runs, tables }
+        Self { runs, tables, cutoff: None }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -155,6 +165,7 @@ impl<'a> Reader<'a> {
     #[inline]
     pub fn hides(&self, place: Place<'_>) -> bool {
         self.tables.iter().any(|(table, extent)| table.hides(place, *extent))
+            || self.cutoff.is_some_and(|cutoff| cutoff.hides(place))
     }
 
     #[inline]
@@ -168,9 +179,10 @@ impl<'a> Reader<'a> {
         self.tables.iter().flat_map(move |(table, extent)| table.hidden_in(id, extent.hidden).0).map(|&row| row.into())
     }
 
-    /// The rows of a segment that are dead or hidden, if there are any.
+    /// The rows of a segment that are dead, hidden or expired, if there are any.
     pub fn dead_in(&self, held: &Held) -> Option<Arc<Dead>> {
-        let mut hidden = self.hidden_in(Part::Sealed(held)).peekable();
+        let expired = self.cutoff.map(|cutoff| cutoff.hidden_in(held)).unwrap_or_default();
+        let mut hidden = self.hidden_in(Part::Sealed(held)).chain(expired.into_iter().map(usize::from)).peekable();
         if hidden.peek().is_none() {
             return held.segment.dead.clone();
         }
@@ -194,7 +206,7 @@ impl<'a> Reader<'a> {
         let stamps = page.died.among(marked);
         out.extend(rows.clone().zip(stamps).filter(|&(_, &died)| died >= extent.deaths).map(|(row, _)| row));
         out.extend(rows.skip(stamps.len()));
-        if self.hidden_in(Part::Page(page)).next().is_some() {
+        if self.cutoff.is_some() || self.hidden_in(Part::Page(page)).next().is_some() {
             let is_seen = |&row: &RowId| !self.hides(Place { part: Part::Page(page), offset: offset_of(row) });
             let seen: Vec<RowId> = out.drain(first..).filter(is_seen).collect();
             out.extend(seen);
@@ -220,7 +232,7 @@ impl<'a> Reader<'a> {
         let hidden: u32 = self.tables[..depth].iter().map(|(_, above)| above.hidden).sum();
         // Today's count settles it, unless what was appended, killed or hidden could account for all of it.
         let (members, now) = (table.members(schema, affinity), table.extent);
-        if members > hidden.saturating_add(now.end - extent.end) {
+        if self.cutoff.is_none() && members > hidden.saturating_add(now.end - extent.end) {
             return true;
         }
         if members == 0 && now.deletes == extent.deletes {

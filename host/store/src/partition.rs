@@ -1,11 +1,13 @@
 //! One copy of one partition.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use wasmgrid_model::{CacheDef, CacheId, Change, Memory, Result};
 use wasmgrid_record::Column;
 
+use crate::expiry::{DAWN, Soonest, Times, indexed};
 use crate::layers::Layers;
 use crate::snapshot::{Budget, View};
 use crate::{Segment, Snapshot, check, index_bytes};
@@ -16,14 +18,21 @@ pub struct Partition {
     pub(crate) view: Mutex<Arc<View>>,
     /// Held for the whole of an upkeep.
     pub(crate) upkeeping: Mutex<()>,
+    pub(crate) horizon: AtomicI64,
+    pub(crate) expires: AtomicBool,
 }
 
 impl Partition {
     /// A partition with no caches. Its rows count against `memory` for as long as it or a snapshot holds them.
     pub fn new(memory: &Memory) -> Self {
         let budget = Arc::new(Budget { memory: memory.clone(), large: memory.tallied() });
-        let view = View { caches: Vec::new(), layers: Vec::new(), budget };
-        Self { view: Mutex::new(Arc::new(view)), upkeeping: Mutex::new(()) }
+        let view = View { caches: Vec::new(), upkept: Arc::default(), layers: Vec::new(), budget };
+        Self {
+            view: Mutex::new(Arc::new(view)),
+            upkeeping: Mutex::new(()),
+            horizon: DAWN.into(),
+            expires: false.into(),
+        }
     }
 
     /// Makes these the group's caches: adds the new ones, drops those left out, and follows changes to the others.
@@ -34,10 +43,18 @@ impl Partition {
         }
         let mut caches = caches.to_vec();
         caches.sort_unstable_by_key(|cache| cache.id);
-        let carry_over =
-            |cache: &Arc<CacheDef>| view.position(cache.id).map_or_else(Layers::default, |at| view.layers[at].clone());
-        let layers = caches.iter().map(carry_over).collect();
-        *view = Arc::new(View { caches, layers, budget: view.budget.clone() });
+        let carry_over = |cache: &Arc<CacheDef>| {
+            let Some(at) = view.position(cache.id) else { return Layers::default() };
+            let mut layers = view.layers[at].clone();
+            if view.caches[at].expire_column != cache.expire_column {
+                layers.soonest = Soonest::UNKNOWN;
+            }
+            layers.fit_recency(cache, 0, &view.budget);
+            layers
+        };
+        let (layers, upkept) = (caches.iter().map(carry_over).collect(), caches.iter().map(indexed).collect());
+        self.expires.store(caches.iter().any(|cache| cache.expire_column.is_some()), Relaxed);
+        *view = Arc::new(View { caches, upkept, layers, budget: view.budget.clone() });
     }
 
     /// Refuses changes that insert an existing key, leave a `not null` column out of a new row, or leave a child
@@ -65,6 +82,8 @@ impl Partition {
         let view = Arc::make_mut(&mut view);
         for change in changes.iter().filter(|change| !change.is_void()) {
             let Some(at) = view.position(change.cache) else { continue };
+            view.layers[at].note_expiries(&view.caches[at], change);
+            view.layers[at].note_uses(&view.caches[at], change, &view.budget);
             view.layers[at].change_or_seal(&view.caches[at].schema, change, &view.budget);
         }
     }
@@ -77,6 +96,8 @@ impl Partition {
         let mut view = self.view.lock();
         let view = Arc::make_mut(&mut view);
         if let Some(at) = view.position(cache) {
+            view.layers[at].note_sealed_expiries(&view.caches[at], &segment);
+            view.layers[at].note_sealed_uses(&view.caches[at], &segment, &view.budget);
             view.layers[at].adopt(&view.caches[at].schema, segment, &view.budget);
         }
     }
@@ -96,9 +117,10 @@ impl Partition {
         fits.then(|| segment.bytes() as u64 + rows * MARK_BYTES + schema.indexes.len() as u64 * index_bytes(rows))
     }
 
-    /// The partition as it is now.
+    /// The partition as it is now, without the rows that have expired by its [horizon](Self::horizon).
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot(self.view.lock().clone())
+        let view = self.view.lock().clone();
+        Snapshot(view, Times { judged: self.horizon(), writes: DAWN })
     }
 
     /// The memory that its rows and indexes take. Of what only snapshots and drafts hold, just large cells count.

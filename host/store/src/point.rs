@@ -4,7 +4,7 @@ use wasmgrid_model::{CacheDef, CacheId, Change, Error, Result, Schema};
 use wasmgrid_record::{Batch, ValueRef, cells};
 
 use crate::cell::{Cell, Key, Keys};
-use crate::{BATCH_BYTES, Snapshot};
+use crate::{BATCH_BYTES, DAWN, NEVER, Snapshot};
 
 impl Snapshot {
     /// Appends to `out` these columns of the row whose key is row `key_row` of `keys`, and says whether there is one.
@@ -17,7 +17,20 @@ impl Snapshot {
 
     /// [`Snapshot::get`] with the key and the row packed as [`cells`] packs them. The key need not be trusted.
     pub fn get_cells(&self, cache: CacheId, key: &[u8], columns: &[u16], out: &mut Vec<u8>) -> Result<bool> {
-        let (cache, layers) = self.open(cache)?;
+        Ok(self.get_cells_unless_due(cache, key, columns, out, || DAWN)? == Some(true))
+    }
+
+    /// The same, but it gives no answer about a row that expires after its own time and by `now`.
+    #[inline]
+    pub fn get_cells_unless_due(
+        &self,
+        cache: CacheId,
+        key: &[u8],
+        columns: &[u16],
+        out: &mut Vec<u8>,
+        now: impl FnOnce() -> i64,
+    ) -> Result<Option<bool>> {
+        let (cache, layers) = self.open_stored(cache)?;
         let (schema, mut values, mut key) = (&cache.schema, cells::Reader::new(key), Key::new());
         for &at in &schema.key {
             let (column, value) = (schema.column(at), values.next().ok_or_else(|| not_a_key(cache))??);
@@ -31,11 +44,18 @@ impl Snapshot {
         // A large cell that is listed a thousand times would fill the node.
         schema.check_positions(columns).map_err(|_| not_its_columns(cache, columns))?;
         let reader = layers.read();
-        let Some(place) = reader.find_where(schema, &key, columns, |_| true) else { return Ok(false) };
+        let Some(place) = reader.find_where(schema, &key, columns, |_| true) else { return Ok(Some(false)) };
+        match cache.expire_column.map_or(NEVER, |column| place.expiry(column)) {
+            NEVER => {}
+            expiry if expiry <= self.time() => return Ok(Some(false)),
+            expiry if expiry <= now() => return Ok(None),
+            _ => {}
+        }
+        layers.note_read(&key);
         for &at in columns {
             place.with_value(at, |value| cells::push(out, value));
         }
-        Ok(true)
+        Ok(Some(true))
     }
 
     /// Appends as [`cells`] all columns of the row that has the key of one of some checked `rows`, whose columns are at
@@ -103,8 +123,10 @@ impl Snapshot {
         for key_rows in key_rows.chunks(KEYS_PER_LOCK) {
             let reader = layers.read();
             for &row in key_rows {
-                let place = reader.find_where(schema, &keys.key(row as usize), columns, |_| true);
+                let key = keys.key(row as usize);
+                let place = reader.find_where(schema, &key, columns, |_| true);
                 if let Some(place) = place {
+                    layers.note_read(&key);
                     for (&at, out) in columns.iter().zip(&mut out.columns) {
                         place.with_value(at, |value| out.push(value))?;
                     }

@@ -1,11 +1,14 @@
 //! A partition as it was at one moment.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use wasmgrid_model::{CacheDef, CacheId, Change, Error, Memory, Reservation, Result};
 use wasmgrid_record::Column;
 
+use crate::cell::Cell;
 use crate::encoding::Effort;
+use crate::expiry::Times;
 use crate::layers::Layers;
 use crate::sealed::Held;
 use crate::upkeep::Gathered;
@@ -13,12 +16,14 @@ use crate::{Condition, Cursor, Rows, SEGMENT_BYTES, Segment};
 
 /// All caches of a partition at one moment. It holds whatever is written, compacted or dropped afterwards.
 #[derive(Clone)]
-pub struct Snapshot(pub(crate) Arc<View>);
+pub struct Snapshot(pub(crate) Arc<View>, pub(crate) Times);
 
 #[derive(Clone)]
 pub(crate) struct View {
     /// In order of id.
     pub caches: Vec<Arc<CacheDef>>,
+    /// The same, as upkeep [sees](crate::expiry::indexed) them.
+    pub upkept: Arc<[Arc<CacheDef>]>,
     /// The rows of each.
     pub layers: Vec<Layers>,
     pub budget: Arc<Budget>,
@@ -39,12 +44,12 @@ impl Snapshot {
 
     /// One of those caches.
     pub fn cache(&self, cache: CacheId) -> Result<&Arc<CacheDef>> {
-        Ok(self.open(cache)?.0)
+        Ok(self.open_stored(cache)?.0)
     }
 
     /// How many rows a cache has; 0 if it is not there.
     pub fn len(&self, cache: CacheId) -> u64 {
-        self.0.position(cache).map_or(0, |at| self.0.layers[at].len)
+        self.0.position(cache).map_or(0, |at| self.0.layers[at].len_at(&self.0.caches[at], self.time()))
     }
 
     /// Starts reading these columns of some rows.
@@ -55,7 +60,12 @@ impl Snapshot {
     /// The same, for only those that meet all the conditions, which are tried in the order given.
     pub fn scan_where(&self, cache: CacheId, columns: &[u16], rows: Rows, conditions: &[Condition]) -> Result<Cursor> {
         let (cache, layers) = self.open(cache)?;
-        Cursor::new(cache, layers, columns, &rows, conditions)
+        if let (Some(_), Rows::Affinity(key) | Rows::Range { affinity: Some(key), .. }) = (&layers.recency, &rows)
+            && let Ok(key) = Cell::from_value(cache.schema.affinity_column().ty, key.as_ref())
+        {
+            if cache.schema.key.len() == 1 { layers.note_read(&[key]) } else { layers.note_family_read(key) }
+        }
+        Cursor::new(cache, &layers, columns, &rows, conditions)
     }
 
     /// About how many rows a scan of `rows` would look at, to be weighed against [`Snapshot::len`].
@@ -75,7 +85,7 @@ impl Snapshot {
 
     /// All rows of a cache. The sealed ones come as they are, and then the others, which are sealed on the way.
     pub fn segments(&self, cache: CacheId) -> Result<impl Iterator<Item = Segment> + Send + 'static + use<>> {
-        let (cache, layers) = self.open(cache).map(|(cache, layers)| (cache.clone(), Arc::new(layers.clone())))?;
+        let (cache, layers) = self.open(cache).map(|(cache, layers)| (cache.clone(), Arc::new(layers.into_owned())))?;
         let pages = |level: usize| (0..layers.tables[level].pages()).map(move |page| (level, page));
         let pages: Vec<(usize, usize)> = (0..layers.tables.len()).flat_map(pages).collect();
         let (held, above): (Vec<_>, _) = (layers.runs().segments().cloned().collect(), layers.clone());
@@ -111,7 +121,7 @@ impl Snapshot {
             whole.extend(is_whole.then(|| held.segment.project(columns)));
             (!is_whole).then(|| held.clone())
         };
-        let rest = Layers { sealed: Some(Arc::new(layers.runs().rebuilt(keep, Vec::new()))), ..layers.clone() };
+        let rest = Layers { sealed: Some(Arc::new(layers.runs().rebuilt(keep, Vec::new()))), ..Layers::clone(&layers) };
         drop(reader);
         Ok((whole, Cursor::new(cache, &rest, columns, &Rows::All, &[])?))
     }
@@ -122,19 +132,27 @@ impl Snapshot {
     }
 
     /// The partition as it would be with these changes, which must have passed [`Change::check`]. Those to caches
-    /// that it does not have are skipped.
+    /// that it does not have are skipped, and none builds on a row that has expired.
     pub fn overlaid(&self, changes: &[Change]) -> Self {
         let mut view = View::clone(&self.0);
         view.layers.iter_mut().for_each(|layers| layers.open = false);
-        for change in changes.iter().filter(|change| !change.is_void()) {
+        let removals: Vec<Change> = changes.iter().filter_map(|change| self.in_the_way(change)).collect();
+        for change in removals.iter().chain(changes).filter(|change| !change.is_void()) {
             let Some(at) = view.position(change.cache) else { continue };
+            view.layers[at].note_expiries(&view.caches[at], change);
             view.layers[at].change(&view.caches[at].schema, change, &view.budget);
         }
-        Self(Arc::new(view))
+        Self(Arc::new(view), self.1)
+    }
+
+    /// A cache, and its rows without those that have expired.
+    #[inline]
+    pub(crate) fn open(&self, cache: CacheId) -> Result<(&Arc<CacheDef>, Cow<'_, Layers>)> {
+        self.open_stored(cache).map(|(cache, layers)| (cache, layers.judged(cache, self.time())))
     }
 
     #[inline]
-    pub(crate) fn open(&self, cache: CacheId) -> Result<(&Arc<CacheDef>, &Layers)> {
+    pub(crate) fn open_stored(&self, cache: CacheId) -> Result<(&Arc<CacheDef>, &Layers)> {
         let at = self.0.position(cache).ok_or_else(|| {
             Error::not_found("the cache was dropped, or was created after this read began; open it again")
         })?;

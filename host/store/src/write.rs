@@ -39,7 +39,7 @@ impl Layers {
         let Change { columns, rows, .. } = change;
         match change.kind {
             ChangeKind::Put | ChangeKind::Insert => self.write(schema, budget, |writer| writer.put(columns, rows)),
-            ChangeKind::Delete => {
+            ChangeKind::Delete | ChangeKind::Expire | ChangeKind::Evict => {
                 self.write(schema, budget, |writer| writer.delete(&Keys::within(schema, columns, rows)))
             }
             ChangeKind::Truncate => *self = Self { truncations: self.truncations + 1, ..Self::default() },

@@ -1,6 +1,7 @@
 //! The commands, as a user runs them, against real node processes.
 
 mod admin;
+mod expiry;
 mod files;
 mod jobs;
 #[cfg(all(feature = "sql", feature = "parquet"))]

@@ -191,7 +191,7 @@ async fn begin(
     router: Router,
     with_rows: bool,
 ) -> Result<(Position, Option<Initial>)> {
-    let (AsOf::At(snapshot) | AsOf::Latest(snapshot)) = router.as_of() else { return Err(unexpected()) };
+    let (AsOf::At(snapshot, _) | AsOf::Latest(snapshot, _)) = router.as_of() else { return Err(unexpected()) };
     let (map, asked) = (router.map(), watched.clone());
     let definition = map.cache(watched.cache)?;
     let request = move |partitions| FeedRequest::Start { watched: asked.clone(), partitions, snapshot };

@@ -6,7 +6,7 @@ use std::time::Duration;
 use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;
 use wasmgrid_model::{ClusterMap, NodeId, Result};
-use wasmgrid_net::message::{Lease, Room};
+use wasmgrid_net::message::{ClockReading, Lease, Room};
 
 use super::Membership;
 use super::command::{Command, was_removed};
@@ -90,11 +90,13 @@ impl Silences {
 }
 
 impl Membership {
-    pub(super) async fn grant(&self, node: NodeId, room: Room) -> Result<Lease> {
+    pub(super) async fn grant(&self, node: NodeId, room: Room, clock: ClockReading) -> Result<Lease> {
         let term = self.leading_term().ok_or_else(no_leader)?;
         if !self.0.silences.lock().hear(self.clock().now(), term, node, room) {
             return Ok(Lease::Down);
         }
+        let map = self.0.committed.borrow().clone();
+        let time = self.0.clocks.lock().hear(self.clock().now(), node, clock, &map);
         self.0.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(|_| no_leader())?;
         // In a later term another leader may have come between, and the arrival is not on record.
         if self.leading_term() != Some(term) {
@@ -105,7 +107,7 @@ impl Membership {
             return Err(was_removed());
         }
         let tight = self.0.silences.lock().tight.iter().map(|(&node, &room)| (node, room)).collect();
-        Ok(if map.is_up(node) { Lease::Granted { index: map.index, tight } } else { Lease::Down })
+        Ok(if map.is_up(node) { Lease::Granted { index: map.index, tight, time } } else { Lease::Down })
     }
 
     pub(super) async fn watch_silences(self) {

@@ -103,18 +103,21 @@ impl Membership {
     }
 
     async fn renew_once(&self, room: Room) -> Result<()> {
-        let (asked, node) = (self.clock().now(), self.id());
+        let (asked, node, clock) = (self.clock().now(), self.id(), self.read_clock());
         let leader = self.leader().and_then(|leader| self.0.addresses.of(leader)).ok_or_else(no_leader)?;
         let answer = if leader.node == node {
-            self.grant(node, room).await?
+            self.grant(node, room, clock).await?
         } else {
-            match ask(&self.0.control_pool, leader.target(), PeerRequest::Renew { node, room }, LEASE_TIME / 2).await? {
+            match ask(&self.0.control_pool, leader.target(), PeerRequest::Renew { node, room, clock }, LEASE_TIME / 2)
+                .await?
+            {
                 Some(PeerResponse::Lease(answer)) => answer,
                 _ => return Err(unexpected()),
             }
         };
         match answer {
-            message::Lease::Granted { index, tight } => {
+            message::Lease::Granted { index, tight, time } => {
+                self.set_time(asked, time);
                 self.0.lease.change_tight(|known| *known = tight.into_iter().collect());
                 self.0.lease.prolong(self.clock().now(), asked);
                 self.reach(index).await;

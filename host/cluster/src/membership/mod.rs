@@ -11,6 +11,7 @@ mod patience;
 mod propose;
 mod published;
 mod raft;
+mod time;
 mod voters;
 
 use std::sync::Arc;
@@ -32,6 +33,7 @@ use self::patience::with_signs_of_life;
 pub(crate) use self::propose::PROPOSE_TIME_MAX;
 use self::published::Published;
 use self::raft::{Raft, Started};
+use self::time::{Clocks, Time};
 use crate::storage::{Identity, Urgency};
 use crate::{Clock, Env};
 
@@ -67,6 +69,8 @@ struct Parts {
     maps: Published,
     lease: Lease,
     silences: parking_lot::Mutex<Silences>,
+    time: Time,
+    clocks: parking_lot::Mutex<Clocks>,
     identities: identities::Supply,
 }
 
@@ -103,6 +107,8 @@ impl Membership {
             maps: Published::new(map, endpoint.io_threads().len()),
             lease: Lease::default(),
             silences: Default::default(),
+            time: Time::default(),
+            clocks: Default::default(),
             identities: Default::default(),
         })))
     }
@@ -183,7 +189,9 @@ impl Membership {
                 let index = Box::pin(self.serve_proposal(&command, forward));
                 PeerResponse::Applied(with_signs_of_life(reply, index).await?).into()
             }
-            PeerRequest::Renew { node, room } => PeerResponse::Lease(self.grant(node, room).await?).into(),
+            PeerRequest::Renew { node, room, clock } => {
+                PeerResponse::Lease(self.grant(node, room, clock).await?).into()
+            }
             _ => return Err(unexpected()),
         })
     }

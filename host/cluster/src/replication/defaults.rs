@@ -15,13 +15,24 @@ impl Replication {
         self.complete(change, &new).await
     }
 
-    /// Adds checked changes to a transaction's, with defaults in the rows that are new to it.
-    pub(super) async fn stage(&self, changes: Vec<Change>, staged: &Mutex<Staged>, committed: &Snapshot) -> Result<()> {
+    /// Adds checked changes to a transaction's, with their expiry, and defaults in the rows that are new to it.
+    pub(super) async fn stage(
+        &self,
+        mut changes: Vec<Change>,
+        staged: &Mutex<Staged>,
+        committed: &Snapshot,
+    ) -> Result<()> {
+        let mut committed = committed.clone();
+        if committed.expires() {
+            let now = self.0.membership.time()?;
+            committed = committed.at(*staged.lock().seen.get_or_insert(now));
+            self.add_expiries(&self.map(), &mut changes)?;
+        }
         for change in changes {
             let completed = if lacks_defaults(&self.map(), &change) {
                 let new = match change.kind {
                     ChangeKind::Insert => (0..change.rows.len() as u32).collect(),
-                    _ => staged.lock().absent(committed, &change)?,
+                    _ => staged.lock().absent(&committed, &change)?,
                 };
                 self.complete(change, &new).await?
             } else {

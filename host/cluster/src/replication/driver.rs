@@ -115,6 +115,7 @@ impl Replication {
             driven.readers.clear();
             copy.written.store(true, Relaxed);
         }
+        self.0.membership.reach_time(driven.replica.horizon_ahead());
         driven.replica.count_memory();
         copy.restless.store(driven.replica.is_primary(), Relaxed);
         result

@@ -30,14 +30,15 @@ impl Feed<'_> {
     /// The last entry of each partition in a snapshot that is held.
     pub async fn start(&self, partitions: &[PartitionId], snapshot: Stamp) -> Result<Vec<u64>> {
         let wanted = Wanted { partitions, ..Wanted::default() };
-        let pinned = self.replication.pin_as_of(AsOf::At(snapshot), wanted).await?;
+        // It reads no rows, so it takes a time by which none has expired.
+        let pinned = self.replication.pin_as_of(AsOf::At(snapshot, wasmgrid_store::DAWN + 1), wanted).await?;
         Ok(pinned.iter().filter_map(|pinned| pinned.last_entry()).collect())
     }
 
     /// An entry at or after the last that has an acknowledged change of the cache.
     pub async fn newest(&self, at: PartitionId) -> Result<u64> {
         // A transaction is acknowledged before it finishes here.
-        self.replication.pin_key(at, None).await?;
+        self.replication.pin_committed(at, None).await?;
         self.replication.when_serving(at, |_, driven| Ok(self.log(driven)?.newest())).await?
     }
 

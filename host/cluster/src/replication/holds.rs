@@ -32,6 +32,8 @@ pub(super) struct View {
     pub prepared: Vec<Arc<Prepared>>,
     /// The epoch and number of the last entry in it.
     pub last: (u64, u64),
+    /// The first expiry that a later entry has overwritten. A snapshot past that would miss a row that lives on.
+    pub renewed: i64,
 }
 
 /// Keeps views until it is dropped.
@@ -96,12 +98,27 @@ impl Holds {
         Held { holds: self.clone(), hold, stamp }
     }
 
-    /// Keeps a partition's state in the snapshots with these stamps, if any of them is held.
-    pub fn offer(&self, at: PartitionId, stamps: Range<Stamp>, view: impl FnOnce() -> View) {
+    /// Keeps a partition's state in the snapshots with these stamps, if any of them is held, and says whether it does.
+    pub fn offer(&self, at: PartitionId, stamps: Range<Stamp>, view: impl FnOnce() -> View) -> bool {
         let kept = &mut *self.0.kept.lock();
-        if kept.is_wanted(&stamps) && kept.views.len() < VIEWS_MAX {
+        let keeps = kept.is_wanted(&stamps) && kept.views.len() < VIEWS_MAX;
+        if keeps {
             kept.by_end.insert((stamps.end, at));
             kept.views.insert((at, stamps.end), (stamps.start, view()));
+        }
+        keeps
+    }
+
+    /// Whether any state of a partition is kept.
+    pub fn keeps(&self, at: PartitionId) -> bool {
+        self.0.kept.lock().views.range((at, Stamp::default())..).next().is_some_and(|((found, _), _)| *found == at)
+    }
+
+    /// Tells those that a row with this expiry has been given another.
+    pub fn note_renewal(&self, at: PartitionId, expiry: i64) {
+        let views = &mut self.0.kept.lock().views;
+        for (_, (_, view)) in views.range_mut((at, Stamp::default())..).take_while(|((found, _), _)| *found == at) {
+            view.renewed = view.renewed.min(expiry);
         }
     }
 
@@ -120,6 +137,13 @@ impl Holds {
     /// Gives up the views that only readers of some age need, since writers need the memory of their dead rows.
     pub fn shed(&self) {
         let _freed = self.0.kept.lock().remove(Stamp::default(), |kept, stamps| kept.open.has_below(stamps.end));
+    }
+}
+
+impl View {
+    /// Whether a snapshot of this time may miss any of its rows, as expired.
+    pub fn may_miss_by(&self, time: i64) -> bool {
+        self.rows.may_be_due(time) || !self.prepared.is_empty() && self.rows.expires()
     }
 }
 
@@ -197,7 +221,12 @@ mod tests {
     }
 
     fn view(seq: u64) -> View {
-        View { rows: Partition::new(&Memory::unlimited()).snapshot(), prepared: Vec::new(), last: (1, seq) }
+        View {
+            rows: Partition::new(&Memory::unlimited()).snapshot(),
+            prepared: Vec::new(),
+            last: (1, seq),
+            renewed: i64::MAX,
+        }
     }
 
     #[test]

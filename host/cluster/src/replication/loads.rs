@@ -30,8 +30,13 @@ impl Replication {
         let affinities = &placed.rows.columns[0];
         let keys = Keys::of((0..affinities.len()).map(|row| affinity_hash(affinities.get(row))));
         let at = PartitionId::new(cache.group, number);
-        let Begun::Turn(turn) = self.take_turn(at, keys, id.clone(), "a load".into()).await? else { return Ok(()) };
-        match turn.store().growth_by(cache.id, rows.columns.into(), &segment, affinities) {
+        self.await_eviction(cache.id).await;
+        let Begun::Turn(mut turn) = self.take_turn(at, keys, id.clone(), "a load".into()).await? else { return Ok(()) };
+        let named = cache.expire_column.map(|_| put(schema.key.clone())).transpose()?;
+        turn.look_at(named.as_slice()).await?;
+        // Rows that have expired are removed first, which takes a plain write.
+        let is_clear = named.is_none_or(|named| !turn.meets_expired(&named));
+        match turn.store().growth_by(cache.id, rows.columns.into(), &segment, affinities).filter(|_| is_clear) {
             Some(growth_bytes) => {
                 drop((segment, placed));
                 turn.number_entry(EntryKind::Load { id, rows }, growth_bytes).await

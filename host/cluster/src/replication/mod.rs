@@ -4,7 +4,10 @@
 mod copies;
 mod defaults;
 mod driver;
+mod eviction;
+mod expiry;
 mod feed;
+mod guarded;
 mod holds;
 mod lanes;
 mod links;
@@ -14,6 +17,7 @@ mod reads;
 mod replica;
 mod snapshots;
 mod steering;
+mod sweeper;
 mod syncs;
 mod transactions;
 mod transfer;
@@ -30,11 +34,14 @@ use wasmgrid_net::message::PeerRequest;
 use wasmgrid_net::{Endpoint, Pool, Reply};
 
 use self::copies::Copies;
+use self::eviction::Pressure;
+use self::expiry::Told;
 pub use self::feed::Feed;
 use self::holds::Holds;
 use self::lanes::Lane;
 pub use self::replica::Chore;
 pub use self::snapshots::{Pinned, Wanted};
+use self::sweeper::Removed;
 pub use self::transactions::{Binding, Bound, Editing, Participant};
 pub use self::triggers::Agenda;
 pub use self::writes::{Begun, Turn};
@@ -54,6 +61,9 @@ struct Parts {
     pool: Pool,
     copies: Copies,
     holds: Holds,
+    told: Told,
+    removed: Removed,
+    pressure: Pressure,
     /// Told when a transaction comes to wait for a younger one.
     spared: Notify,
     /// Ends the readers' holds.
@@ -72,6 +82,7 @@ impl Replication {
     ) -> Self {
         let (lanes, copies) = (Pool::for_each_thread(endpoint).into_iter().map(Lane::new).collect(), Copies::default());
         let (holds, stopping) = (Holds::new(endpoint.logical_clock()), CancellationToken::new());
+        let (told, removed, pressure) = Default::default();
         let replication = Self(Arc::new(Parts {
             membership,
             env,
@@ -81,6 +92,9 @@ impl Replication {
             pool,
             copies,
             holds,
+            told,
+            removed,
+            pressure,
             spared: Notify::new(),
             stopping,
         }));
@@ -95,6 +109,8 @@ impl Replication {
         self.activate_copies();
         self.spawn_in(0, "keeping the partitions' owners in step", self.clone().steer_primaries());
         self.spawn_in(0, "compacting", self.clone().keep_up());
+        self.spawn_in(0, "removing expired rows", self.clone().sweep_expired());
+        self.spawn_in(0, "evicting", self.clone().evict());
         self.spawn_in(0, "writing checkpoints", self.clone().write_checkpoints());
         self.spawn_in(0, "trimming the kept changes", self.clone().trim_changes());
         self.spawn_in(0, "fetching copies", self.clone().fetch_copies());
@@ -108,9 +124,9 @@ impl Replication {
             PeerRequest::Compare { copies, spare_bytes } => reply.finish(Ok(self.serve_compare(copies, spare_bytes))),
             PeerRequest::Fetch(joinings) => drop(tokio::spawn(self.clone().serve_fetch(joinings, reply))),
             PeerRequest::Follow(copies) => reply.finish(Ok(self.serve_follow(copies))),
-            PeerRequest::CommitPoint(at, stamp) => {
+            PeerRequest::CommitPoint(at, stamp, time) => {
                 let replication = self.clone();
-                tokio::spawn(async move { reply.finish(replication.commit_point(at, stamp).await) });
+                tokio::spawn(async move { reply.finish(replication.commit_point(at, stamp, time).await) });
             }
             PeerRequest::Staged(id, at) => {
                 let replication = self.clone();

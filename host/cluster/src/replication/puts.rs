@@ -10,9 +10,13 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::sync::Notify;
-use wasmgrid_model::{ClusterMap, EntryKind, Error, PackedRow, PartitionId, RowWrite, WriteId, affinity_hash};
+use wasmgrid_model::{
+    Change, ClusterMap, EntryKind, Error, Guard, PackedRow, PartitionId, RowWrite, WriteId, affinity_hash,
+};
 use wasmgrid_net::Reply;
 use wasmgrid_net::message::DataResponse;
+use wasmgrid_record::Type;
+use wasmgrid_store::DAWN;
 
 use super::Replication;
 use super::defaults::lacks_defaults;
@@ -22,7 +26,7 @@ use super::writes::check_change;
 
 /// These bound the size of an entry, and how long its partition stays locked.
 const ENTRY_ROWS_MAX: usize = 64;
-const ROW_BYTES_MAX: usize = 16 << 10;
+pub(super) const ROW_BYTES_MAX: usize = 16 << 10;
 /// A lane keeps the room for this many puts between its batches.
 const KEPT_PUTS_MAX: usize = 1024;
 
@@ -37,6 +41,7 @@ struct Put {
     at: PartitionId,
     id: WriteId,
     row: PackedRow,
+    guard: Option<Guard>,
     reply: Reply,
 }
 
@@ -51,19 +56,30 @@ struct Moment {
     wall_micros: u64,
 }
 
+/// What a put that is guarded, or goes to a cache that expires, comes to.
+#[derive(Default)]
+struct Resolved {
+    /// What is written in its place.
+    row: Option<PackedRow>,
+    /// What its caller is told in place of a count.
+    word: Option<u64>,
+}
+
 /// The puts that will make one entry.
 struct Gathered {
     keys: SmallVec<[u64; 8]>,
     writes: Vec<RowWrite>,
     callers: Callers,
+    /// The guarded ones as they came, by their place among the writes.
+    guarded: Vec<(usize, Guard, Option<PackedRow>)>,
     growth_bytes: u64,
 }
 
 impl Replication {
     /// See [`Cluster::serve_write`](crate::Cluster::serve_write).
-    pub fn serve_write(&self, id: WriteId, row: PackedRow, reply: Reply) {
+    pub fn serve_write(&self, id: WriteId, row: PackedRow, guard: Option<Guard>, reply: Reply) {
         let put = match row.locate(&self.map()) {
-            Ok(at) => Put { at, id, row, reply },
+            Ok(at) => Put { at, id, row, guard, reply },
             Err(error) => return reply.fail(error),
         };
         let intake = &self.0.lanes[self.lane_of(put.at)].intake;
@@ -111,15 +127,16 @@ impl Replication {
     ) {
         let mut gathered = Gathered::with_capacity(puts.len());
         for put in puts {
-            match gathered.check(&mut driven.replica, &put, moment) {
-                Some(count) => {
-                    gathered.writes.push(RowWrite { id: put.id, count, row: put.row });
-                    gathered.callers.0.push((put.reply, count));
-                }
+            let checked = self.resolve(&driven.replica, &put, &moment.map).and_then(|Resolved { row, word }| {
+                let count = gathered.check(&mut driven.replica, &put, row.as_ref().unwrap_or(&put.row), moment)?;
+                Some((row, word.unwrap_or(count)))
+            });
+            match checked {
+                Some((row, count)) => gathered.push(put, row, count),
                 None => self.write_in_task(put),
             }
         }
-        let Gathered { keys, writes, callers, growth_bytes } = gathered;
+        let Gathered { keys, writes, callers, guarded, growth_bytes } = gathered;
         if writes.is_empty() {
             return;
         }
@@ -128,19 +145,57 @@ impl Replication {
             Ok(turn) => driven.answer_on_commit(turn, callers),
             // There may be room for some of them, and a delete needs none.
             Err(EntryKind::Rows(writes)) => {
-                for (RowWrite { id, row, .. }, (reply, _)) in writes.into_iter().zip(callers.0) {
-                    self.write_in_task(Put { at: copy.at, id, row, reply });
+                let mut guarded = guarded.into_iter().peekable();
+                for (place, (RowWrite { id, row, .. }, (reply, _))) in writes.into_iter().zip(callers.0).enumerate() {
+                    let (guard, sent) =
+                        guarded.next_if(|(at, ..)| *at == place).map(|(_, guard, row)| (guard, row)).unzip();
+                    self.write_in_task(Put { at: copy.at, id, row: sent.flatten().unwrap_or(row), guard, reply });
                 }
             }
             Err(_) => unreachable!("it hands back what it was given"),
         }
     }
 
-    fn write_in_task(&self, Put { at, id, row, reply }: Put) {
+    /// None if it is unsound, fails its condition, or meets a row that has expired. It counts only if its key is free.
+    #[inline]
+    fn resolve(&self, replica: &Replica, put: &Put, map: &ClusterMap) -> Option<Resolved> {
+        let store = &replica.state.store;
+        if put.guard.is_none() && !store.expires() {
+            return Some(Resolved::default());
+        }
+        let resolve = |change: &Change| {
+            check_change(map, put.at, change).ok()?;
+            let (rows, cache) = (store.snapshot(), map.cache(change.cache).ok()?);
+            let now = if store.expires() { self.0.membership.time().ok()? } else { DAWN };
+            // Whether a parent row may go can depend on children that expire.
+            let is_parent = !change.kind.adds() && cache.expire_column.is_none() && rows.may_be_due(now);
+            if is_parent || rows.expiring(change, DAWN..=now).is_some() {
+                return None;
+            }
+            let mut resolved = Resolved::default();
+            if let Some(guard) = &put.guard {
+                let (ruling, row) = rows.rule(change, guard).ok()?;
+                resolved = Resolved { row, word: Some(ruling.word()?) };
+            }
+            if let Some((position, end)) = cache.expiry_for(change.kind, &change.columns, now) {
+                resolved.row.get_or_insert_with(|| put.row.clone()).push(position, Type::Timestamp, end);
+            }
+            Some(resolved)
+        };
+        (put.row.bytes() <= ROW_BYTES_MAX).then(|| put.row.with(resolve).ok()?)?
+    }
+
+    fn write_in_task(&self, Put { at, id, row, guard, reply }: Put) {
         let replication = self.clone();
         tokio::spawn(async move {
-            let write = async { replication.write(at.number, id, row.to_change()?).await };
-            reply.finish(write.await.map(DataResponse::Written));
+            let write = async {
+                let Some(guard) = &guard else {
+                    return replication.write(at.number, id, row.to_change()?).await.map(DataResponse::Written);
+                };
+                let ruling = Box::pin(replication.write_guarded(at, id, &row, guard)).await?;
+                Ok(DataResponse::Ruled(ruling.into()))
+            };
+            reply.finish(write.await);
         });
     }
 }
@@ -148,15 +203,23 @@ impl Replication {
 impl Gathered {
     fn with_capacity(puts: usize) -> Self {
         let (writes, callers) = (Vec::with_capacity(puts), Callers(Vec::with_capacity(puts)));
-        Self { keys: SmallVec::new(), writes, callers, growth_bytes: 0 }
+        Self { keys: SmallVec::new(), writes, callers, guarded: Vec::new(), growth_bytes: 0 }
+    }
+
+    /// Takes a put that has passed its check, perhaps as another row.
+    fn push(&mut self, Put { id, mut row, guard, reply, .. }: Put, instead: Option<PackedRow>, count: u64) {
+        let sent = instead.map(|instead| std::mem::replace(&mut row, instead));
+        self.guarded.extend(guard.map(|guard| (self.writes.len(), guard, sent)));
+        self.writes.push(RowWrite { id, count, row });
+        self.callers.0.push((reply, count));
     }
 
     /// If the put is new, sound and free to go, takes its key and returns how many rows it writes or removes.
-    fn check(&mut self, replica: &mut Replica, put: &Put, moment: &Moment) -> Option<u64> {
-        if put.row.bytes() > ROW_BYTES_MAX {
+    fn check(&mut self, replica: &mut Replica, put: &Put, row: &PackedRow, moment: &Moment) -> Option<u64> {
+        if row.bytes() > ROW_BYTES_MAX {
             return None;
         }
-        let checked = put.row.with(|change| {
+        let checked = row.with(|change| {
             let key = affinity_hash(check_change(&moment.map, put.at, change).ok()?.get(0));
             if self.keys.contains(&key) || !replica.is_free(key) {
                 return None;

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 use wasmgrid_model::{Error, PartitionId, Result, Stamp, affinity_hash};
+use wasmgrid_net::message::OneGet;
 use wasmgrid_record::ValueRef;
-use wasmgrid_store::Snapshot;
+use wasmgrid_store::{NEVER, Snapshot};
 
 use super::Replication;
 use super::driver::{Driven, LocalCopy};
@@ -24,8 +25,26 @@ impl Replication {
         self.if_serving(at, |_, driven| committing(driven, key).is_empty().then(|| pin(driven))).flatten()
     }
 
+    /// See [`Cluster::try_get`](crate::Cluster::try_get).
+    #[inline]
+    pub fn try_get(&self, get: OneGet<'_>, row: &mut Vec<u8>) -> bool {
+        let now = || self.0.membership.time().unwrap_or(NEVER);
+        let read = |rows: Snapshot| rows.get_cells_unless_due(get.cache, get.key, get.columns, row, now).ok()?;
+        self.try_pin(get.at, None).and_then(read).is_some()
+    }
+
     /// See [`Cluster::pin_key`](crate::Cluster::pin_key).
     pub async fn pin_key(&self, at: PartitionId, key: Option<ValueRef<'_>>) -> Result<Snapshot> {
+        let rows = self.pin_committed(at, key).await?;
+        if !rows.expires() {
+            return Ok(rows);
+        }
+        let now = self.0.membership.time()?;
+        Box::pin(self.judge((at, key), rows, now, || self.pin_committed(at, key))).await
+    }
+
+    /// The same, with the rows that have expired since the partition's horizon.
+    pub(super) async fn pin_committed(&self, at: PartitionId, key: Option<ValueRef<'_>>) -> Result<Snapshot> {
         let look = |_: &_, driven: &mut Driven| match committing(driven, key) {
             awaited if awaited.is_empty() => Ok(pin(driven)),
             awaited => Err(awaited),

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use tokio::time::{Instant, sleep, timeout};
-use wasmgrid_model::{Error, GroupId, PartitionId, Result, Retry, Stamp};
+use wasmgrid_model::{Error, GroupId, PartitionId, Result, Retry, Stamp, affinity_hash};
 use wasmgrid_net::message::{AsOf, Hold, PeerRequest, PeerResponse, Response, unexpected};
 use wasmgrid_net::{Reply, Target};
-use wasmgrid_store::Snapshot;
+use wasmgrid_record::ValueRef;
+use wasmgrid_store::{DAWN, Snapshot};
 
 use super::driver::Driven;
 use super::holds::View;
@@ -31,8 +32,8 @@ const WRITER_DOUBLINGS_MAX: u32 = 8;
 pub struct Wanted<'a> {
     /// Partitions of which this node is the primary.
     pub partitions: &'a [PartitionId],
-    /// The hash of the one affinity key that is read in those, if there is only one.
-    pub key: Option<u64>,
+    /// The one affinity key that is read in those, if there is only one.
+    pub key: Option<ValueRef<'a>>,
     /// Replicated groups.
     pub replicated: &'a [GroupId],
 }
@@ -44,6 +45,8 @@ pub struct Pinned {
     pub rows: Snapshot,
     /// Its last entry, and how many prepared transactions are laid over that. A transaction's own rows have none.
     version: Option<((u64, u64), usize)>,
+    /// The partition's horizon by then.
+    horizon: i64,
 }
 
 /// The rows at some stamp, and the stamp of the newest write that may have been acknowledged before they were asked for.
@@ -66,15 +69,16 @@ impl Replication {
     pub async fn pin_as_of(&self, as_of: AsOf, wanted: Wanted<'_>) -> Result<Vec<Pinned>> {
         match as_of {
             AsOf::Now => self.pin_now(wanted).await,
-            AsOf::At(stamp) => self.pin_at(self.checked(stamp)?, wanted).await?.0,
+            AsOf::At(stamp, time) => self.pin_at(self.checked(stamp)?, time, wanted).await?.0,
             AsOf::Within(id) => {
                 let rows = Box::pin(Participant(self).pin_within(id, wanted)).await?;
-                Ok(rows.into_iter().map(|rows| Pinned { rows, version: None }).collect())
+                Ok(rows.into_iter().map(|rows| Pinned { horizon: rows.time(), rows, version: None }).collect())
             }
-            AsOf::Latest(stamp) => {
+            AsOf::Latest(stamp, time) => {
                 let _held = self.0.holds.take(Hold::At(self.checked(stamp)?));
-                match self.pin_at(stamp, wanted).await? {
-                    (pinned, newest) if newest <= stamp => pinned,
+                let is_overtaken = |pinned: &Pinned| pinned.horizon > time && pinned.rows.expires();
+                match self.pin_at(stamp, time, wanted).await? {
+                    (pinned, newest) if newest <= stamp && !pinned.iter().flatten().any(is_overtaken) => pinned,
                     _ => {
                         Err(Error::unavailable("rows were written as the read began; run it again")
                             .with_retry(Retry::Anew))
@@ -90,7 +94,8 @@ impl Replication {
         loop {
             let now = self.logical_clock().now();
             let until = Stamp { counter: now.counter + (WRITER_LEAD << attempt.min(WRITER_DOUBLINGS_MAX)), ..now };
-            match self.pin_at(until, Wanted { replicated, ..Wanted::default() }).await? {
+            let told = self.tell_time();
+            match self.pin_at(until, told.time.unwrap_or(DAWN), Wanted { replicated, ..Wanted::default() }).await? {
                 (Ok(pinned), _) => return Ok((pinned, until)),
                 // The clock has leapt past that stamp, as a write to one of these caches makes it.
                 (Err(error), _) => patience.wait(error).await?,
@@ -109,7 +114,10 @@ impl Replication {
                 patience.get_or_insert_with(|| Patience::new(SERVICE_WAIT_MAX)).wait(error).await?;
             }
             let _held = self.0.holds.admit(hold)?;
-            reply.send(Response::Done).await?;
+            let told = self.tell_time();
+            reply.send(Response::Time(told.time)).await?;
+            // Whatever is removed after a hold on one snapshot is stamped above it.
+            let _told = matches!(hold, Hold::FromNow).then_some(told);
             tokio::select! {
                 biased;
                 () = reply.cancelled() => {}
@@ -133,14 +141,21 @@ impl Replication {
     }
 
     /// Tells another copy of a replicated cache how far it must get to hold a snapshot.
-    pub(super) async fn commit_point(&self, at: PartitionId, stamp: Stamp) -> Result<PeerResponse> {
+    pub(super) async fn commit_point(&self, at: PartitionId, stamp: Stamp, time: i64) -> Result<PeerResponse> {
         let newest = self.when_serving(at, |_, driven| driven.replica.promise(stamp)).await?;
         let look = |driven: &mut Driven| {
             let (epoch, seq) = (driven.replica.owners().epoch, driven.replica.committed());
-            PeerResponse::CommitPoint { epoch, seq, newest }
+            (PeerResponse::CommitPoint { epoch, seq, newest }, driven.replica.view().may_miss_by(time))
         };
         // Sooner than the other node takes this one for dead.
-        self.when_committed(at, stamp, SERVICE_WAIT_MAX / 2, look).await
+        let point = || self.when_committed(at, stamp, SERVICE_WAIT_MAX / 2, look);
+        match point().await? {
+            (answer, false) => Ok(answer),
+            (_, true) => {
+                Box::pin(self.pass_for_snapshot(at, None, time)).await?;
+                Ok(point().await?.0)
+            }
+        }
     }
 
     /// Reads at the node's own time, and again at a later one if a write that may be acknowledged turns out to have it.
@@ -148,15 +163,16 @@ impl Replication {
         if let ([at], []) = (wanted.partitions, wanted.replicated)
             && let Some(view) = self.if_serving(*at, |_, driven| counted(driven).replica.view())
             && view.prepared.is_empty()
+            && let Some(rows) = self.judge_at_once(view.rows, wanted.key)
         {
-            return Ok(vec![Pinned { rows: view.rows, version: Some((view.last, 0)) }]);
+            return Ok(vec![Pinned { horizon: rows.time(), rows, version: Some((view.last, 0)) }]);
         }
-        let held = self.0.holds.take(Hold::FromNow);
+        let (held, told) = (self.0.holds.take(Hold::FromNow), self.tell_time());
         // The first reading finds the newest entry of each replicated cache, and the second every transaction that was
         // prepared by then.
         let (mut stamp, mut readings) = (held.stamp(), if wanted.replicated.is_empty() { 2 } else { 3 });
         loop {
-            let (pinned, newest) = self.pin_at(stamp, wanted).await?;
+            let (pinned, newest) = self.pin_at(stamp, told.time.unwrap_or(DAWN), wanted).await?;
             readings -= 1;
             if newest <= stamp || readings == 0 {
                 return pinned;
@@ -165,16 +181,23 @@ impl Replication {
         }
     }
 
-    async fn pin_at(&self, stamp: Stamp, wanted: Wanted<'_>) -> Result<Found<Vec<Pinned>>> {
-        let copies = wanted.replicated.iter().map(|&group| self.view_of_copy(PartitionId::new(group, 0), stamp));
-        let (own, copies) = tokio::try_join!(biased; self.views(wanted.partitions, stamp), try_join_all(copies))?;
-        let keys = wanted.partitions.iter().map(|&at| (at, wanted.key));
+    async fn pin_at(&self, stamp: Stamp, time: i64, wanted: Wanted<'_>) -> Result<Found<Vec<Pinned>>> {
+        let copies = wanted.replicated.iter().map(|&group| self.view_of_copy(PartitionId::new(group, 0), stamp, time));
+        let (own, copies) =
+            tokio::try_join!(biased; self.views(wanted.partitions, wanted.key, stamp, time), try_join_all(copies))?;
+        let keys = wanted.partitions.iter().map(|&at| (at, wanted.key.map(affinity_hash)));
         let keys = keys.chain(wanted.replicated.iter().map(|&group| (PartitionId::new(group, 0), None)));
         let mut newest = own.iter().chain(&copies).map(|(_, newest)| *newest).max().unwrap_or_default();
         let mut pinned = Vec::with_capacity(own.len() + copies.len());
         for ((at, key), (view, _)) in keys.zip(own.into_iter().chain(copies)) {
-            let Some(View { mut rows, prepared, last }) = view else { return Ok((Err(self.not_kept(at)), newest)) };
-            let mut laid = 0;
+            let Some(View { rows, prepared, last, renewed }) = view else {
+                return Ok((Err(self.not_kept(at)), newest));
+            };
+            if let Some(cause) = is_out_of_time(&rows, renewed, time) {
+                let error = Error::unavailable(format!("{cause} as the read began; run it again"));
+                return Ok((Err(error.with_retry(Retry::Anew)), newest));
+            }
+            let (horizon, mut rows, mut laid) = (rows.time(), rows.at(DAWN), 0);
             // They hold their locks, so they share no row with each other or with a later entry of the view.
             for prepared in prepared.iter().filter(|prepared| key.is_none_or(|key| prepared.writes(key))) {
                 let Some(committed) = self.outcome(at, prepared).await? else { continue };
@@ -183,13 +206,36 @@ impl Replication {
                     (rows, laid) = (rows.overlaid(&prepared.changes), laid + 1);
                 }
             }
-            pinned.push(Pinned { rows, version: Some((last, laid)) });
+            pinned.push(Pinned { rows: rows.at(time), version: Some((last, laid)), horizon });
         }
         Ok((Ok(pinned), newest))
     }
 
     /// Each partition's view if it is kept, and the stamp that it had reached.
-    async fn views(&self, partitions: &[PartitionId], stamp: Stamp) -> Result<Vec<(Option<View>, Stamp)>> {
+    async fn views(
+        &self,
+        partitions: &[PartitionId],
+        key: Option<ValueRef<'_>>,
+        stamp: Stamp,
+        time: i64,
+    ) -> Result<Vec<(Option<View>, Stamp)>> {
+        let mut views = self.promised_views(partitions, stamp).await?;
+        let mut passes = Vec::new();
+        for (&at, (view, _)) in partitions.iter().zip(&mut views) {
+            if view.as_ref().is_some_and(|view| view.may_miss_by(time)) {
+                passes.push(Box::pin(async move {
+                    self.pass_for_snapshot(at, key, time).await?;
+                    // By now it knows of every write that has renewed one of its rows in time.
+                    *view = self.when_serving(at, |_, driven| driven.replica.view_at(stamp)).await?;
+                    Ok::<_, Error>(())
+                }));
+            }
+        }
+        try_join_all(passes).await?;
+        Ok(views)
+    }
+
+    async fn promised_views(&self, partitions: &[PartitionId], stamp: Stamp) -> Result<Vec<(Option<View>, Stamp)>> {
         // All promise before any is waited for, so that the waits overlap.
         let mut promised = Vec::with_capacity(partitions.len());
         let promise = |_: &_, driven: &mut Driven| {
@@ -211,23 +257,23 @@ impl Replication {
     }
 
     /// The same of this node's copy of a replicated cache, through a failover of its primary.
-    async fn view_of_copy(&self, at: PartitionId, stamp: Stamp) -> Result<(Option<View>, Stamp)> {
+    async fn view_of_copy(&self, at: PartitionId, stamp: Stamp, time: i64) -> Result<(Option<View>, Stamp)> {
         let mut patience = Patience::new(REPLICATED_WAIT_MAX);
         loop {
-            match self.view_at_commit_point(at, stamp).await {
+            match self.view_at_commit_point(at, stamp, time).await {
                 Err(error) if error.retry() == Retry::Soon => patience.wait(Error::transient(error.message())).await?,
                 outcome => return outcome,
             }
         }
     }
 
-    async fn view_at_commit_point(&self, at: PartitionId, stamp: Stamp) -> Result<(Option<View>, Stamp)> {
+    async fn view_at_commit_point(&self, at: PartitionId, stamp: Stamp, time: i64) -> Result<(Option<View>, Stamp)> {
         let map = self.map();
         let primary = map.primary(at)?;
         if primary.id == self.id() {
-            return Ok(self.views(&[at], stamp).await?.remove(0));
+            return Ok(self.views(&[at], None, stamp, time).await?.remove(0));
         }
-        let (target, request) = (Target::member(primary, map.index), PeerRequest::CommitPoint(at, stamp));
+        let (target, request) = (Target::member(primary, map.index), PeerRequest::CommitPoint(at, stamp, time));
         let answer = ask(&self.0.pool, target, request, SERVICE_WAIT_MAX).await?;
         let Some(PeerResponse::CommitPoint { epoch, seq, newest }) = answer else { return Err(unexpected()) };
         Ok((self.caught_up(at, (epoch, seq), |driven| driven.replica.view_at(stamp))?, newest))
@@ -289,6 +335,14 @@ impl Replication {
             AGE_MAX.as_secs() / 3600
         );
         Error::unavailable(message).with_retry(Retry::Anew)
+    }
+}
+
+/// Why a snapshot of this time cannot tell which of these rows have expired.
+fn is_out_of_time(rows: &Snapshot, renewed: i64, time: i64) -> Option<&'static str> {
+    match time {
+        DAWN if rows.expires() => Some("a node had yet to hear the cluster's time"),
+        _ => (renewed <= time).then_some("a row was renewed in the moment of its expiry"),
     }
 }
 

@@ -58,10 +58,11 @@ impl Agenda<'_> {
 
     /// Waits for the turn on these keys. Its commit strikes off those that it is given.
     pub async fn begin(&self, keys: &[Value], holder: &str) -> Result<Turn> {
+        let only = if let [key] = keys { Some(key.as_ref()) } else { None };
         let keys = Keys::of(keys.iter().map(|key| affinity_hash(key.as_ref())));
         match self.replication.take_turn(self.at, keys, Writer::Trigger(self.trigger), holder.to_owned().into()).await?
         {
-            Begun::Turn(turn) => Ok(turn),
+            Begun::Turn(mut turn) => turn.look_at_all(only).await.map(|()| turn),
             Begun::Done(_) => unreachable!("only a caller's write is remembered"),
         }
     }

@@ -12,11 +12,13 @@ use wasmgrid_model::{
 };
 use wasmgrid_net::message::Room;
 use wasmgrid_record::{Column, ValueRef};
-use wasmgrid_store::{Partition, Snapshot};
+use wasmgrid_store::{DAWN, Partition, Snapshot};
 
 use super::Replication;
 use super::defaults::lacks_defaults;
 use super::driver::LocalCopy;
+use super::expiry::removals;
+use super::puts::ROW_BYTES_MAX as ROW_BYTES_AT_ONCE_MAX;
 use super::replica::{Keys, Refusal, TurnId, Write};
 
 const TURN_WAIT_MAX: Duration = Duration::from_secs(5);
@@ -35,6 +37,8 @@ pub struct Turn {
     store: Arc<Partition>,
     writer: Writer,
     stamp_max: Option<Stamp>,
+    /// The time by which its writer judges which rows have expired.
+    seen: i64,
 }
 
 /// Whose turn it is.
@@ -71,16 +75,16 @@ impl Replication {
             (at, if change.kind == ChangeKind::Truncate { Keys::All } else { keys })
         };
         let holder = if change.rows.len() == 1 { "a write of one row" } else { "a write of several rows" };
+        if change.kind.adds() && change.rows.bytes() > ROW_BYTES_AT_ONCE_MAX {
+            Box::pin(self.await_eviction(change.cache)).await;
+        }
         match self.take_turn(at, keys, id, holder.into()).await? {
             Begun::Done(answer) => {
                 answer.try_into().map(u64::from_le_bytes).map_err(|_| Error::refused("that id belongs to a job"))
             }
-            Begun::Turn(turn) => {
-                let changes = if lacks_defaults(&self.map(), &change) {
-                    Box::pin(self.with_defaults(change, &turn.snapshot())).await?
-                } else {
-                    vec![change]
-                };
+            Begun::Turn(mut turn) => {
+                turn.look_at(std::slice::from_ref(&change)).await?;
+                let changes = turn.complete(change).await?;
                 let rows = turn.store.check(&changes)?;
                 turn.number(changes, rows.to_le_bytes().into()).await.map(|()| rows)
             }
@@ -96,7 +100,11 @@ impl Replication {
         holder: &str,
     ) -> Result<Begun> {
         let keys = affinity.map_or(Keys::All, |key| Keys::One(affinity_hash(key)));
-        self.take_turn(at, keys, id, Cow::Owned(holder.into())).await
+        let mut begun = self.take_turn(at, keys, id, Cow::Owned(holder.into())).await?;
+        if let Begun::Turn(turn) = &mut begun {
+            turn.look_at_all(affinity).await?;
+        }
+        Ok(begun)
     }
 
     /// How much more this node can take.
@@ -139,7 +147,7 @@ impl Replication {
                 Ok((state.store.clone(), state.answers.recall(id, self.clock().wall_micros())?))
             })
             .await??;
-        Ok(answer.map_or_else(|| Begun::Turn(Turn { claim, store, writer, stamp_max: None }), Begun::Done))
+        Ok(answer.map_or_else(|| Begun::Turn(Turn { claim, store, writer, stamp_max: None, seen: DAWN }), Begun::Done))
     }
 
     pub(super) fn outcome_unknown(&self, at: PartitionId) -> Error {
@@ -163,6 +171,7 @@ impl Replication {
                 not_now("it has one up-to-date copy left, and a write needs two; start the nodes that are down")
             }
             Refusal::Overtaken => not_now("a replicated cache that the job read may have changed"),
+            Refusal::Expired => Error::transient(format!("a row of {partition} expired while it was being written")),
             Refusal::BackupsBehind => not_now("its backups are behind"),
             Refusal::Memory(node) => out_of(
                 node,
@@ -183,7 +192,39 @@ impl Replication {
 impl Turn {
     /// The rows as the write finds them.
     pub fn snapshot(&self) -> Snapshot {
-        self.store.snapshot()
+        self.store.snapshot().at(self.seen)
+    }
+
+    /// Judges the rows of one affinity key, or of all, by the time now.
+    pub(super) async fn look_at_all(&mut self, affinity: Option<ValueRef<'_>>) -> Result<()> {
+        let Claim { replication, copy, .. } = &self.claim;
+        self.seen = replication.judge_locked(copy.at, affinity, &self.store).await?.time();
+        Ok(())
+    }
+
+    /// Judges the rows that these checked changes name, by the time now.
+    pub(super) async fn look_at(&mut self, changes: &[Change]) -> Result<()> {
+        if self.store.expires() {
+            let Claim { replication, copy, .. } = &self.claim;
+            self.seen = replication.0.membership.time()?;
+            replication.pass_for_write(copy.at, &self.store, changes, self.seen).await?;
+        }
+        Ok(())
+    }
+
+    /// A checked change, with its expiry, and defaults in the rows that are new.
+    pub(super) async fn complete(&self, mut change: Change) -> Result<Vec<Change>> {
+        let (replication, map) = (&self.claim.replication, self.claim.replication.map());
+        replication.add_expiries(&map, std::slice::from_mut(&mut change))?;
+        if lacks_defaults(&map, &change) {
+            return Box::pin(replication.with_defaults(change, &self.snapshot())).await;
+        }
+        Ok(vec![change])
+    }
+
+    /// Whether a checked change names a row that has expired.
+    pub(super) fn meets_expired(&self, change: &Change) -> bool {
+        self.snapshot().in_the_way(change).is_some()
     }
 
     /// The stamp that it would get if it committed now.
@@ -198,9 +239,10 @@ impl Turn {
 
     /// Commits the changes whole, or not at all. A retry of the write will be told `answer`; for a trigger, that is
     /// the keys that it has run for, as cells.
-    pub async fn commit(self, changes: Vec<Change>, answer: Vec<u8>) -> Result<()> {
+    pub async fn commit(self, mut changes: Vec<Change>, answer: Vec<u8>) -> Result<()> {
         let map = self.claim.replication.map();
         changes.iter().try_for_each(|change| check_change(&map, self.claim.copy.at, change).map(drop))?;
+        self.claim.replication.add_expiries(&map, &mut changes)?;
         drop(map);
         if answer.len() + changes.iter().map(|change| change.rows.bytes()).sum::<usize>() > WRITE_BYTES_MAX {
             return Err(Error::refused(format!(
@@ -216,8 +258,9 @@ impl Turn {
         &self.store
     }
 
-    async fn number(self, changes: Vec<Change>, answer: Vec<u8>) -> Result<()> {
+    async fn number(self, mut changes: Vec<Change>, answer: Vec<u8>) -> Result<()> {
         let growth_bytes = self.store.growth(&changes);
+        changes.splice(..0, removals(&self.store, &changes, self.seen));
         let kind = match &self.writer {
             Writer::Caller(id) => EntryKind::Write { id: id.clone(), answer, changes },
             &Writer::Trigger(trigger) => EntryKind::Triggered { trigger, keys: answer, changes },
@@ -226,12 +269,13 @@ impl Turn {
     }
 
     pub(super) async fn number_entry(self, kind: EntryKind, growth_bytes: u64) -> Result<()> {
-        let Self { mut claim, store, stamp_max, .. } = self;
+        let Self { mut claim, store, stamp_max, seen, .. } = self;
         let (replication, copy, turn) = (&claim.replication, &claim.copy, claim.turn);
         let clock = replication.clock();
         let write = Write { kind, growth_bytes, time: clock.wall_micros() };
         // A lease that has just run out does no harm here: any new primary makes this epoch unable to commit.
         let numbered = replication.drive(copy, |driven| {
+            driven.replica.check_not_missed(write.kind.changes(), seen)?;
             driven
                 .replica
                 .write(clock.now(), turn, write, stamp_max, |node| replication.room_of(node))
@@ -240,7 +284,9 @@ impl Turn {
         let committed = numbered.map_err(|refusal| {
             // Compaction is about to make room. The other copies have the same dead rows as this one.
             let passing = matches!(refusal, Refusal::Memory(_))
-                && (replication.0.copies.compacting.load(Relaxed) || store.needs_upkeep());
+                && (replication.evict_for_memory(&store)
+                    || replication.0.copies.compacting.load(Relaxed)
+                    || store.needs_upkeep());
             let error = replication.explain(copy.at, refusal);
             if passing { error.with_retry(Retry::Soon) } else { error }
         })?;
@@ -268,6 +314,9 @@ pub(super) fn check_change<'a>(map: &ClusterMap, at: PartitionId, change: &'a Ch
         let message =
             format!("`{}` has a trigger, which a truncation would pass by; delete the rows, or drop it", cache.name);
         return Err(Error::refused(message).with_state(SqlState::FEATURE_NOT_SUPPORTED));
+    }
+    if matches!(change.kind, ChangeKind::Expire | ChangeKind::Evict) {
+        return Err(Error::refused("only a node expires or evicts rows; delete them"));
     }
     change.check(cache)?;
     change.check_placed(cache, at.number, group.partition_count())?;

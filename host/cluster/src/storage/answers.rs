@@ -111,11 +111,12 @@ impl Answers {
         postcard::to_stdvec(self).expect("maps of known length always encode")
     }
 
-    pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let mut answers: Self =
-            postcard::from_bytes(bytes).map_err(|_| Error::refused("the remembered answers are damaged"))?;
+    /// Also gives the bytes that follow them.
+    pub fn decode(bytes: &[u8]) -> Result<(Self, &[u8])> {
+        let (mut answers, rest): (Self, _) =
+            postcard::take_from_bytes(bytes).map_err(|_| Error::refused("the remembered answers are damaged"))?;
         answers.count_bytes();
-        Ok(answers)
+        Ok((answers, rest))
     }
 
     fn sweep(&mut self, now: u64) {
@@ -164,7 +165,7 @@ mod tests {
             assert_ne!(answers.recall(&done[random.usize(..done.len())], now), Ok(None), "step {step}");
             assert!(answers.bytes() <= AUTO_BYTES_MAX + 100);
         }
-        let mut copy = Answers::decode(&answers.encode()).unwrap();
+        let mut copy = Answers::decode(&answers.encode()).unwrap().0;
         assert!(done.iter().all(|id| copy.recall(id, now) == answers.recall(id, now)));
     }
 

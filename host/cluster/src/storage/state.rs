@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use wasmgrid_model::{CacheDef, Commit, Entry, EntryKind, Memory, Result, RowWrite};
-use wasmgrid_store::{Partition, Segment, Snapshot};
+use wasmgrid_store::{DAWN, Partition, Segment, Snapshot};
 
 use super::kept::{Kept, KeptImage, Origin};
 use super::{Answers, Decision, Due, Transactions};
@@ -25,6 +25,7 @@ pub(crate) struct State {
 /// A [`State`] at one moment, for a checkpoint or another node.
 pub(crate) struct Image {
     pub snapshot: Snapshot,
+    /// The answers, and then the horizon if any row has expired.
     pub answers: Vec<u8>,
     /// The transactions that it is part of, and then the keys that are due. It is empty in files of the first format.
     pub transactions: Vec<u8>,
@@ -80,6 +81,10 @@ impl State {
             }
             EntryKind::Triggered { changes, .. } => self.kept.apply(store, changes, origin),
             EntryKind::Listed { .. } => {}
+            EntryKind::Lapse { until, changes } => {
+                store.reach_horizon(*until);
+                self.kept.apply(store, changes, origin);
+            }
             EntryKind::Forget(ids) => ids.iter().for_each(|&id| self.transactions.forget(id)),
             EntryKind::Rows(writes) => {
                 for RowWrite { id, count, row } in writes {
@@ -94,9 +99,11 @@ impl State {
     }
 
     pub fn image(&self) -> Image {
+        let (mut answers, horizon) = (self.answers.encode(), self.store.horizon());
+        answers.extend(horizon.to_le_bytes().into_iter().filter(|_| horizon != DAWN));
         Image {
-            snapshot: self.store.snapshot(),
-            answers: self.answers.encode(),
+            snapshot: self.store.snapshot().stored(),
+            answers,
             transactions: self.transactions.encode(&self.due.encode()),
             kept: self.kept.image(),
             last: self.last,
@@ -105,9 +112,11 @@ impl State {
 
     /// Takes all that an [`Image`] holds beside its rows and the frames of its kept changes, which come first.
     pub fn restore(&mut self, last: (u64, u64), answers: &[u8], transactions: &[u8]) -> Result<()> {
+        let (answers, horizon) = Answers::decode(answers)?;
+        self.store.reach_horizon(horizon.try_into().map_or(DAWN, i64::from_le_bytes));
         let (transactions, due) = Transactions::decode(transactions)?;
         self.due.restore(due)?;
-        (self.answers, self.transactions) = (Answers::decode(answers)?, transactions);
+        (self.answers, self.transactions) = (answers, transactions);
         self.last = last;
         self.kept.end_restore(last.1);
         Ok(())

@@ -93,6 +93,8 @@ pub struct NodeReport {
     pub certificate_expires: i64,
     /// The bytes that it has received from other nodes, as QUIC counted them.
     pub peer_bytes_received: u64,
+    /// How far its clock is ahead of the cluster's time, once it knows that.
+    pub clock_ahead_micros: Option<i64>,
 }
 
 /// One copy of a partition.

@@ -2,7 +2,9 @@
 
 use bytes::{Buf, BufMut};
 use wasmgrid_model::limits::COLUMNS_MAX;
-use wasmgrid_model::{CacheId, Change, Error, GroupId, PackedRow, PartitionId, Result, SealedRows, WriteId};
+use wasmgrid_model::{
+    CacheId, Change, Error, GroupId, Guard, PackedRow, PartitionId, Result, Ruling, SealedRows, WriteId,
+};
 use wasmgrid_record::{Batch, ValueRef, cells};
 
 use super::Request;
@@ -44,6 +46,16 @@ pub enum DataRequest {
         /// The change.
         row: PackedRow,
     },
+    /// The same, depending on the stored row. Answered by [`DataResponse::Ruled`], or by `Written` with its
+    /// [word](Ruling::word).
+    WriteIf {
+        /// The same on every attempt.
+        id: WriteId,
+        /// The change.
+        row: PackedRow,
+        /// How it depends.
+        guard: Guard,
+    },
     /// Puts a batch of a load. Answered by `Done`.
     Load {
         /// The same on every attempt.
@@ -69,6 +81,8 @@ pub enum DataResponse {
     Row(Vec<u8>),
     /// How many rows it wrote or removed.
     Written(u64),
+    /// What came of a guarded write.
+    Ruled(Box<Ruling>),
 }
 
 /// A get of one row. It says where the row is, so that a node answers it without looking at the map.

@@ -48,6 +48,8 @@ pub enum Request {
 pub enum Response {
     /// Success, or the end of a stream, with nothing more to say.
     Done,
+    /// Answers [`Request::Hold`] with the cluster's time, if the node knows it.
+    Time(Option<i64>),
     /// Answers [`Request::Data`].
     Data(DataResponse),
     /// Answers [`Request::Scan`].

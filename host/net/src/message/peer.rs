@@ -33,6 +33,8 @@ pub enum PeerRequest {
         node: NodeId,
         /// Its room.
         room: Room,
+        /// Its clock.
+        clock: ClockReading,
     },
     /// Does nothing, which shows that the receiver has reached the sender's map.
     Ping,
@@ -50,8 +52,9 @@ pub enum PeerRequest {
     Fetch(Vec<Joining>),
     /// Tells a primary that each copy is stored up to an entry, and the log can follow.
     Follow(Vec<(Joining, u64)>),
-    /// Asks a primary to commit all of the snapshot with this stamp. Answered by [`PeerResponse::CommitPoint`].
-    CommitPoint(PartitionId, Stamp),
+    /// Asks a primary to commit all of the snapshot with this stamp and time. Answered by
+    /// [`PeerResponse::CommitPoint`].
+    CommitPoint(PartitionId, Stamp, i64),
     /// Asks a primary what a transaction sees there. Answered by [`PeerResponse::Staged`].
     Staged(TransactionId, PartitionId),
 }
@@ -157,9 +160,34 @@ pub enum Lease {
         index: u64,
         /// The nodes that are short of room.
         tight: Vec<(NodeId, Room)>,
+        /// The cluster's time.
+        time: TimeGiven,
     },
     /// The node is down, and must commit that it is up first.
     Down,
+}
+
+/// Clocks that are no further apart than this agree.
+pub const CLOCK_SPREAD_MICROS_MAX: i64 = 1_000_000;
+
+/// What a node knows of the time, in microseconds since 1970.
+#[derive(Clone, Copy, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct ClockReading {
+    /// Its time of day.
+    pub own: i64,
+    /// The cluster's time, counted on from when it last heard that.
+    pub running: Option<i64>,
+    /// The latest time by which it knows that rows have expired.
+    pub floor: i64,
+}
+
+/// What a leader makes of the nodes' [`ClockReading`]s.
+#[derive(Clone, Copy, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct TimeGiven {
+    /// The cluster's time, once it has heard enough of them.
+    pub time: Option<i64>,
+    /// The highest of their floors.
+    pub floor: i64,
 }
 
 /// How much more a node can take.

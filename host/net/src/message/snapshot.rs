@@ -8,17 +8,18 @@ pub enum AsOf {
     /// One with every write acknowledged so far. The node picks it, so it suits a read that no other node shares.
     #[default]
     Now,
-    /// The snapshot with this stamp, which the reader has had the nodes [`Hold`].
-    At(Stamp),
-    /// The snapshot with this stamp, which is a guess that nothing has a higher one. If something has, the read fails
+    /// The snapshot with this stamp, which the reader has had the nodes [`Hold`]. Its rows expire by this time, in
+    /// microseconds since 1970: the latest that those nodes gave, or the least number if one gave none.
+    At(Stamp, i64),
+    /// The snapshot with this stamp and time, which are a guess that nothing has higher ones. If something has, the read fails
     /// with [`Retry::Anew`](wasmgrid_model::Retry::Anew).
-    Latest(Stamp),
+    Latest(Stamp, i64),
     /// The rows that this transaction has locked, with its own changes.
     Within(TransactionId),
 }
 
-/// Has a node keep the old states that a reader may want, until the call is dropped. Answered by `Done` once it does,
-/// and again if it stops first.
+/// Has a node keep the old states that a reader may want, until the call is dropped. Answered by `Time` once it does,
+/// and by `Done` if it stops first.
 #[derive(Clone, Copy, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub enum Hold {
     /// Every snapshot from the node's logical time on, which the answer carries as any does.

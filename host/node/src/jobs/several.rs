@@ -124,7 +124,8 @@ impl Running<'_> {
         let partition = Partition::new(&self.call.memory);
         partition.set_caches(&map.caches_of(self.group).cloned().collect::<Vec<_>>());
         partition.apply(rows);
-        Ok(partition.snapshot())
+        let rows = partition.snapshot();
+        Ok(if rows.expires() { rows.writing_at(self.services.cluster.time()?) } else { rows })
     }
 
     fn place(&self, column: &Column) -> Result<Placed> {

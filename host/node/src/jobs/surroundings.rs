@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use wasmgrid_cluster::{Cluster, Pinned, Wanted};
-use wasmgrid_model::{CacheDef, Error, Group, GroupId, PartitionId, Result, Retry, Stamp, affinity_hash, timestamp_at};
+use wasmgrid_model::{CacheDef, Error, Group, GroupId, PartitionId, Result, Retry, Stamp, timestamp_at};
 use wasmgrid_net::message::AsOf;
 use wasmgrid_record::{Batch, Timestamp, Value};
 use wasmgrid_sandbox::LocalCall;
@@ -38,7 +38,7 @@ pub(super) struct NodeView {
 /// What the replicated caches must agree with.
 enum Basis {
     /// The reader's partitions, as they were pinned.
-    Reader { as_of: AsOf, partitions: Vec<PartitionId>, key: Option<u64>, pinned: Vec<Pinned> },
+    Reader { as_of: AsOf, partitions: Vec<PartitionId>, key: Option<Value>, pinned: Vec<Pinned> },
     /// The writer's commit.
     Writer,
 }
@@ -61,9 +61,8 @@ impl NodeView {
     ) -> Result<(Arc<Self>, Vec<Snapshot>)> {
         let (cluster, as_of) = (&running.services.cluster, running.as_of);
         let partitions: Vec<_> = numbers.iter().map(|&number| PartitionId::new(running.group, number)).collect();
-        let wanted =
-            Wanted { partitions: &partitions, key: key.map(|key| affinity_hash(key.as_ref())), replicated: &[] };
-        let (key, mut groups) = (wanted.key, running.call.export().replicated_read.lock().clone());
+        let wanted = Wanted { partitions: &partitions, key: key.map(Value::as_ref), replicated: &[] };
+        let (key, mut groups) = (key.cloned(), running.call.export().replicated_read.lock().clone());
         let mut pinned = loop {
             match running.call.watch.guard(cluster.pin_as_of(as_of, Wanted { replicated: &groups, ..wanted })).await {
                 Err(error) if !groups.is_empty() && error.retry() != Retry::Anew => {
@@ -139,8 +138,10 @@ impl NodeView {
         // The moment is not kept. A later one will do, if all that was pinned before is the same in it.
         let earlier = self.replicated.lock().clone();
         let groups: Vec<_> = earlier.iter().map(|copy| copy.group).chain([group]).collect();
-        let mut again =
-            self.cluster.pin_as_of(AsOf::Now, Wanted { partitions, key: *key, replicated: &groups }).await?;
+        let mut again = self
+            .cluster
+            .pin_as_of(AsOf::Now, Wanted { partitions, key: key.as_ref().map(Value::as_ref), replicated: &groups })
+            .await?;
         if !pinned
             .iter()
             .chain(earlier.iter().map(|copy| &copy.pinned))

@@ -2,8 +2,10 @@
 
 mod caches;
 mod colocation;
+mod conditions;
 mod deadlocks;
 mod defaults;
+mod expiry;
 mod failover;
 mod feed;
 mod loading;

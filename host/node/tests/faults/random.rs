@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::dealings::Dealings;
 use crate::journal;
+use crate::leases::Leases;
 use crate::network::{Host, Weather, links_between, links_from};
 use crate::process::Outcome;
 use crate::seeds::Summary;
@@ -39,6 +40,7 @@ pub fn run(seed: u64) -> Summary {
     let mut traffic = Traffic::start(&mut sim, seed.is_multiple_of(JOBS_EVERY));
     let mut watchers = Watchers::start(&mut sim);
     let triggered = seed.is_multiple_of(JOBS_EVERY).then(|| Triggered::start(&mut sim));
+    let leases = (seed % 4 == 3 || seed % 12 == 6).then(|| Leases::start(&mut sim, seed % 16 == 7));
     let mut storm = Storm { sim, cures: BTreeMap::new(), faults: 0, removal: None, vandalised: false };
     storm.rage();
     let Storm { mut sim, removal, vandalised, .. } = storm;
@@ -48,6 +50,7 @@ pub fn run(seed: u64) -> Summary {
     dealings.stop(&mut sim);
     let had_trigger = triggered.map(|triggered| triggered.stop(&mut sim)).is_some();
     watchers.stop_writing(&mut sim);
+    let lives = leases.map(|leases| leases.stop(&mut sim));
     check(&traffic, &dealings);
 
     let lost = recover_lost(&mut sim, vandalised);
@@ -62,6 +65,11 @@ pub fn run(seed: u64) -> Summary {
     watchers.check_at_rest(&mut sim, &lost);
     if had_trigger && !lost.iter().any(|group| group == "holders") {
         Triggered::check_at_rest(&mut sim);
+    }
+    if let Some(lives) = lives {
+        sim.note(format_args!("{lives} rows were seen to expire"));
+        // Its copies are not at rest while it has rows to remove.
+        sim.run(|grid| async move { grid.drop_cache("leases").await }).unwrap();
     }
     check_copies_agree(&mut sim);
     assert!(vandalised || !journal::text().contains("copied again"), "a crash passed for damage");

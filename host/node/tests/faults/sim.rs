@@ -54,6 +54,8 @@ struct Machine {
     disk: SimulatedDisk,
     /// Whether it listens at its second address.
     moved: bool,
+    /// How far its time of day is off at each start, unless that is left to chance.
+    clock_error_micros: Option<i64>,
     running: Option<Running>,
     /// Whether it was told to leave, after which it may end by itself.
     dismissed: bool,
@@ -132,7 +134,17 @@ impl Sim {
         let node = self.machines.len() as Host + 1;
         let disk = SimulatedDisk::new(self.random.u64(..));
         disk.claim_size(DISK_BYTES_CLAIMED);
-        self.machines.insert(node, Machine { disk, seeds: Vec::new(), moved: false, running: None, dismissed: false });
+        self.machines.insert(
+            node,
+            Machine {
+                disk,
+                seeds: Vec::new(),
+                moved: false,
+                clock_error_micros: None,
+                running: None,
+                dismissed: false,
+            },
+        );
         self.start(node);
         node
     }
@@ -157,7 +169,8 @@ impl Sim {
             postgres: None,
             io_threads: None,
         };
-        let wall = WALL_START_MICROS + self.now.as_micros() as u64 + self.random.u64(..SKEW_MICROS_MAX);
+        let error = self.machines[&node].clock_error_micros.unwrap_or(self.random.u64(..SKEW_MICROS_MAX) as i64);
+        let wall = (WALL_START_MICROS + self.now.as_micros() as u64).saturating_add_signed(error);
         let process = Process::new(&config.name, self.now, 1.0 + DRIFT_MAX * (2.0 * self.random.f64() - 1.0));
         let (socket, volume) = (self.network.bind(self.address(node)), self.disk(node).mount());
         let (jump_every, jump_micros) = self.clock_jumps();
@@ -201,6 +214,16 @@ impl Sim {
     pub fn change_address(&mut self, node: Host) {
         self.machine(node).moved ^= true;
         self.note(format_args!("n{node} moves to {}", self.address(node)));
+    }
+
+    /// Cuts the power of all nodes, and starts them again with their clocks this many seconds off.
+    pub fn restart_with_clocks(&mut self, errors: &[i64]) {
+        self.nodes().into_iter().for_each(|node| self.crash(node));
+        for (node, seconds) in self.nodes().into_iter().zip(errors) {
+            self.machine(node).clock_error_micros = Some(seconds * 1_000_000);
+            self.start(node);
+        }
+        self.settle();
     }
 
     pub fn set_paused(&mut self, node: Host, paused: bool) {

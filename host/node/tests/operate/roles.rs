@@ -79,7 +79,8 @@ fn requests() -> Vec<(Role, Request)> {
         SqlRequest::Query(query).into(),
     ];
     let change = Change { cache, kind: ChangeKind::Put, columns: Vec::new(), rows: Batch::default() };
-    let writer: [Request; 4] = [
+    let writer: [Request; 5] = [
+        DataRequest::WriteIf { id: write(), row: PackedRow::of(&change), guard: wasmgrid_model::Guard::Absent }.into(),
         AdminRequest::Identities(cache, 0, 1).into(),
         DataRequest::WriteOne { id: write(), row: PackedRow::of(&change) }.into(),
         DataRequest::Write { id: write(), partition: 0, change }.into(),
@@ -102,13 +103,13 @@ fn requests() -> Vec<(Role, Request)> {
         PeerRequest::Found.into(),
         PeerRequest::Raft(none()).into(),
         PeerRequest::Propose { command: none(), forward: false }.into(),
-        PeerRequest::Renew { node, room }.into(),
+        PeerRequest::Renew { node, room, clock: ClockReading { own: 0, running: None, floor: 0 } }.into(),
         PeerRequest::Ping.into(),
         PeerRequest::Replicate(Vec::new()).into(),
         PeerRequest::Fetch(vec![joining()]).into(),
         PeerRequest::Follow(vec![(joining(), 0)]).into(),
         PeerRequest::Compare { copies: Vec::new(), spare_bytes: 0 }.into(),
-        PeerRequest::CommitPoint(at, Stamp::default()).into(),
+        PeerRequest::CommitPoint(at, Stamp::default(), 0).into(),
     ];
     let trigger = Trigger { id: 0, name: none(), cache, deployment: 999, function: none(), writes: Vec::new() };
     let modules = [

@@ -52,7 +52,7 @@ impl Partition {
 
     fn has_work(&self, goal: Goal) -> bool {
         let view = self.view.lock();
-        view.caches.iter().zip(&view.layers).any(|(cache, layers)| {
+        view.upkept.iter().zip(&view.layers).any(|(cache, layers)| {
             let schema = &cache.schema;
             Planner::new(schema, layers, &view.budget, goal).next(true, &mut None).is_some()
                 || layers.runs().segments().any(|held| !held.has_indexes(schema))
@@ -70,7 +70,7 @@ impl Partition {
 
     fn current(&self, id: CacheId) -> Option<(Arc<CacheDef>, Layers, Arc<Budget>)> {
         let view = self.view.lock();
-        view.position(id).map(|at| (view.caches[at].clone(), view.layers[at].clone(), view.budget.clone()))
+        view.position(id).map(|at| (view.upkept[at].clone(), view.layers[at].clone(), view.budget.clone()))
     }
 
     /// Says whether it took any step. Their number is bounded, since writes may keep making work.
@@ -128,9 +128,9 @@ impl Partition {
         }
     }
 
-    fn change<T>(&self, id: CacheId, change: impl FnOnce(&Arc<CacheDef>, &mut Layers) -> T) -> Option<T> {
+    pub(crate) fn change<T>(&self, id: CacheId, change: impl FnOnce(&Arc<CacheDef>, &mut Layers) -> T) -> Option<T> {
         let mut view = self.view.lock();
         let (at, view) = (view.position(id)?, Arc::make_mut(&mut view));
-        Some(change(&view.caches[at], &mut view.layers[at]))
+        Some(change(&view.upkept[at], &mut view.layers[at]))
     }
 }

@@ -5,6 +5,7 @@ mod altering;
 mod arrow;
 mod columns;
 mod encodings;
+mod expiry;
 mod limits;
 mod model;
 mod moving;

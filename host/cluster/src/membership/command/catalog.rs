@@ -94,7 +94,7 @@ fn new_group(map: &ClusterMap, id: GroupId, spec: &CacheSpec) -> Result<Group> {
         if in_sync.is_empty() || wanted.is_empty() {
             return Err(Error::unavailable(format!("no node that could hold `{}` is up; start one", spec.name)));
         }
-        *owners = Assignment { epoch: 1, in_sync, wanted };
+        *owners = Assignment { epoch: 1, in_sync, wanted, emptied: 0 };
     }
     Ok(group)
 }

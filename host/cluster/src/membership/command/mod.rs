@@ -138,6 +138,7 @@ impl Command {
             map.catalog_index = map.index;
         }
         promote(map);
+        restart_empty(map);
         Ok(())
     }
 }
@@ -259,6 +260,32 @@ fn promote(map: &mut ClusterMap) {
     let promotions: Vec<_> = map.assignments().filter_map(|(at, owners)| Some((at, successor(owners)?))).collect();
     for (at, node) in promotions {
         change_owners(map, at, |owners| owners.in_sync.sort_by_key(|&other| other != node));
+    }
+}
+
+/// Starts a partition again with no rows, if it has no copy left that is up and all its caches evict.
+fn restart_empty(map: &mut ClusterMap) {
+    let evicts = |group: &&Arc<Group>| group.memory_only && map.caches_of(group.id).all(|it| it.evict_above.is_some());
+    let mut restarts = Vec::new();
+    for group in map.groups.values().filter(evicts) {
+        let others: Vec<NodeId> = candidates(group, &map.members).iter().map(|member| member.id).collect();
+        for (number, owners) in (0..).zip(&group.partitions) {
+            let can_lead = |node: &&NodeId| map.is_up(**node) && !map.members[*node].draining;
+            if !owners.in_sync.iter().any(|&node| map.is_up(node))
+                && let Some(&node) = owners.wanted.iter().chain(&others).find(can_lead)
+            {
+                restarts.push(Owners {
+                    at: PartitionId::new(group.id, number),
+                    epoch: owners.epoch,
+                    in_sync: vec![node],
+                });
+            }
+        }
+    }
+    for owners in restarts {
+        let at = owners.at;
+        recover(map, owners);
+        change_owners(map, at, |owners| owners.emptied = owners.epoch + 1);
     }
 }
 

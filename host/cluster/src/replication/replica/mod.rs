@@ -8,8 +8,10 @@
 //! | `primary`, `backup` | The log, as each sends or holds it |
 //! | `transfers` | How a copy that is outside gets in sync |
 //! | `views` | Which entries belong in a snapshot, and what the copy held by then |
+//! | `horizon` | The time by which its rows have expired for good |
 
 mod backup;
+mod horizon;
 mod keys;
 mod primary;
 #[cfg(test)]
@@ -24,7 +26,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use wasmgrid_model::{Assignment, Entry, Memory, NodeId, PartitionId, Reservation};
+use wasmgrid_model::{Assignment, Entry, EntryKind, Memory, NodeId, PartitionId, Reservation};
 use wasmgrid_net::message::Append;
 
 pub(super) use self::keys::{Keys, Mode};
@@ -92,6 +94,8 @@ struct Log {
     bytes: usize,
     /// What applying them will add to the store.
     growth_bytes: u64,
+    /// The highest that any has moved the horizon to.
+    horizon: Option<i64>,
 }
 
 impl Replica {
@@ -172,11 +176,19 @@ impl Replica {
         if self.owners.epoch == 0 {
             self.stamps.start_over();
         }
+        // Its rows are older than writes that were lost, so they must not come back.
+        let is_void = owners.emptied > self.owners.emptied && self.last().0 < owners.emptied;
         self.owners = owners.clone();
-        let led = match std::mem::replace(&mut self.role, Role::Outside) {
+        let mut led = match std::mem::replace(&mut self.role, Role::Outside) {
             Role::Primary(primary) => Some(primary),
             _ => None,
         };
+        if is_void {
+            self.actions.extend(led.take().iter().flat_map(|led| led.turns.all()).map(Action::Abandon));
+            self.state = State::new(&self.memory, self.state.store.snapshot().caches());
+            (self.log, self.history) = Default::default();
+            self.stamps.start_over();
+        }
         if !self.is_a_copy_missing() {
             self.forget_history();
         }
@@ -219,6 +231,7 @@ impl Replica {
         while let Some(entry) = self.log.pop_up_to(seq) {
             let before = self.state.last;
             self.keep_view(entry.stamp);
+            self.note_renewals(&entry);
             self.state.apply(&entry);
             self.writes += entry.rows().count().max(1) as u64;
             self.note_applied(&entry);
@@ -231,6 +244,9 @@ impl Log {
     fn push(&mut self, entry: Arc<Entry>) {
         self.bytes += entry.bytes();
         self.growth_bytes += entry.growth_bytes;
+        if let EntryKind::Lapse { until, .. } = entry.kind {
+            self.horizon = self.horizon.max(Some(until));
+        }
         self.entries.push_back(entry);
     }
 

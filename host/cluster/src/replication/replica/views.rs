@@ -6,7 +6,8 @@
 
 use std::time::Duration;
 
-use wasmgrid_model::Stamp;
+use wasmgrid_model::{Entry, Stamp};
+use wasmgrid_store::NEVER;
 
 use super::Replica;
 use crate::replication::holds::{Holds, View};
@@ -24,11 +25,13 @@ pub(super) struct Stamps {
     promised: Option<Stamp>,
     /// When a copy last began to follow this one. It can serve no snapshot below that stamp.
     joined: Option<(Duration, Stamp)>,
+    /// Whether an old state of it may still be kept.
+    is_kept: bool,
 }
 
 impl Stamps {
     pub fn new(holds: &Holds) -> Self {
-        Self { holds: holds.clone(), applied: Stamp::default(), promised: None, joined: None }
+        Self { holds: holds.clone(), applied: Stamp::default(), promised: None, joined: None, is_kept: false }
     }
 
     /// For a state that did not come entry by entry.
@@ -72,7 +75,12 @@ impl Replica {
     /// Its state now.
     pub fn view(&self) -> View {
         let prepared = self.state.transactions.prepared().filter(|prepared| !prepared.changes.is_empty());
-        View { rows: self.state.store.snapshot(), prepared: prepared.cloned().collect(), last: self.state.last }
+        View {
+            rows: self.state.store.snapshot(),
+            prepared: prepared.cloned().collect(),
+            last: self.state.last,
+            renewed: NEVER,
+        }
     }
 
     /// The stamp of an entry that is numbered now. The clock passes a snapshot only here, so it stands still while
@@ -86,8 +94,18 @@ impl Replica {
     /// Comes before an entry with this stamp is applied.
     pub(super) fn keep_view(&mut self, stamp: Stamp) {
         if stamp > self.stamps.applied {
-            self.stamps.holds.offer(self.at, self.stamps.applied..stamp, || self.view());
+            self.stamps.is_kept |= self.stamps.holds.offer(self.at, self.stamps.applied..stamp, || self.view());
             self.stamps.applied = stamp;
+        }
+    }
+
+    /// Tells the old states that are kept of the rows whose expiry an entry is about to overwrite.
+    pub(super) fn note_renewals(&mut self, entry: &Entry) {
+        if self.stamps.is_kept && self.state.store.expires() {
+            self.stamps.is_kept = self.stamps.holds.keeps(self.at);
+            if let Some(expiry) = self.stamps.is_kept.then(|| self.first_renewed(entry)).flatten() {
+                self.stamps.holds.note_renewal(self.at, expiry);
+            }
         }
     }
 }

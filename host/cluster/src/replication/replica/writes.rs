@@ -34,6 +34,8 @@ pub(in crate::replication) enum Refusal {
     BackupsBehind,
     /// Its stamp would be above the highest up to which what it has read elsewhere is known to hold.
     Overtaken,
+    /// A row that it writes has expired since its writer looked.
+    Expired,
     Memory(NodeId),
     Disk(NodeId),
     /// What is left of the disk is kept for the checkpoints that will free it.

@@ -9,12 +9,13 @@ use wasmgrid_model::{
     affinity_hash,
 };
 use wasmgrid_net::message::{Share, Ticket};
-use wasmgrid_store::{Partition, Snapshot};
+use wasmgrid_store::{DAWN, Partition, Snapshot};
 
 use super::{Participant, Staged};
 use crate::replication::Replication;
 use crate::replication::defaults::lacks_defaults;
 use crate::replication::driver::{Driven, LocalCopy};
+use crate::replication::expiry::removals;
 use crate::replication::replica::{Broken, Chore, Refusal, Write};
 
 /// The commits that one entry forgets.
@@ -40,6 +41,8 @@ pub struct Bound<'a> {
     ticket: Ticket,
     locks: Locks,
     staged: Staged,
+    /// Of the rows that it writes and that have expired.
+    removals: Vec<Change>,
     rows: u64,
     growth_bytes: u64,
 }
@@ -92,6 +95,7 @@ impl<'a> Participant<'a> {
                 ticket,
                 locks,
                 staged,
+                removals: Vec::new(),
                 rows,
                 growth_bytes,
             })))
@@ -112,7 +116,7 @@ impl<'a> Participant<'a> {
             Binding::Failed(error) => return Err(error),
             Binding::Done(_) => unreachable!("it gave no write id"),
         };
-        let (mut locks, changes, rows) = (std::mem::take(&mut bound.locks), bound.staged.take_changes(), bound.rows);
+        let (mut locks, changes, rows) = (std::mem::take(&mut bound.locks), bound.take_changes(), bound.rows);
         // A lock on the whole partition is logged as a shared one, so readers and a successor need the keys written.
         if locks.scanned {
             locks.exclusive.extend(written_hashes(&bound.store.snapshot(), &changes));
@@ -186,18 +190,21 @@ impl Bound<'_> {
         answer: Vec<u8>,
         stamp_max: Option<Stamp>,
     ) -> Result<Stamp> {
-        let commit = Commit { id: self.id, others, write, answer, changes: self.staged.take_changes() };
+        let commit = Commit { id: self.id, others, write, answer, changes: self.take_changes() };
         self.log(EntryKind::Commit(Box::new(commit)), stamp_max).await
     }
 
     async fn stage(&mut self, last: Vec<Change>) -> Result<()> {
-        if !last.iter().any(|change| lacks_defaults(&self.replication.map(), change)) {
+        if !self.store.expires() && !last.iter().any(|change| lacks_defaults(&self.replication.map(), change)) {
             return self.staged.add(last, 0);
         }
         let (staged, committed) = (Mutex::new(self.staged.take()), self.store.snapshot());
         Box::pin(self.replication.stage(last, &staged, &committed)).await?;
         self.staged = staged.into_inner();
-        Ok(())
+        match self.staged.seen {
+            Some(seen) => Box::pin(self.find_expired(seen)).await,
+            None => Ok(()),
+        }
     }
 
     fn check(&mut self) -> Result<()> {
@@ -206,13 +213,31 @@ impl Bound<'_> {
         Ok(())
     }
 
+    async fn find_expired(&mut self, seen: i64) -> Result<()> {
+        self.replication.pass_for_write(self.copy.at, &self.store, self.staged.changes(), seen).await?;
+        self.removals = removals(&self.store, self.staged.changes(), seen);
+        self.staged.check_room(&self.removals)?;
+        // Now as well as at the end, or a row that is gone could fail the other checks for good.
+        let missed = self.copy.driven.lock().replica.check_not_missed(self.staged.changes(), seen);
+        missed.map_err(|refusal| self.replication.explain(self.copy.at, refusal))
+    }
+
+    fn take_changes(&mut self) -> Vec<Change> {
+        let mut changes = self.staged.take_changes();
+        changes.splice(..0, self.removals.drain(..));
+        changes
+    }
+
     async fn log(mut self, kind: EntryKind, stamp_max: Option<Stamp>) -> Result<Stamp> {
         let (replication, at) = (self.replication, self.copy.at);
         let record = Write { kind, growth_bytes: self.growth_bytes, time: replication.clock().wall_micros() };
         // The entry has its own reservation.
-        self.staged.take();
+        let seen = self.staged.take().seen.unwrap_or(DAWN);
         let numbered = replication.drive(&self.copy, |driven| match driven.replica.is_bound(self.id, self.ticket) {
-            true => replication.number_record(driven, record, stamp_max),
+            true => {
+                driven.replica.check_not_missed(record.kind.changes(), seen)?;
+                replication.number_record(driven, record, stamp_max)
+            }
             false => Err(Refusal::NotPrimary),
         });
         drop(self);

@@ -5,8 +5,7 @@ use wasmgrid_net::message::Ticket;
 use wasmgrid_record::Column;
 use wasmgrid_store::Snapshot;
 
-use super::{Locked, Participant};
-use crate::replication::driver::Driven;
+use super::{Locked, Participant, only};
 use crate::replication::replica::Mode;
 use crate::replication::writes::check_change;
 
@@ -30,18 +29,17 @@ impl<'a> Participant<'a> {
             Some(ticket) => ticket,
             None => self.enter(id, at).await?,
         };
-        let locked = self.lock(id, at, ticket, wanted).await.map_err(|error| self.give_up(id, at, error))?;
+        let locked = async {
+            let mut locked = self.lock(id, at, ticket, wanted).await?;
+            self.judge(at, only(keys), &mut locked).await.map(|()| locked)
+        };
+        let locked = locked.await.map_err(|error| self.give_up(id, at, error))?;
         Ok(Editing { participant: self, at, locked })
     }
 
     /// The same for rows that the transaction has locked so already. Several may be under way at once.
     pub async fn edit_locked(self, (id, at): (TransactionId, PartitionId)) -> Result<Editing<'a>> {
-        let find = |driven: &mut Driven| {
-            let ticket = driven.replica.ticket(id)?;
-            let (_, staged) = driven.replica.working(id, ticket)?;
-            Ok(Locked { ticket, staged, committed: driven.replica.state.store.snapshot(), has_waited: false })
-        };
-        let locked = self.change(at, find).await?.1.map_err(|broken| self.explain(at, broken))?;
+        let locked = self.judge_within(id, at, None).await?;
         Ok(Editing { participant: self, at, locked })
     }
 }
@@ -69,9 +67,10 @@ impl Editing<'_> {
     }
 
     /// Keeps changes to the locked rows until the commit. After an error the transaction must not commit.
-    pub fn stage(self, changes: Vec<Change>) -> Result<()> {
+    pub fn stage(self, mut changes: Vec<Change>) -> Result<()> {
         let map = self.participant.0.map();
         changes.iter().try_for_each(|change| check_change(&map, self.at, change).map(drop))?;
+        self.participant.0.add_expiries(&map, &mut changes)?;
         self.locked.staged.lock().add(changes, 0)
     }
 }

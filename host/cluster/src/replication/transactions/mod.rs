@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use wasmgrid_model::limits::{LOCK_WAIT_MAX, TRANSACTION_AGE_MAX, TRANSACTION_SILENCE_MAX, WRITE_BYTES_MAX};
 use wasmgrid_model::{Change, ChangeKind, Error, PartitionId, Result, TransactionId, affinity_hash};
 use wasmgrid_net::message::{CallId, CallInfo, CallKind, LockedRead, Step, Ticket, Wait};
-use wasmgrid_record::Column;
+use wasmgrid_record::{Column, ValueRef};
 use wasmgrid_store::{Rows, Snapshot};
 
 pub use self::commit::{Binding, Bound};
@@ -52,7 +52,18 @@ impl Participant<'_> {
                 self.0.stage(changes, &locked.staged, &locked.committed).await?;
             }
             match read.zip(wanted) {
-                Some((read, wanted)) => self.lock(id, at, ticket, wanted).await?.read(read),
+                Some((read, wanted)) => {
+                    let mut locked = self.lock(id, at, ticket, wanted).await?;
+                    match &read {
+                        LockedRead::Row { cache, key, .. } => {
+                            let affinity = &key.columns[locked.committed.cache(*cache)?.schema.affinity_in_key()];
+                            self.judge(at, only(affinity), &mut locked).await?;
+                        }
+                        LockedRead::Families(keys) => self.judge(at, only(keys), &mut locked).await?,
+                        _ => {}
+                    }
+                    locked.read(read)
+                }
                 None => Ok(Vec::new()),
             }
         };
@@ -167,6 +178,16 @@ impl Participant<'_> {
         Ok(Locked { ticket, staged, committed, has_waited: true })
     }
 
+    /// Leaves out of the rows that a transaction is about to read, of one affinity key or of any, those that have expired.
+    async fn judge(self, at: PartitionId, key: Option<ValueRef<'_>>, locked: &mut Locked) -> Result<()> {
+        if locked.committed.expires() {
+            let store = self.0.when_serving(at, |_, driven| driven.replica.state.store.clone()).await?;
+            locked.committed = self.0.judge_locked(at, key, &store).await?;
+            locked.staged.lock().seen.get_or_insert(locked.committed.time());
+        }
+        Ok(())
+    }
+
     /// Changes a copy, and gives the result only if this node had a lease throughout.
     async fn change<T>(self, at: PartitionId, change: impl FnOnce(&mut Driven) -> T) -> Result<(Arc<LocalCopy>, T)> {
         let copy = self.0.when_serving(at, |copy, _| copy.clone()).await?;
@@ -263,13 +284,28 @@ impl Locked {
     fn read(self, read: LockedRead) -> Result<Vec<Change>> {
         match read {
             LockedRead::Row { cache, columns, key, .. } => {
-                let rows = self.staged.lock().get(&self.committed, self.committed.cache(cache)?, &key, &columns)?;
+                let (definition, mut staged) = (self.committed.cache(cache)?, self.staged.lock());
+                let mut rows = staged.get(&self.committed, definition, &key, &columns)?;
+                // The transaction itself may have written an expiry that is past.
+                if let Some(column) =
+                    definition.expire_column.filter(|_| !rows.is_empty() && !staged.changes().is_empty())
+                    && let ValueRef::Timestamp(end) =
+                        staged.get(&self.committed, definition, &key, &[column])?.columns[0].get(0)
+                    && end.micros() <= self.committed.time()
+                {
+                    rows.truncate(0);
+                }
                 Ok(vec![Change { cache, kind: ChangeKind::Put, columns, rows }])
             }
             LockedRead::Families(keys) => families(&self.committed, &keys),
             LockedRead::Lock { .. } => Ok(Vec::new()),
         }
     }
+}
+
+/// The one key in a column, unless it has several.
+fn only(keys: &Column) -> Option<ValueRef<'_>> {
+    (keys.len() == 1).then(|| keys.get(0))
 }
 
 /// The rows of these affinity keys, for each cache that has any.

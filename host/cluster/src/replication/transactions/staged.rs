@@ -17,6 +17,8 @@ const ENTRY_BYTES: usize = 64;
 pub(in crate::replication) struct Staged {
     changes: Changes,
     locked_keys: usize,
+    /// The time by which it first judged which rows have expired.
+    pub seen: Option<i64>,
     /// By a hash of its key, where a row was written: the change and the row in it. Only reads keep it up to date.
     written: HashMap<(CacheId, u64), Places>,
     /// The same by its affinity hash, if its key has other columns too and its cache has a parent or children.
@@ -54,7 +56,7 @@ impl Staged {
             }
             self.entered.resize(self.changes.as_slice().len(), 0);
         }
-        self.changes.check_room(size_of::<u64>() * self.locked_keys)?;
+        self.check_room(&[])?;
         self.reserve()?;
         if grows && self.memory.room_for_writes() == 0 {
             return Err(Error::unavailable(
@@ -67,6 +69,12 @@ impl Staged {
 
     pub fn changes(&self) -> &[Change] {
         self.changes.as_slice()
+    }
+
+    /// Refuses what would be too much with these changes on top.
+    pub fn check_room(&self, more: &[Change]) -> Result<()> {
+        self.changes
+            .check_room(size_of::<u64>() * self.locked_keys + more.iter().map(Change::message_bytes).sum::<usize>())
     }
 
     /// Gives up its changes, and keeps their memory reserved.
@@ -186,7 +194,18 @@ impl Staged {
     fn empty(memory: &Memory) -> Self {
         let (changes, written, families, entered, stale) = Default::default();
         let (reserved, memory) = (memory.reservation(), memory.clone());
-        Self { changes, locked_keys: 0, written, families, entered, stale, rows_entered: 0, memory, reserved }
+        Self {
+            changes,
+            locked_keys: 0,
+            seen: None,
+            written,
+            families,
+            entered,
+            stale,
+            rows_entered: 0,
+            memory,
+            reserved,
+        }
     }
 
     fn enter_rows(&mut self, committed: &Snapshot) -> Result<()> {

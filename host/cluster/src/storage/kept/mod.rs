@@ -83,9 +83,9 @@ impl Kept {
     pub fn adopt(&mut self, store: &Partition, cache: CacheId, segment: Segment, origin: Origin) {
         let memory_max = self.memory.max();
         let Some(log) = self.log(cache).filter(|_| !segment.is_empty()) else { return store.adopt(cache, segment) };
-        let before = store.snapshot();
+        let before = store.snapshot().stored();
         store.adopt(cache, segment.clone());
-        let replaced = before.len(cache) + segment.len() as u64 - store.snapshot().len(cache);
+        let replaced = before.len(cache) + segment.len() as u64 - store.snapshot().stored().len(cache);
         let (mut records, mut record, schema) = (Vec::new(), Record::default(), &log.cache.schema);
         if replaced > 0 {
             let keys = segment.rows(schema, &schema.key).expect("its primary checked it");
@@ -206,5 +206,7 @@ fn effect_of(kind: ChangeKind) -> Effect {
     match kind {
         ChangeKind::Put | ChangeKind::Insert => Effect::Put,
         ChangeKind::Delete | ChangeKind::Truncate => Effect::Delete,
+        ChangeKind::Expire => Effect::Expire,
+        ChangeKind::Evict => Effect::Evict,
     }
 }

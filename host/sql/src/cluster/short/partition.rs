@@ -16,9 +16,10 @@ use crate::exec::Chunk;
 /// The result, if this node is the primary of all that the query reads and it comes quickly.
 pub fn from_partition(engine: &Engine, plan: &Planned, ask: &Ask) -> Option<Chunk> {
     let (cluster, map) = (&engine.cluster, engine.cluster.map());
-    let (at, _) = only_partition(plan, &map, ask)?;
+    let (at, key, is_sole) = only_keys(plan, &map, ask)?;
     map.primary(at).ok().filter(|primary| primary.id == cluster.id())?;
-    let wanted = Wanted { partitions: &[at], ..Wanted::default() };
+    let wanted =
+        Wanted { partitions: &[at], key: key.as_ref().filter(|_| is_sole).map(Value::as_ref), replicated: &[] };
     let pinned = cluster.pin_as_of(ask.as_of, wanted).now_or_never()?.ok()?.pop()?;
     let (budget, lane) = (Budget::new(cluster.memory(), ask.caller.memory_bytes), vec![(at.group, pinned.rows)]);
     result(plan, &OnlyLane::Snapshots(lane).env(budget, ask.parameters.clone(), ask.now_micros))
@@ -26,7 +27,12 @@ pub fn from_partition(engine: &Engine, plan: &Planned, ask: &Ask) -> Option<Chun
 
 /// The one partition that a quick plan reads in this run, and an affinity key that it names there.
 pub fn only_partition(plan: &Planned, map: &ClusterMap, ask: &Ask) -> Option<(PartitionId, Option<Value>)> {
-    let (mut only, mut named) = (None, None);
+    only_keys(plan, map, ask).map(|(at, key, _)| (at, key))
+}
+
+/// The same, and whether it reads no other key.
+fn only_keys(plan: &Planned, map: &ClusterMap, ask: &Ask) -> Option<(PartitionId, Option<Value>, bool)> {
+    let (mut only, mut named, mut is_sole) = (None, None, true);
     let mut is_only = |at: PartitionId| *only.get_or_insert(at) == at;
     for scan in plan.plan.scans().take_while(|_| plan.shortness.is_quick && may_be_short(ask)) {
         let group = map.group(scan.cache.group).ok().filter(|group| !group.replicated)?;
@@ -35,12 +41,13 @@ pub fn only_partition(plan: &Planned, map: &ClusterMap, ask: &Ask) -> Option<(Pa
         } else {
             let mut keys = access(scan, &ask.parameters, ask.now_micros).ok()?.keys?;
             let is_within = keys.iter().all(|key| is_only(group.locate(key.as_ref())));
-            named = keys.pop();
+            let before = std::mem::replace(&mut named, keys.pop());
+            is_sole &= keys.is_empty() && (before.is_none() || before == named);
             is_within
         };
         if !is_within {
             return None;
         }
     }
-    Some((only?, named))
+    Some((only?, named, is_sole))
 }
