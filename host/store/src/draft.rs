@@ -8,7 +8,7 @@ use wasmgrid_record::Batch;
 
 use crate::check::{check_rows, key_columns};
 use crate::layers::Layers;
-use crate::{Cursor, DAWN, Rows, Snapshot};
+use crate::{Cursor, Rows, Snapshot};
 
 /// The memory that a draft may take: every version of every row that it wrote, whole.
 const DRAFT_BYTES_MAX: u64 = 256 << 20;
@@ -68,12 +68,7 @@ impl Draft {
         if change.kind == ChangeKind::Truncate {
             return Err(Error::refused("a job cannot truncate a cache; delete the rows in its scope"));
         }
-        let now = self.snapshot.1.writes;
-        if now != DAWN && cache.expiry_for(change.kind, &change.columns, now).is_some() {
-            let mut change = change.clone();
-            change.add_expiry(&cache, now);
-            return self.write(&change);
-        }
+        let change = &*self.snapshot.with_expiry(change);
         check_rows(&self.snapshot, change)?;
         self.check_room(self.snapshot.open(cache.id)?.1.growth(&cache.schema, change))?;
         Ok(if change.rows.is_empty() { 0 } else { self.stage(&cache, change, true) })
@@ -90,7 +85,8 @@ impl Draft {
     pub fn write_checked(&mut self, changes: &[Change]) {
         for change in changes {
             if let Ok(cache) = self.snapshot.cache(change.cache).cloned() {
-                self.stage(&cache, change, true);
+                let change = self.snapshot.with_expiry(change);
+                self.stage(&cache, &change, true);
             }
         }
     }

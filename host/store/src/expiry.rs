@@ -61,6 +61,19 @@ impl Snapshot {
         Self(self.0, Times { writes: time, ..self.1 })
     }
 
+    /// A change with the expiry that its cache gives a write now, if this snapshot is a writer's.
+    #[inline]
+    pub fn with_expiry<'a>(&self, change: &'a Change) -> Cow<'a, Change> {
+        let (now, mut change) = (self.1.writes, Cow::Borrowed(change));
+        if now != DAWN
+            && let Ok(cache) = self.cache(change.cache)
+            && cache.expiry_for(change.kind, &change.columns, now).is_some()
+        {
+            change.to_mut().add_expiry(cache, now);
+        }
+        change
+    }
+
     /// All the rows that are stored, expired or not.
     pub fn stored(&self) -> Self {
         self.clone().at(DAWN)

@@ -59,6 +59,12 @@ fn expired_rows_are_in_no_scan_query_job_or_backup() {
     let ends = |id| grid.rows(&format!("get accounts {id}"))[0]["ends"].as_str().unwrap().starts_with("2999");
     assert_eq!([2990, 2991, 2992].map(ends), [false, false, true]);
 
+    #[cfg(feature = "sql")]
+    for write in ["insert into accounts (id) values (2)", "update accounts set balance = 2 where id = 2992"] {
+        let is_soon = "extract(epoch from ends - now()) = 3600 as is_soon";
+        assert_eq!(grid.rows(&format!("sql '{write} returning {is_soon}'")), [json!({"is_soon": true})]);
+    }
+
     grid.ok("cache drop accounts --yes");
     grid.ok("restore saved");
     assert_eq!(grid.rows("scan accounts").len(), 10);

@@ -7,7 +7,7 @@ use wasmgrid_expr::sqlparser::ast::{
     self, AssignmentTarget, ConflictTarget, OnConflictAction, OnInsert, SetExpr, TableObject,
 };
 use wasmgrid_expr::{Expr, SqlType};
-use wasmgrid_model::{CacheDef, ChangeKind, Error, Result, SqlState};
+use wasmgrid_model::{CacheDef, ChangeKind, ColumnDef, Error, Result, SqlState};
 
 use super::clause::{Found, depending};
 use super::write::{Target, Written, positions};
@@ -43,7 +43,15 @@ impl Binder<'_> {
     pub(super) fn insert(&mut self, insert: &ast::Insert) -> Result<Written> {
         let (name, alias) = plain_target(insert)?;
         let target = self.target(name, alias)?;
-        let given = self.given_rows(&target.cache, &insert.columns, insert.source.as_deref())?;
+        let mut given = self.given_rows(&target.cache, &insert.columns, insert.source.as_deref())?;
+        // Otherwise the column would be returned as null, get its default, or be refused.
+        let is_filled = |column: &ColumnDef| column.default.is_some() || !column.nullable;
+        let is_needed = insert.returning.is_some()
+            || target.cache.expire_column.is_some_and(|at| is_filled(target.cache.schema.column(at)));
+        if is_needed && let Some((at, end)) = self.expiry(&target.cache, &given.columns)? {
+            given.columns.push(at);
+            given.rows.iter_mut().for_each(|row| row.push(Some(end.clone())));
+        }
         let (plan, columns, values, generated) = self.completed(&target.cache, given)?;
         let returning = insert.returning.as_deref();
         let (new_row, shown) = self.returning(target.plan.clone(), target.names.clone(), returning)?;
@@ -160,7 +168,8 @@ impl Binder<'_> {
         let excluded = self.target(name, Some("excluded"))?;
         let names = target.names.clone().beside(excluded.names.clone())?;
         let plan = self.filtered(target.plan.clone(), &names, selection.as_ref())?;
-        let (plan, set) = self.set(plan, &names, cache, assignments.iter().filter(|it| !keeps_key(cache, it)))?;
+        let assignments = assignments.iter().filter(|it| !keeps_key(cache, it));
+        let (plan, set) = self.set(plan, &names, cache, assignments, returning.is_some())?;
         if set.iter().any(|(at, _)| cache.schema.key.contains(at)) {
             return Err(unsupported("a change of the key in ON CONFLICT DO UPDATE", "use UPDATE"));
         }

@@ -4,7 +4,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use wasmgrid_expr::sqlparser::ast::{self, AssignmentTarget, FromTable, SetExpr, Statement, TableFactor};
-use wasmgrid_expr::{Expr, Function, SqlType};
+use wasmgrid_expr::sqlparser::parser::Parser;
+use wasmgrid_expr::{Dialect, Expr, Function, SqlType};
 use wasmgrid_model::{CacheDef, ColumnDef, ColumnDefault, Error, Result, SqlState};
 use wasmgrid_record::Value;
 
@@ -80,7 +81,7 @@ impl Binder<'_> {
         };
         let target = self.target_item(table)?;
         let (plan, names) = self.chosen(&target, from, selection.as_ref())?;
-        let (plan, mut set) = self.set(plan, &names, &target.cache, assignments)?;
+        let (plan, mut set) = self.set(plan, &names, &target.cache, assignments, returning.is_some())?;
         let schema = &target.cache.schema;
         set.retain(|&(at, value)| !schema.key.contains(&at) || value != target.column(at));
         let (plan, shown) = self.returning(plan, target.after(names, &set), returning.as_deref())?;
@@ -179,6 +180,7 @@ impl Binder<'_> {
         names: &Names,
         cache: &CacheDef,
         assignments: impl IntoIterator<Item = &'s ast::Assignment>,
+        returns: bool,
     ) -> Result<(Plan, Set)> {
         let (mut targets, mut cells) = (Vec::new(), Vec::new());
         for ast::Assignment { target, value } in assignments {
@@ -191,8 +193,8 @@ impl Binder<'_> {
                 _ => return Err(unsupported(format_args!("SET {}", quote(target)), "give each column its own value")),
             }
         }
-        let (positions, mut found) = (positions(cache, targets, SqlState::SYNTAX_ERROR)?, Found::default());
-        let values = self.within(&Rc::new(names.clone()), |binder| {
+        let (mut positions, mut found) = (positions(cache, targets, SqlState::SYNTAX_ERROR)?, Found::default());
+        let mut values: Vec<_> = self.within(&Rc::new(names.clone()), |binder| {
             let value = |(&at, cell): (&u16, &ast::Expr)| {
                 let column = cache.schema.column(at);
                 let value = binder.cell(cell, column, "SET", &mut found)?.ok_or_else(|| {
@@ -202,8 +204,26 @@ impl Binder<'_> {
             };
             positions.iter().zip(cells).map(value).collect::<Result<_>>()
         })?;
+        if returns && let Some((at, end)) = self.expiry(cache, &positions)? {
+            positions.push(at);
+            values.push((cache.schema.column(at).name.clone(), end));
+        }
         let (plan, columns) = self.define(attach(plan, found.steps), values);
         Ok((plan, positions.into_iter().zip(columns).collect()))
+    }
+
+    /// The expiry that a cache gives a write of these columns, for a statement that must know it before the primary does.
+    pub(super) fn expiry(&mut self, cache: &CacheDef, named: &[u16]) -> Result<Option<(u16, Expr)>> {
+        let Some((at, after)) = cache.expire_column.filter(|at| !named.contains(at)).zip(cache.expire_after) else {
+            return Ok(None);
+        };
+        let (column, seconds, micros) = (cache.schema.column(at), after.as_secs(), after.subsec_micros());
+        let zone = if SqlType::of(column) == SqlType::Timestamp { " at time zone 'UTC'" } else { "" };
+        let text = format!("(now() + interval '{seconds}.{micros:06} seconds'){zone}");
+        let end =
+            Parser::new(&Dialect).try_with_sql(&text).and_then(|mut it| it.parse_expr()).expect("it is well formed");
+        let end = self.within(&Rc::default(), |binder| binder.cell(&end, column, "SET", &mut Found::default()))?;
+        Ok(end.map(|end| (at, end)))
     }
 
     /// A value for a column, or `DEFAULT`. None if it is to be generated.

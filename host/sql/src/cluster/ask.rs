@@ -11,6 +11,7 @@ use wasmgrid_model::{Error, Result, SqlState};
 use wasmgrid_net::Role;
 use wasmgrid_net::message::AsOf;
 
+use super::Engine;
 use super::Transaction;
 use crate::exec::now_micros;
 
@@ -76,8 +77,21 @@ impl Caller {
     }
 }
 
+impl Engine {
+    /// What `now()` gives: the cluster's time, by which rows expire, once this node knows it.
+    pub(super) fn now_micros(&self) -> i64 {
+        self.cluster.time().unwrap_or_else(|_| now_micros())
+    }
+}
+
 impl Ask {
-    pub fn new(text: Arc<str>, parameters: Vec<Expr>, caller: Caller, within: Option<&Transaction>) -> Result<Self> {
+    pub fn new(
+        engine: &Engine,
+        text: Arc<str>,
+        parameters: Vec<Expr>,
+        caller: Caller,
+        within: Option<&Transaction>,
+    ) -> Result<Self> {
         let limit = caller.timeout;
         if limit.is_zero() || limit > Caller::TIMEOUT_MAX {
             return Err(Error::refused(format!("a query's time limit is above 0 and at most 24 hours, not {limit:?}")));
@@ -87,7 +101,7 @@ impl Ask {
             parameters,
             caller,
             as_of: AsOf::Now,
-            now_micros: within.map_or_else(now_micros, Transaction::began_micros),
+            now_micros: within.map_or_else(|| engine.now_micros(), Transaction::began_micros),
             started: Instant::now(),
             checks_writes: within.is_some_and(Transaction::checks_writes),
             assume_large: false,

@@ -38,7 +38,7 @@ impl Engine {
         caller: &Caller,
         within: Option<&mut Transaction>,
     ) -> Result<Outcome> {
-        let ask = Ask::new(text.into(), Vec::new(), caller.clone(), within.as_deref())?;
+        let ask = Ask::new(self, text.into(), Vec::new(), caller.clone(), within.as_deref())?;
         match Kind::of(text) {
             Kind::Define | Kind::Session => Box::pin(self.define(ask, within)).await,
             Kind::Query | Kind::Write => self.perform(self.plan_text(ask).await?, within).await,
@@ -54,7 +54,7 @@ impl Engine {
         caller: &Caller,
         within: &mut Transaction,
     ) -> Result<()> {
-        let ask = Ask::new("COPY".into(), Vec::new(), caller.clone(), Some(within))?;
+        let ask = Ask::new(self, "COPY".into(), Vec::new(), caller.clone(), Some(within))?;
         permit_write("COPY FROM", &ask, Some(within))?;
         let (mut columns, count) = (columns.to_vec(), rows.len());
         cache.schema.check_batch(&columns, &rows)?;

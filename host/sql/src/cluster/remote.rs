@@ -67,7 +67,12 @@ async fn start(engine: Arc<Engine>, query: SqlQuery, role: Role) -> Result<Answe
     let timeout = Duration::from_micros(timeout_micros);
     let caller = Caller { timeout, memory_bytes, ..Caller::in_session(role, engine.session.clone()) };
     let mut borrowed = within.map(|lent| Transaction::borrow(&engine, lent)).transpose()?;
-    let ask = Ask { as_of, assume_large, is_remote: true, ..Ask::new(text.into(), values, caller, borrowed.as_ref())? };
+    let ask = Ask {
+        as_of,
+        assume_large,
+        is_remote: true,
+        ..Ask::new(&engine, text.into(), values, caller, borrowed.as_ref())?
+    };
     let mut home = None;
     let outcome = match Kind::of(&ask.text) {
         Kind::Define | Kind::Session => Box::pin(engine.define(ask, borrowed.as_mut())).await?,

@@ -86,7 +86,7 @@ impl Engine {
         caller: &Caller,
         within: Option<&mut Transaction>,
     ) -> Result<Outcome> {
-        let ask = Ask::new(statement.text.clone(), parameters, caller.clone(), within.as_deref())?;
+        let ask = Ask::new(self, statement.text.clone(), parameters, caller.clone(), within.as_deref())?;
         let Some(described) = &statement.described else { return Box::pin(self.define(ask, within)).await };
         let outcome = self.perform(self.plan_prepared(statement, described, ask).await?, within).await?;
         Ok(Outcome { columns: described.columns.clone(), ..outcome })
@@ -109,7 +109,7 @@ impl Engine {
         let described = described.ok_or_else(|| Error::refused("only an INSERT of one row can be run as a batch"))?;
         let mut gathered: Option<Run> = None;
         for parameters in sets {
-            let ask = Ask::new(statement.text.clone(), parameters, caller.clone(), Some(transaction))?;
+            let ask = Ask::new(self, statement.text.clone(), parameters, caller.clone(), Some(transaction))?;
             let run = self.plan_prepared(statement, described, ask).await?;
             run.permit(Some(transaction))?;
             let is_alike = |first: &Run| first.direct().zip(run.direct()).is_some_and(|(a, b)| a.0.cache == b.0.cache);

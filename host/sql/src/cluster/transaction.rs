@@ -9,7 +9,6 @@ use wasmgrid_routing::{Attempts, Router};
 
 use super::Engine;
 use super::ask::Ask;
-use crate::exec::now_micros;
 
 /// A transaction that lasts until it is committed or dropped. Once a statement has failed, it can only be dropped.
 pub struct Transaction {
@@ -34,7 +33,7 @@ impl Engine {
     /// Begins a transaction, with no round trip. One that is read-only reads one snapshot, and takes no locks.
     /// It takes the age of one that was lost, so that a caller who tries again wins in the end.
     pub fn begin(self: &Arc<Self>, read_only: bool, after: Option<TransactionId>) -> Transaction {
-        let began_micros = now_micros();
+        let began_micros = self.now_micros();
         let id = after.map_or_else(|| TransactionId::new(began_micros as u64, CallId::random().0), TransactionId::next);
         let reach = if read_only { Reach::Snapshot(None) } else { Reach::Locks(None) };
         Transaction::new(self, TransactionId { interactive: true, ..id }, began_micros, reach)
