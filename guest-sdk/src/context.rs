@@ -115,7 +115,7 @@ impl Context {
         }
     }
 
-    /// Sends a line to the caller. `println!` goes nowhere in a job.
+    /// Sends a line to the caller. `println!` does too, but costs the next call a new instance.
     pub fn log(&self, line: impl Display) {
         self.host.log(&line.to_string());
     }

@@ -1,5 +1,6 @@
 //! The component's imports and exports.
 
+use std::io::Write;
 use std::panic::PanicHookInfo;
 
 use wasmgrid_record::{Column, FieldDef, Type, Values};
@@ -171,21 +172,24 @@ impl<M: Module> jobs::Guest for M {
     }
 
     fn run(job: u32, args: Vec<u8>) -> Json {
-        (begin(M::JOBS, job)?.run)(Context::new(Imports), &args)
+        enter(M::JOBS, job, |job| (job.run)(Context::new(Imports), &args))
     }
 
     fn reduce(job: u32, args: Vec<u8>, parts: Vec<Vec<u8>>) -> Json {
-        begin(M::JOBS, job)?.reduce.ok_or("the job has no reduce")?(&args, parts)
+        enter(M::JOBS, job, |job| job.reduce.ok_or("the job has no reduce")?(&args, parts))
     }
 
     fn finish(job: u32, args: Vec<u8>, total: Vec<u8>) -> Json {
-        begin(M::JOBS, job)?.finish.ok_or("the job has no finish")?(&args, &total)
+        enter(M::JOBS, job, |job| job.finish.ok_or("the job has no finish")?(&args, &total))
     }
 }
 
-fn begin(jobs: &[Entry], job: u32) -> Result<&Entry, &'static str> {
+fn enter(jobs: &[Entry], job: u32, call: impl FnOnce(&Entry) -> Json) -> Json {
     std::panic::set_hook(Box::new(report_panic));
-    jobs.get(job as usize).ok_or("the module has no job at that position")
+    let result = call(jobs.get(job as usize).ok_or("the module has no job at that position")?);
+    // No process exits, so nothing else would write the last line of a `print!`.
+    std::io::stdout().flush().map_err(|error| error.to_string())?;
+    result
 }
 
 fn report_panic(panic: &PanicHookInfo<'_>) {

@@ -5,7 +5,6 @@ use std::sync::{Arc, Weak};
 use wasmgrid_model::{Error, Memory, Result};
 use wasmtime::component::{Component, HasSelf, Linker};
 
-use crate::Config;
 use crate::host::bindings::{self, ModulePre};
 use crate::instance::State;
 use crate::limits::{
@@ -14,6 +13,7 @@ use crate::limits::{
 use crate::modules::Modules;
 use crate::ticker::Ticker;
 use crate::warm::{Mapper, add_reset, has_address_space, watch_writes};
+use crate::{Config, wasi};
 
 /// The address space for an instance's memory, the guard on each side of that, and how many may be kept warm. In the
 /// first, no address that a guest can form needs checking; but a hundred of those do not fit the 39 bits that some ARM
@@ -140,14 +140,9 @@ impl Engine {
 
     /// Ties a component to the host's functions, unless it is of another world.
     pub fn link(&self, component: &Component) -> Result<ModulePre<State>> {
-        let ty = component.component_type();
-        if let Some((name, _)) = ty.imports(&self.wasm).find(|(name, _)| name.starts_with("wasi:")) {
-            return Err(Error::refused(format!(
-                "the component imports `{name}`, but a job has no WASI; build it for wasm32-unknown-unknown, as \
-                 `wasmgrid job build` does"
-            )));
-        }
-        self.linker.instantiate_pre(component).and_then(ModulePre::new).map_err(|error| {
+        let mut linker = self.linker.clone();
+        let linked = wasi::link(&mut linker, component).and_then(|()| linker.instantiate_pre(component));
+        linked.and_then(ModulePre::new).map_err(|error| {
             Error::refused(format!(
                 "the component is not a module of wasmgrid jobs, or is for a later release: {error:#}"
             ))

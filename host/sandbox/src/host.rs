@@ -2,7 +2,6 @@
 
 use std::time::SystemTime;
 
-use ring::rand::{SecureRandom, SystemRandom};
 use wasmgrid_model::{ColumnDef, Error, ErrorKind, Result, Schema};
 use wasmgrid_record::{Batch, Column, FieldDef, Type, Values};
 use wasmgrid_scope::Session;
@@ -10,6 +9,7 @@ use wasmgrid_scope::Session;
 use self::bindings::wasmgrid::job::{context, data, types};
 use crate::instance::{State, shorten};
 use crate::limits::RANDOM_BYTES_MAX;
+use crate::wasi;
 
 pub(crate) mod bindings {
     wasmtime::component::bindgen!({ path: "../../wit", world: "module", imports: { default: trappable } });
@@ -151,13 +151,7 @@ impl context::Host for State {
     }
 
     fn random(&mut self, count: u32) -> wasmtime::Result<Vec<u8>> {
-        if count > RANDOM_BYTES_MAX {
-            let message = format!("it asked for {count} random bytes at once, past the limit of {RANDOM_BYTES_MAX}");
-            return Err(Error::job_failed(message).into());
-        }
-        let mut bytes = vec![0; count as usize];
-        SystemRandom::new().fill(&mut bytes).map_err(|_| Error::unavailable("the system gave no random bytes"))?;
-        Ok(bytes)
+        Ok(wasi::random(count.into(), RANDOM_BYTES_MAX)?)
     }
 
     fn log(&mut self, line: String) -> wasmtime::Result<()> {

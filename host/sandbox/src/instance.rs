@@ -14,6 +14,7 @@ use crate::limits::{
     CORE_INSTANCES_MAX, IN_PLACE_GROWTH_BYTES_MAX, MESSAGE_BYTES_MAX, RESULT_BYTES_MAX, TABLE_ELEMENTS_MAX, TABLES_MAX,
 };
 use crate::warm::{Image, Pages, Watching};
+use crate::wasi::Io;
 use crate::{Log, Watch, in_place};
 
 /// What a guest may hand the host at once. It is above the limit on a result, which has the clearer error.
@@ -44,6 +45,7 @@ pub(crate) struct State {
     pub session: Option<Session>,
     /// What the last `run` opened. A guest cannot tell that it is there.
     pub opened: Opened,
+    pub io: Io,
     terms: Terms,
     host_calls: u32,
     table_bytes: u64,
@@ -74,6 +76,7 @@ impl Instance {
             engine: Arc::clone(engine),
             session: None,
             opened: Opened::default(),
+            io: Io::default(),
             terms,
             host_calls: 0,
             table_bytes: 0,
@@ -115,13 +118,18 @@ impl Instance {
     /// Calls its exports. After a failure it must be dropped.
     pub fn call<T>(&mut self, work: impl FnOnce(&Guest, &mut Store<State>) -> wasmtime::Result<T>) -> Result<T> {
         let _watching = self.warm.as_ref().map(|warm| Watching::start(&warm.pages));
-        work(self.exports.wasmgrid_job_jobs(), &mut self.store).map_err(explain)
+        let outcome = work(self.exports.wasmgrid_job_jobs(), &mut self.store).map_err(explain);
+        let printed = self.store.data_mut().end_lines();
+        outcome.and_then(|value| printed.map(|()| value))
     }
 
     /// The instance in its first state, unless it cannot be put back or warm instances have no room for it.
     pub fn reset(mut self: Box<Self>, image: &Image) -> Option<Box<Self>> {
         let Warm { pages, reset, share } = self.warm.as_mut()?;
         let state = self.store.data_mut();
+        if state.io.was_used() {
+            return None;
+        }
         (state.session, state.terms, state.host_calls) = (None, Terms::default(), 0);
         let grown = pages.has_grown();
         // SAFETY: no guest runs outside `call`, and `reset` runs `memory.grow` if it is told that the memory has shrunk.
@@ -147,13 +155,17 @@ impl State {
         self.terms.watch.as_ref().map_or_else(in_place::check, Watch::check)
     }
 
+    /// As [`State::check`], at one in so many of the guest's calls.
+    #[inline]
+    pub fn count_host_call(&mut self) -> Result<()> {
+        self.host_calls = self.host_calls.wrapping_add(1);
+        if self.host_calls.is_multiple_of(HOST_CALLS_PER_CHECK) { self.check() } else { Ok(()) }
+    }
+
     /// The session, for a function that the guest has called.
     #[inline]
     pub fn session(&mut self) -> Result<&mut Session> {
-        self.host_calls = self.host_calls.wrapping_add(1);
-        if self.host_calls.is_multiple_of(HOST_CALLS_PER_CHECK) {
-            self.check()?;
-        }
+        self.count_host_call()?;
         let no_rows = || Error::refused("only the job itself can read rows; its `reduce` and `finish` cannot");
         self.session.as_mut().ok_or_else(no_rows)
     }

@@ -15,6 +15,7 @@ mod module_folder;
 mod modules;
 mod ticker;
 mod warm;
+mod wasi;
 mod watch;
 mod workers;
 

@@ -16,6 +16,10 @@ pub const LOG_LINE_OVERHEAD_BYTES: usize = 32;
 pub const MESSAGE_BYTES_MAX: usize = 8 << 10;
 /// The random bytes that a guest may ask for at once.
 pub const RANDOM_BYTES_MAX: u32 = 65_536;
+/// The same through WASI, whose callers know of no limit.
+pub const WASI_RANDOM_BYTES_MAX: u32 = 16 << 20;
+/// The streams and timers of WASI that an instance may hold at once.
+pub const WASI_HANDLES_MAX: usize = 1024;
 
 /// The machine stack that a guest's frames may take.
 pub const GUEST_STACK_BYTES: usize = 1 << 20;

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use wasmgrid_model::{Error, Result};
 
-use crate::{in_place, workers};
+use crate::workers;
 
 /// Says when a call must stop.
 #[derive(Clone)]
@@ -58,11 +58,7 @@ impl Watch {
 
     /// As [`Watch::guard`], from a guest's thread. Other calls go on meanwhile.
     pub fn wait<T>(&self, runtime: &Handle, work: impl Future<Output = Result<T>>) -> Result<T> {
-        in_place::need_worker_this_time()?;
-        if !workers::on_worker() {
-            return Err(Error::refused("a job cannot wait on a node that has no threads for jobs"));
-        }
-        workers::step_aside()?;
+        workers::prepare_to_wait()?;
         runtime.block_on(self.guard(work))
     }
 

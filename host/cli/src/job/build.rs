@@ -7,8 +7,9 @@ use std::{env, fs, iter};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
+use wit_component::DecodedWasm;
 
-const TARGET: &str = "wasm32-unknown-unknown";
+const TARGET: &str = "wasm32-wasip2";
 /// Names the `bin` folder of the Rust toolchain that builds jobs, if it is not the one on the path.
 const TOOLCHAIN_VARIABLE: &str = "WASMGRID_GUEST_TOOLCHAIN";
 
@@ -26,13 +27,9 @@ pub fn build(folder: &Path) -> Result<Built> {
     ensure!(folder.join("Cargo.toml").is_file(), "{shown} has no Cargo.toml; `wasmgrid job new DIR` makes a job crate");
     check_target(folder)?;
     let file = compile(folder)?;
-    let module = fs::read(&file).with_context(|| format!("cannot read {}", file.display()))?;
-    let component = wrap(&module).with_context(|| {
-        format!(
-            "{shown} does not make a module of jobs; it must list them in `export!`, and use no crate that needs \
-             JavaScript, WASI or a C library"
-        )
-    })?;
+    let component = fs::read(&file).with_context(|| format!("cannot read {}", file.display()))?;
+    let has_jobs = exports_jobs(&component).with_context(|| format!("{} is not a component", file.display()))?;
+    ensure!(has_jobs, "{shown} does not make a module of jobs; it must list them in `export!`");
     Ok(Built { file_name: file.file_name().unwrap_or_default().to_owned(), component })
 }
 
@@ -49,7 +46,7 @@ fn check_target(folder: &Path) -> Result<()> {
     }
 }
 
-/// Returns the core module's file.
+/// Returns the component's file.
 fn compile(folder: &Path) -> Result<PathBuf> {
     // As flags rather than profile settings, these hold whatever the crate's manifest says.
     let flags = format!(r#"target.{TARGET}.rustflags = ["-Ctarget-feature=+simd128", "-Coverflow-checks=on"]"#);
@@ -71,10 +68,9 @@ fn compile(folder: &Path) -> Result<PathBuf> {
     files.find(|file| file.extension().is_some_and(|extension| extension == "wasm")).context("Cargo made no .wasm file")
 }
 
-fn wrap(module: &[u8]) -> Result<Vec<u8>> {
-    const ENTRY_POINT: &[u8] = b"#list-jobs";
-    ensure!(module.windows(ENTRY_POINT.len()).any(|bytes| bytes == ENTRY_POINT), "it exports no jobs");
-    wit_component::ComponentEncoder::default().validate(true).module(module)?.encode()
+fn exports_jobs(component: &[u8]) -> Result<bool> {
+    let DecodedWasm::Component(types, world) = wit_component::decode(component)? else { return Ok(false) };
+    Ok(types.worlds[world].exports.keys().any(|key| types.name_world_key(key).starts_with("wasmgrid:job/jobs@")))
 }
 
 fn toolchain() -> Option<PathBuf> {

@@ -128,6 +128,6 @@ fn a_missing_toolchain_or_target_gets_its_fix() {
     build("WASMGRID_GUEST_TOOLCHAIN").says("cannot run rustc from WASMGRID_GUEST_TOOLCHAIN");
     // Asked for the target's folder, this compiler names none.
     symlink("/usr/bin/true", bin.path().join("rustc")).unwrap();
-    build("PATH").says("rustup target add wasm32-unknown-unknown");
+    build("PATH").says("rustup target add wasm32-wasip2");
     exits(1, Command::new(BINARY).args(["job", "build"]).arg(bin.path())).says("wasmgrid job new");
 }

@@ -2,6 +2,7 @@
 
 mod limits;
 mod names;
+mod ordinary;
 mod readers;
 mod several;
 mod snapshots;

@@ -8,7 +8,7 @@
 //! | Globals | A function that [`add_reset`] gives the module |
 //! | Tables, segments, resources, and the work of a start function | Nothing: such a module gets no reset, so each of its instances serves one call |
 //! | Open caches, cursors and writes | They are the call's `Session`, and end with it |
-//! | Whatever a trap interrupted | Nothing: the instance is dropped |
+//! | Whatever a trap interrupted, and WASI's streams and timers | Nothing: the instance is dropped |
 
 mod faults;
 mod pages;

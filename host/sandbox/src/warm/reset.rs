@@ -64,7 +64,7 @@ pub(crate) fn add_reset(source: &[u8], name: &str) -> Option<Vec<u8>> {
                 }
             }
             Payload::ComponentCanonicalSection(section)
-                if !section.clone().into_iter().flatten().all(only_converts) =>
+                if !section.clone().into_iter().flatten().all(keeps_nothing) =>
             {
                 return None;
             }
@@ -196,9 +196,10 @@ fn changes_tables_or_segments(body: &FunctionBody<'_>) -> Option<bool> {
     Some(false)
 }
 
-/// The other built-in functions keep resources and tasks.
-fn only_converts(function: CanonicalFunction) -> bool {
-    matches!(function, CanonicalFunction::Lift { .. } | CanonicalFunction::Lower { .. })
+/// The other built-in functions keep resources and tasks. Without them, only the host can give a resource to drop.
+fn keeps_nothing(function: CanonicalFunction) -> bool {
+    use CanonicalFunction::{Lift, Lower, ResourceDrop};
+    matches!(function, Lift { .. } | Lower { .. } | ResourceDrop { .. })
 }
 
 /// Whether a nested component has no code of its own, like the one that toolchains add to name an interface's types.

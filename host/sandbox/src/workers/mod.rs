@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use wasmgrid_model::{Error, Result};
 
 use self::running::{RUNNING, Running, Standing};
-pub(crate) use self::running::{carry_on, lower_priority, make_way, on_worker, step_aside};
+pub(crate) use self::running::{carry_on, lower_priority, make_way, prepare_to_wait, step_aside};
 use crate::limits::THREAD_STACK_BYTES;
 
 /// How long a thread waits for work before it ends.

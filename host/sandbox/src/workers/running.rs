@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use wasmgrid_model::{Error, Result};
 
 use super::Pool;
+use crate::in_place;
 use crate::limits::long_calls_max;
 
 /// How long a call may keep its seat.
@@ -35,9 +36,13 @@ thread_local! {
     pub(super) static RUNNING: RefCell<Option<Running>> = const { RefCell::new(None) };
 }
 
-/// Whether this thread is a worker, and so may block.
-pub(crate) fn on_worker() -> bool {
-    RUNNING.with_borrow(Option::is_some)
+/// Fails unless this thread is a worker, which may then block without holding up other calls.
+pub(crate) fn prepare_to_wait() -> Result<()> {
+    in_place::need_worker_this_time()?;
+    if RUNNING.with_borrow(Option::is_none) {
+        return Err(Error::refused("a job cannot wait on a node that has no threads for jobs"));
+    }
+    step_aside()
 }
 
 /// Whether this thread's task may go on to another call, which then counts as a new one: only if none is queued.

@@ -2,6 +2,7 @@
 
 mod in_place;
 mod warm;
+mod wasi;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -162,7 +163,7 @@ async fn what_is_not_a_module_of_jobs_is_refused_with_the_cause() {
         (Vec::new(), "not a WebAssembly component"),
         (wat("(module)"), "core WebAssembly module"),
         (component(2, "", "3")[..100].to_vec(), "damaged"),
-        (wat(r#"(component (import "wasi:cli/exit@0.2.0" (instance (export "exit" (func)))))"#), "no WASI"),
+        (with("(;before;)", r#"(import "acme:shell/run" (instance (export "run" (func))))"#), "acme:shell/run"),
         (wat("(component)"), "not a module of wasmgrid jobs"),
         (with("(;fields;)", "(memory 1)"), "past a limit"),
         (with("(;fields;)", "(table 100001 funcref)"), "past a limit"),

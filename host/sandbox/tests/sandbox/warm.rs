@@ -187,6 +187,6 @@ async fn a_warm_instance_is_held_to_each_calls_own_limit() {
 
 #[tokio::test]
 async fn the_sdks_components_are_kept_warm() {
-    let source = include_bytes!("../../../../jobs/built/tests/bare.wasm");
+    let source = include_bytes!("../../../../jobs/built/credit.wasm");
     assert!(load(&sandbox(None, &Memory::unlimited()), 1, source).await.unwrap().is_kept_warm());
 }
