@@ -1,11 +1,12 @@
 //! A job's view of the grid.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 use std::ops::Deref;
 
 use wasmgrid_record::{FieldDef, cells};
 
+use crate::emit::Emitter;
 #[cfg(target_family = "wasm")]
 use crate::host::Host;
 use crate::host::HostRef;
@@ -17,6 +18,7 @@ pub struct Context {
     pub(crate) host: HostRef,
     /// Keys and rows are packed here, so that a get or put per row allocates less.
     pub(crate) scratch: Cell<Vec<u8>>,
+    pub(crate) emitter: RefCell<Option<Box<Emitter>>>,
 }
 
 /// What a job writes through. It has all of [`Context`]'s methods, and they see its own writes.
@@ -32,12 +34,15 @@ pub trait Access {
 
     #[doc(hidden)]
     fn over(cx: Context) -> Self;
+
+    #[doc(hidden)]
+    fn context(&self) -> &Context;
 }
 
 impl Context {
     #[cfg_attr(not(target_family = "wasm"), allow(dead_code, reason = "natively only `testing` makes one"))]
     pub(crate) fn new(host: HostRef) -> Self {
-        Self { host, scratch: Cell::default() }
+        Self { host, scratch: Cell::default(), emitter: RefCell::default() }
     }
 
     /// Opens a cache of the call's group, or a replicated one. Only the columns that `T` names are read;
@@ -63,7 +68,8 @@ impl Context {
         Ok(Cache::new(self, self.host.open(cache, &fields)?, names))
     }
 
-    /// Begins a read-only query over the scope and the replicated caches. It sees what scans see.
+    /// Begins a statement over the scope and the replicated caches. It sees what scans see, and in a job that writes it
+    /// may insert, update or delete.
     pub fn sql<'a>(&'a self, query: &'a str) -> Query<'a> {
         Query::new(self, query)
     }
@@ -153,6 +159,10 @@ impl Access for Context {
     fn over(cx: Context) -> Self {
         cx
     }
+
+    fn context(&self) -> &Context {
+        self
+    }
 }
 
 impl Access for Transaction {
@@ -160,5 +170,9 @@ impl Access for Transaction {
 
     fn over(cx: Context) -> Self {
         Self(cx)
+    }
+
+    fn context(&self) -> &Context {
+        &self.0
     }
 }

@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize};
+use wasmgrid_record::FieldDef;
 
 use crate::{Access, Context, finite};
 
@@ -30,6 +31,8 @@ pub struct Entry {
     pub run: fn(Context, &[u8]) -> Json,
     pub reduce: Option<Reduce>,
     pub finish: Option<Finish>,
+    /// Empty unless it declares them.
+    pub emits: &'static [FieldDef<'static>],
 }
 
 /// What `export!` lists.
@@ -52,7 +55,10 @@ pub const fn names_differ(mut jobs: &[Entry]) -> bool {
 }
 
 pub fn run<C: Access, A: DeserializeOwned, R: JobResult>(job: fn(&C, A) -> R, cx: Context, args: &[u8]) -> Json {
-    to_json(&job(&C::over(cx), read_args(args)?).settle()?)
+    let access = C::over(cx);
+    let result = to_json(&job(&access, read_args(args)?).settle()?)?;
+    access.context().end_rows();
+    Ok(result)
 }
 
 pub fn reduce<A: DeserializeOwned, T: Serialize + DeserializeOwned, Form>(

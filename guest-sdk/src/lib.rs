@@ -27,6 +27,7 @@
 mod cache;
 mod columns;
 mod context;
+mod emit;
 mod error;
 mod filter;
 mod finite;
@@ -97,3 +98,7 @@ pub mod __private {
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/jobs.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/emit.md")]
+struct Emitting;

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use wasmgrid_record::{FieldDef, ValueError, cells};
 
 use crate::lane::{Lane, LanesRow};
-use crate::{AsValue, Error, ErrorKind, Field, Record, Result, Value};
+use crate::{AsValue, Error, ErrorKind, Field, Record, Result, Value, ValueRef};
 
 /// A row whose columns are known by name. As JSON it is an object, with its columns in order.
 #[derive(Clone)]
@@ -30,6 +30,12 @@ pub trait Shape: Sized {
 
     #[doc(hidden)]
     fn pack(&self, names: &Names, cells: &mut Vec<u8>) -> Result<()>;
+
+    #[doc(hidden)]
+    fn names(&self) -> Names;
+
+    #[doc(hidden)]
+    fn cell(&self, at: usize) -> ValueRef<'_>;
 }
 
 /// The names of the columns that were opened.
@@ -97,6 +103,14 @@ impl Shape for Row {
         }
         Ok(())
     }
+
+    fn names(&self) -> Names {
+        self.names.clone()
+    }
+
+    fn cell(&self, at: usize) -> ValueRef<'_> {
+        self.values[at].as_ref()
+    }
 }
 
 #[diagnostic::do_not_recommend]
@@ -118,6 +132,16 @@ impl<T: Record> Shape for T {
         (0..<T as Record>::FIELDS.len()).for_each(|field| cells::push(cells, self.value(field)));
         Ok(())
     }
+
+    #[inline]
+    fn names(&self) -> Names {
+        Names::Fields(<T as Record>::FIELDS)
+    }
+
+    #[inline]
+    fn cell(&self, at: usize) -> ValueRef<'_> {
+        self.value(at)
+    }
 }
 
 impl Names {
@@ -127,6 +151,16 @@ impl Names {
             Self::Listed(listed) => (&[], listed),
         };
         fields.iter().map(|field| field.name).chain(listed.iter().map(String::as_str))
+    }
+
+    /// Whether they are the very same list.
+    #[inline]
+    pub(crate) fn is_shared_with(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Fields(own), Self::Fields(other)) => std::ptr::eq(*own, *other),
+            (Self::Listed(own), Self::Listed(other)) => Rc::ptr_eq(own, other),
+            _ => false,
+        }
     }
 
     pub(crate) fn position(&self, name: &str) -> Result<usize> {

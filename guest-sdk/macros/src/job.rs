@@ -12,7 +12,7 @@ use syn::{Error, FnArg, ItemFn, Path, Result, ReturnType, Signature};
 
 /// The type that stands for the job.
 pub(crate) fn entry(options: TokenStream, function: &ItemFn) -> Result<TokenStream> {
-    let (reduce, finish) = parse_options(options)?;
+    let [reduce, finish, emits] = parse_options(options)?;
     let signature = &function.sig;
     check(signature)?;
     let ident = &signature.ident;
@@ -44,6 +44,7 @@ pub(crate) fn entry(options: TokenStream, function: &ItemFn) -> Result<TokenStre
             #sdk::finish::<#args, #part, _, _, _>(#last, |last| (&last).outcome().settle(last), __args, __total)
         })
     }));
+    let emits = emits.map_or(quote!(&[]), |row| quote_spanned!(row.span()=> <#row as ::wasmgrid_sdk::Record>::FIELDS));
     Ok(declare(
         function,
         quote!(#sdk::Entry {
@@ -52,6 +53,7 @@ pub(crate) fn entry(options: TokenStream, function: &ItemFn) -> Result<TokenStre
             run: |__cx, __args| #sdk::run::<#access, #args, #returned>(#call, __cx, __args),
             reduce: #reduce,
             finish: #finish,
+            emits: #emits,
         }),
     ))
 }
@@ -78,13 +80,18 @@ fn optional(value: Option<TokenStream>) -> TokenStream {
     value.map_or(quote!(::core::option::Option::None), |value| quote!(::core::option::Option::Some(#value)))
 }
 
-fn parse_options(options: TokenStream) -> Result<(Option<Path>, Option<Path>)> {
-    let (mut reduce, mut finish) = (None, None);
+fn parse_options(options: TokenStream) -> Result<[Option<Path>; 3]> {
+    let (mut reduce, mut finish, mut emits) = (None, None, None);
     let parser = syn::meta::parser(|option| {
         let slot = match &option.path {
             path if path.is_ident("reduce") => &mut reduce,
             path if path.is_ident("finish") => &mut finish,
-            _ => return Err(option.error("a job's options are `reduce = function` and `finish = function`")),
+            path if path.is_ident("emits") => &mut emits,
+            _ => {
+                return Err(
+                    option.error("a job's options are `reduce = function`, `finish = function` and `emits = Record`")
+                );
+            }
         };
         match slot.replace(option.value()?.parse::<Path>()?) {
             Some(_) => Err(option.error("this option is given twice")),
@@ -95,7 +102,7 @@ fn parse_options(options: TokenStream) -> Result<(Option<Path>, Option<Path>)> {
     if let (None, Some(finish)) = (&reduce, &finish) {
         return Err(Error::new_spanned(finish, "`finish` takes what `reduce` gives; add `reduce = function`"));
     }
-    Ok((reduce, finish))
+    Ok([reduce, finish, emits])
 }
 
 fn check(signature: &Signature) -> Result<()> {

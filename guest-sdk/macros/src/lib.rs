@@ -38,6 +38,8 @@ record_derive!(client_record, ClientRecord, wasmgrid_client);
 /// With `#[job(reduce = merge)]` the cluster merges the results by `fn merge(parts: Vec<T>) -> T`. Adding
 /// `finish = last` passes the total through `fn last(total: T) -> U`. Either may take a reference to the job's
 /// argument as a second parameter, and may return a `Result`.
+///
+/// `#[job(emits = Line)]` declares that the rows which it passes to `emit` have the columns of the record `Line`.
 #[proc_macro_attribute]
 pub fn job(options: TokenStream, function: TokenStream) -> TokenStream {
     let function = parse_macro_input!(function);

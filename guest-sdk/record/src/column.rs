@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::decimal::POWERS_OF_TEN;
 use crate::{Date, Decimal, Timestamp, Type, Uuid, ValueError, ValueRef};
 
 /// A typed vector of cells, laid out as Arrow lays out its values.
@@ -248,6 +249,13 @@ impl Column {
         Ok(())
     }
 
+    /// The same cells as another type, unless one does not fit it exactly.
+    pub fn converted(&self, ty: Type) -> Result<Self, ValueError> {
+        let mut converted = Self::with_capacity(ty, self.len());
+        (0..self.len()).try_for_each(|row| converted.push(self.get(row)))?;
+        Ok(converted)
+    }
+
     /// Adds a null cell.
     pub fn push_null(&mut self) {
         self.extend_nulls(1);
@@ -429,7 +437,7 @@ fn mantissa(value: ValueRef<'_>, precision: u8, scale: u8) -> Option<i128> {
         _ => return None,
     };
     let mantissa = decimal.rescale(scale)?.mantissa();
-    (mantissa.unsigned_abs() < 10u128.pow(precision.into())).then_some(mantissa)
+    (mantissa.unsigned_abs() < POWERS_OF_TEN.get(usize::from(precision))?.unsigned_abs()).then_some(mantissa)
 }
 
 #[cold]

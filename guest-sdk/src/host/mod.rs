@@ -34,6 +34,7 @@ pub(crate) trait Host {
     fn put(&self, cache: u32, key: &[u8], row: &[u8]) -> Result<()>;
     fn insert(&self, cache: u32, key: &[u8], row: &[u8]) -> Result<()>;
     fn delete(&self, cache: u32, key: &[u8]) -> Result<bool>;
+    fn emit(&self, names: Vec<String>, columns: Vec<Column>);
     fn affinity_keys(&self) -> Vec<u8>;
     fn partitions(&self) -> Vec<u32>;
     fn node(&self) -> String;

@@ -6,7 +6,7 @@ use std::panic::PanicHookInfo;
 use wasmgrid_record::{Column, FieldDef, Type, Values};
 
 use self::bindings::exports::wasmgrid::job::jobs;
-use self::bindings::wasmgrid::job::{context, data, types};
+use self::bindings::wasmgrid::job::{context, data, output, types};
 use super::{ColumnInfo, Host, Page};
 use crate::job::{Entry, Json, Module};
 use crate::{Condition, Context, Error, ErrorKind, Result};
@@ -27,11 +27,7 @@ pub(crate) struct Imports;
 
 impl Host for Imports {
     fn open(&self, name: &str, fields: &[FieldDef<'_>]) -> Result<u32> {
-        let fields = fields.iter().map(|field| {
-            let ((code, precision, scale), marks) = field.codes();
-            types::Field { name: field.name, ty: types::ColumnType { code, precision, scale }, marks }
-        });
-        data::open(name, &fields.collect::<Vec<_>>()).map_err(error)
+        data::open(name, &fields.iter().map(field).collect::<Vec<_>>()).map_err(error)
     }
 
     fn describe(&self, cache: u32) -> Result<Vec<ColumnInfo>> {
@@ -95,6 +91,12 @@ impl Host for Imports {
         data::delete(cache, key).map_err(error)
     }
 
+    fn emit(&self, names: Vec<String>, columns: Vec<Column>) {
+        let names: Vec<&str> = names.iter().map(String::as_str).collect();
+        let columns: Vec<_> = columns.into_iter().map(emitted).collect();
+        output::emit(&names, &columns.iter().collect::<Vec<_>>());
+    }
+
     fn affinity_keys(&self) -> Vec<u8> {
         context::affinity_keys()
     }
@@ -136,6 +138,11 @@ fn error(error: types::Error) -> Error {
     Error::new(kind, error.message)
 }
 
+fn field<'a>(field: &FieldDef<'a>) -> types::Field<'a> {
+    let ((code, precision, scale), marks) = field.codes();
+    types::Field { name: field.name, ty: types::ColumnType { code, precision, scale }, marks }
+}
+
 fn column_type(ty: types::ColumnType) -> Result<Type> {
     Type::from_codes((ty.code, ty.precision, ty.scale)).map_err(Error::refused)
 }
@@ -163,8 +170,27 @@ fn column(column: types::Column) -> Result<Column> {
     Ok(Column::from_parts(column_type(column.ty)?, values, column.nulls))
 }
 
+fn emitted(column: Column) -> types::Column {
+    let ((code, precision, scale), (values, nulls)) = (column.ty().codes(), column.into_parts());
+    let values = match values {
+        Values::Bool(cells) => types::Values::Bools(cells),
+        Values::I32(cells) => types::Values::Ints32(cells),
+        Values::I64(cells) => types::Values::Ints64(cells),
+        Values::I128(cells) => {
+            types::Values::Ints128(cells.iter().flat_map(|&x| [x as u64, (x >> 64) as u64]).collect())
+        }
+        Values::F64(cells) => types::Values::Floats(cells),
+        Values::Text { offsets, data } => types::Values::Text((offsets, data)),
+        Values::Bytes { offsets, data } => types::Values::Bytes((offsets, data)),
+    };
+    types::Column { ty: types::ColumnType { code, precision, scale }, nulls, values }
+}
+
 impl<M: Module> jobs::Guest for M {
     fn list_jobs() -> Vec<jobs::Job> {
+        for (at, job) in (0..).zip(M::JOBS).filter(|(_, job)| !job.emits.is_empty()) {
+            output::declare(at, &job.emits.iter().map(field).collect::<Vec<_>>());
+        }
         let marks = |job: &Entry| {
             u32::from(job.writes) | u32::from(job.reduce.is_some()) << 1 | u32::from(job.finish.is_some()) << 2
         };

@@ -2,16 +2,19 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
+use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use wasmgrid_model::CacheDef;
+use wasmgrid_model::{CacheDef, Emitted};
 use wasmgrid_record::Column;
 
 use super::Grid;
-use super::host::{Native, convert};
+use super::host::{Gathered, Native, convert};
 use crate::job::Entry;
-use crate::{Access, AsValue, Context, Error, ErrorKind, Job, Result, Value, ValueRef};
+use crate::row::Names;
+use crate::sql::{positions, read_into};
+use crate::{Access, AsValue, Context, Error, ErrorKind, Job, Result, Shape, Value, ValueRef};
 
 /// How many nodes a broadcast is split over.
 pub(super) const NODES: u32 = 3;
@@ -35,6 +38,7 @@ pub struct Results {
     job: Entry,
     args: Vec<u8>,
     parts: Vec<Vec<u8>>,
+    emitted: Vec<Emitted>,
 }
 
 impl Scope {
@@ -53,7 +57,10 @@ impl Grid {
     /// Runs any code that takes a `&Context` or a `&Transaction` over one scope of `cache`'s group.
     /// A transaction is committed if the code returns `Ok`. A panic comes back as an error.
     pub fn run<C: Access, T>(&self, cache: &str, scope: Scope, job: impl FnOnce(&C) -> Result<T>) -> Result<T> {
-        self.run_over(cache, scope, C::WRITES, |cx| job(&C::over(cx)))
+        self.run_over(cache, scope, C::WRITES, None, |cx| {
+            let access = C::over(cx);
+            job(&access).inspect(|_| access.context().end_rows())
+        })
     }
 
     /// Runs the job `J` on each node, over that node's partitions. Give `()` as `args` if it takes none.
@@ -109,9 +116,12 @@ impl Grid {
         args: impl Serialize,
     ) -> Result<Results> {
         let args = serde_json::to_vec(&args)?;
-        let run = |scope| self.run_over(cache, scope, job.writes, |cx| Ok((job.run)(cx, &args)?));
+        let rows =
+            Arc::new(Gathered { columns: Emitted::declared(job.emits).map_err(convert)?, batches: Mutex::default() });
+        let run = |scope| self.run_over(cache, scope, job.writes, Some(&rows), |cx| Ok((job.run)(cx, &args)?));
         let parts = scopes.into_iter().map(run).collect::<Result<_>>()?;
-        Ok(Results { job, args, parts })
+        let emitted = std::mem::take(&mut *rows.batches.lock().expect("nothing panics under this lock"));
+        Ok(Results { job, args, parts, emitted })
     }
 
     fn run_over<T>(
@@ -119,6 +129,7 @@ impl Grid {
         cache: &str,
         scope: Scope,
         writes: bool,
+        rows: Option<&Arc<Gathered>>,
         job: impl FnOnce(Context) -> Result<T>,
     ) -> Result<T> {
         let cache = self.definition(cache)?;
@@ -141,8 +152,11 @@ impl Grid {
         }
         let partitions = numbers.into_iter().map(|number| (number, stores[number as usize].snapshot())).collect();
         let scope = wasmgrid_scope::Scope { map: self.map.clone(), group, partitions, keys, writes };
-        let host = Rc::new(Native::new(self, scope));
+        let host = Rc::new(Native::new(self, scope, rows.cloned()));
         let value = catching_panics(|| job(Context::new(host.clone())))?;
+        if let Some(rows) = rows {
+            rows.add(host.take_held());
+        }
         if writes {
             self.commit(stores, &Rc::into_inner(host).expect("the job's context is gone").into_changes())?;
         }
@@ -151,9 +165,23 @@ impl Grid {
 }
 
 impl Results {
+    /// Takes the rows that the job emitted. Until then [`value`](Self::value) and [`parts`](Self::parts) fail, as a call
+    /// does that has not asked for them.
+    pub fn rows<T: Shape>(&mut self) -> Result<Vec<T>> {
+        let (batches, mut rows) = (std::mem::take(&mut self.emitted), Vec::new());
+        let columns = Emitted::columns_of(&batches);
+        let names = Names::Listed(columns.iter().map(|(name, _)| name.clone()).collect());
+        for mut batch in batches {
+            batch.fit(&columns).map_err(convert)?;
+            read_into(&mut rows, &names, &positions(T::FIELDS, &names, |at| columns[at].1)?, batch.rows.columns)?;
+        }
+        Ok(rows)
+    }
+
     /// The one value that a caller gets: the parts merged by `reduce` and passed through `finish`, or the only part.
     pub fn value<T: DeserializeOwned>(self) -> Result<T> {
-        let Self { job, args, mut parts } = self;
+        self.check_rows_taken()?;
+        let Self { job, args, mut parts, .. } = self;
         let total = catching_panics(|| {
             // Two at a time, so that a `reduce` which cannot take its own results fails here as well.
             while let (Some(reduce), [_, _, ..]) = (job.reduce, &parts[..]) {
@@ -170,7 +198,15 @@ impl Results {
 
     /// One result per node, key or partition.
     pub fn parts<T: DeserializeOwned>(self) -> Result<Vec<T>> {
+        self.check_rows_taken()?;
         self.parts.iter().map(|part| Ok(serde_json::from_slice(part)?)).collect()
+    }
+
+    fn check_rows_taken(&self) -> Result<()> {
+        if self.emitted.is_empty() {
+            return Ok(());
+        }
+        Err(Error::refused(format!("`{}` emitted rows that nobody asked for; take its `rows` first", self.job.name)))
     }
 }
 

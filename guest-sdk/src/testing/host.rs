@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use wasmgrid_model::{CacheDef, Change, ClusterMap, Group, GroupId, timestamp_at};
-use wasmgrid_record::{Batch, FieldDef};
+use wasmgrid_model::{CacheDef, Change, ClusterMap, Emitted, Group, GroupId, timestamp_at};
+use wasmgrid_record::{Batch, Column, FieldDef, Type};
 use wasmgrid_scope::{Scope, Session, Surroundings, Table};
 use wasmgrid_store::Snapshot;
 
@@ -29,12 +29,26 @@ struct Outside {
     time: Option<Timestamp>,
     /// A copy of the map, in which identities are counted.
     counted: Arc<Mutex<ClusterMap>>,
+    /// None if nobody asked for rows.
+    rows: Option<Arc<Gathered>>,
+}
+
+/// The rows that the runs of a call emit.
+pub(super) struct Gathered {
+    /// Empty unless the job declares them.
+    pub columns: Vec<(String, Type)>,
+    pub batches: Mutex<Vec<Emitted>>,
 }
 
 impl Native {
-    pub fn new(grid: &Grid, scope: Scope) -> Self {
-        let session = Session::new(scope, Arc::new(Outside::new(grid)), &grid.memory);
+    pub fn new(grid: &Grid, scope: Scope, rows: Option<Arc<Gathered>>) -> Self {
+        let session = Session::new(scope, Arc::new(Outside { rows, ..Outside::new(grid) }), &grid.memory);
         Self { session: RefCell::new(session), time: grid.time, log: grid.log.clone() }
+    }
+
+    /// The emitted rows that are not gathered yet.
+    pub fn take_held(&self) -> Vec<Emitted> {
+        self.session.borrow_mut().take_held().batches
     }
 
     pub fn into_changes(self) -> Vec<(u32, Vec<Change>)> {
@@ -118,6 +132,12 @@ impl Host for Native {
         self.call(|session| session.delete(cache, key))
     }
 
+    fn emit(&self, names: Vec<String>, columns: Vec<Column>) {
+        if let Err(error) = self.call(|session| session.emit(Emitted { names, rows: Batch { columns } })) {
+            self.abort(error.message());
+        }
+    }
+
     fn affinity_keys(&self) -> Vec<u8> {
         self.session.borrow().affinity_keys()
     }
@@ -152,11 +172,26 @@ impl Outside {
     fn new(grid: &Grid) -> Self {
         let replicated = grid.map.groups.values().filter(|group| group.replicated);
         let replicated = replicated.map(|group| (group.id, grid.groups[&group.id][0].snapshot())).collect();
-        Self { replicated, time: grid.time, counted: grid.counted.clone() }
+        Self { replicated, time: grid.time, counted: grid.counted.clone(), rows: None }
+    }
+}
+
+impl Gathered {
+    pub fn add(&self, batches: impl IntoIterator<Item = Emitted>) {
+        self.batches.lock().expect("nothing panics under this lock").extend(batches);
     }
 }
 
 impl Surroundings for Outside {
+    fn admit_rows(&self, rows: &mut Emitted, _: u64) -> wasmgrid_model::Result<()> {
+        let columns = &self.rows.as_ref().ok_or_else(Emitted::unwanted)?.columns;
+        if columns.is_empty() { Ok(()) } else { rows.fit(columns) }
+    }
+
+    fn send_rows(&self, _: Vec<u32>, rows: Emitted) -> wasmgrid_model::Result<()> {
+        self.rows.as_ref().ok_or_else(Emitted::unwanted).map(|gathered| gathered.add([rows]))
+    }
+
     fn now(&self) -> Timestamp {
         self.time.unwrap_or_else(|| timestamp_at(system_micros() as u64))
     }

@@ -1,5 +1,6 @@
 //! The SDK as a job's author meets it, on the test grid.
 
+mod emitting;
 mod filters;
 mod jobs;
 mod reading;

@@ -1,4 +1,4 @@
-//! Where `scan` and `sql` send their rows: standard output, or a CSV, JSON Lines or Parquet file.
+//! Where `scan`, `sql` and `run` send their rows: standard output, or a CSV, JSON Lines or Parquet file.
 
 use std::path::PathBuf;
 

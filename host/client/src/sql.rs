@@ -38,11 +38,11 @@ pub struct QueryStream {
     pub(crate) done: SqlDone,
 }
 
-/// Some or all of a query's result.
+/// Some or all of a query's result, or some of the rows that a job emits.
 #[derive(Clone, Debug, PartialEq)]
 pub struct QueryRows {
-    columns: Arc<[ColumnDef]>,
-    batch: Batch,
+    pub(crate) columns: Arc<[ColumnDef]>,
+    pub(crate) batch: Batch,
 }
 
 /// One row of [`QueryRows`].

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use wasmgrid_record::Type;
+
 use crate::limits::DEPLOYMENTS_MAX;
 use crate::names::check_name;
 use crate::{ClusterMap, Error, Result, SqlState, unknown_name};
@@ -34,6 +36,10 @@ pub struct JobInfo {
     pub writes: bool,
     /// Whether it has a `reduce`.
     pub reduces: bool,
+    /// The columns of the rows that it emits, if it declares them.
+    pub emits: Vec<(String, Type)>,
+    /// Whether it declares them, or any job of its module calls `emit`.
+    pub may_emit: bool,
 }
 
 impl Deployment {

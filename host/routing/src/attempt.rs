@@ -87,9 +87,13 @@ impl Attempt {
     /// The next answer to a request that outlives its retry loop. It fails, as a read does, if the node dies or says
     /// nothing for `running` beyond the time-out.
     pub async fn next(&self, answers: &mut Responses, running: Duration) -> Result<Option<Response>> {
-        let patience = Patience::new(self.router.timeout().saturating_add(running), running);
-        let answer = self.router.watch(&self.map, self.node, patience, answers.next()).await;
+        let answer = self.watch(running, answers.next()).await;
         answer.map_err(|error| self.router.tries(Policy::READ).give_up(error))
+    }
+
+    pub(crate) async fn watch<T>(&self, running: Duration, answer: impl Future<Output = Result<T>>) -> Result<T> {
+        let patience = Patience::new(self.router.timeout().saturating_add(running), running);
+        self.router.watch(&self.map, self.node, patience, answer).await
     }
 }
 

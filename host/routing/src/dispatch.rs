@@ -1,16 +1,18 @@
 //! Sending a call to its nodes, for clients and for the node that coordinates one.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream};
-use futures::{Stream, TryStreamExt};
-use wasmgrid_model::{Error, ErrorKind, NodeId, Result, WriteId};
+use futures::{Stream, StreamExt, TryStreamExt};
+use wasmgrid_model::{Emitted, Error, ErrorKind, NodeId, Result, Retry, WriteId};
 use wasmgrid_net::message::{
-    JobCall, JobInfo, JobPart, JobRequest, JobResponse, LogLine, ModuleHash, Response, unexpected,
+    JobCall, JobInfo, JobPart, JobRequest, JobResponse, LogLine, ModuleHash, Response, RowsTo, unexpected,
 };
 use wasmgrid_net::{Responses, StreamChoice};
 
+use crate::fan_out::CUT_OFF;
 use crate::{Attempt, Piece, Policy, Route, Router};
 
 /// How long a node may take to fetch and compile a module. It gives up sooner by itself.
@@ -36,6 +38,14 @@ pub struct Dispatch {
     pub chosen_id: Option<WriteId>,
     /// Takes the job's log lines.
     pub on_log: Option<OnLog>,
+}
+
+/// What a call gives, piece by piece.
+pub enum Yield {
+    /// Rows that the job emitted. They are sound.
+    Rows(Emitted),
+    /// A result, after the rows of its runs.
+    Part(JobPart),
 }
 
 /// One request to one node. It answers the node's asking for the module, and passes log lines on.
@@ -95,12 +105,18 @@ async fn ask_for_jobs(
 }
 
 impl Dispatch {
-    /// Runs the job over every partition of a group that has `partitions`, and yields results as they come.
-    pub fn cover(self, partitions: u32, each: bool, reduce: bool) -> BoxStream<'static, Result<JobPart>> {
+    /// Whether it may change rows.
+    pub fn changes(&self) -> bool {
+        self.writes || self.call.loads()
+    }
+
+    /// Runs the job over every partition of a group that has `partitions`, and yields rows and results as they come.
+    pub fn cover(self, partitions: u32, each: bool, reduce: bool) -> BoxStream<'static, Result<Yield>> {
         // Unreduced results can be many, so a slow reader must be able to hold the node back.
         let stream = if each && !reduce { StreamChoice::Own } else { self.stream() };
-        let (router, group, policy) = (self.router.clone(), self.call.group, self.policy());
-        router.fan_out_at_once(group, 0..partitions, policy, move |attempt, partitions| {
+        let (router, group, policy, only_loads) =
+            (self.router.clone(), self.call.group, self.policy(), self.only_loads());
+        let attempt = move |attempt: Attempt, partitions: Vec<u32>| {
             let (write, call) =
                 (self.write_id(attempt.write_id()), JobCall { as_of: attempt.as_of(), ..self.call.clone() });
             let request = JobRequest::Cover { call, partitions, each, write, reduce };
@@ -108,7 +124,38 @@ impl Dispatch {
             stream::once(async move { Exchange::open(attempt, request, stream, &source, &on_log).await })
                 .map_ok(Exchange::pieces)
                 .try_flatten()
-        })
+        };
+        if !only_loads {
+            return router.fan_out_at_once(group, 0..partitions, policy, attempt);
+        }
+        let start = async move {
+            Ok::<_, Error>(router.at_snapshot().await?.at_most_once().fan_out(group, 0..partitions, policy, attempt))
+        };
+        stream::once(start).try_flatten().boxed()
+    }
+
+    /// As [`Dispatch::send`], with the rows that come before the result. Once one has come, it is not sent again.
+    pub fn send_for_rows(
+        self,
+        route: Route,
+        request: impl Fn(JobCall, Option<WriteId>) -> JobRequest + Send + Sync + 'static,
+    ) -> BoxStream<'static, Result<Yield>> {
+        if self.call.rows != RowsTo::Caller {
+            return stream::once(async move { self.send(route, request).await.map(Yield::Part) }).boxed();
+        }
+        let start = async move {
+            let open = |attempt: Attempt| {
+                let request = request(self.call.clone(), self.write_id(attempt.write_id()));
+                let (source, on_log) = (self.source.clone(), self.on_log.clone());
+                async move {
+                    let mut exchange = Exchange::open(attempt, request, StreamChoice::Own, &source, &on_log).await?;
+                    Ok((exchange.next_yield().await?, exchange))
+                }
+            };
+            let (first, exchange) = self.router.retry(route, self.policy(), open).await?;
+            Ok::<_, Error>(exchange.yields_from(first, self.policy()))
+        };
+        stream::once(start).try_flatten().boxed()
     }
 
     /// Sends a request that has one result, made anew for each attempt.
@@ -122,7 +169,9 @@ impl Dispatch {
             let exchange = Exchange { attempt, answers, source: self.source.clone(), on_log: self.on_log.clone() };
             async { exchange.answer().await.map(Response::from) }
         };
-        let Response::Job(response) = self.router.exchange(route, self.policy(), request, read).await? else {
+        let router =
+            if self.only_loads() { Cow::Owned(self.router.at_most_once()) } else { Cow::Borrowed(&self.router) };
+        let Response::Job(response) = router.exchange(route, self.policy(), request, read).await? else {
             return Err(unexpected());
         };
         match *response {
@@ -131,15 +180,22 @@ impl Dispatch {
         }
     }
 
-    /// Large arguments would hold up the small requests behind them.
+    /// Whether it is a reader that puts its rows into a cache. No partition remembers that, and another run might emit
+    /// other keys, so it is not repeated if it may have begun.
+    fn only_loads(&self) -> bool {
+        !self.writes && self.call.loads()
+    }
+
+    /// Rows or large arguments would hold up the small requests behind them.
     fn stream(&self) -> StreamChoice {
         const SHARED_ARGS_BYTES_MAX: usize = 32 << 10;
-        if self.call.args.len() > SHARED_ARGS_BYTES_MAX { StreamChoice::Own } else { StreamChoice::Shared }
+        let is_large = self.call.rows == RowsTo::Caller || self.call.args.len() > SHARED_ARGS_BYTES_MAX;
+        if is_large { StreamChoice::Own } else { StreamChoice::Shared }
     }
 
     fn policy(&self) -> Policy {
         // The time limit starts anew for a retry after a failover, and for the node's and the coordinator's `reduce`.
-        Policy { writes: self.writes, running: 4 * self.call.timeout() + MODULE_PATIENCE }
+        Policy { writes: self.changes(), running: 4 * self.call.timeout() + MODULE_PATIENCE }
     }
 
     fn write_id(&self, automatic: WriteId) -> Option<WriteId> {
@@ -164,16 +220,42 @@ impl Exchange {
         self.next().await?.ok_or_else(unexpected)
     }
 
-    fn pieces(self) -> impl Stream<Item = Result<Piece<JobPart>>> {
+    fn pieces(self) -> impl Stream<Item = Result<Piece<Yield>>> {
         stream::try_unfold(self, |mut exchange| async move {
             let piece = match exchange.next().await? {
-                Some(JobResponse::Part(part)) => Piece::Whole(part.partitions.clone(), part),
+                Some(JobResponse::Rows(partitions, rows)) => Piece::Parts(partitions, Yield::Rows(rows)),
+                Some(JobResponse::Part(part)) if part.changed => {
+                    Piece::Whole(part.partitions.clone(), Yield::Part(part))
+                }
+                Some(JobResponse::Part(part)) => Piece::Unchanged(part.partitions.clone(), Yield::Part(part)),
                 Some(JobResponse::Failed(partitions, error)) => Piece::Failed(partitions, error),
                 Some(_) => return Err(unexpected()),
                 None => return Ok(None),
             };
             Ok(Some((piece, exchange)))
         })
+    }
+
+    /// `first`, and what follows it up to the one result.
+    fn yields_from(self, first: Yield, policy: Policy) -> BoxStream<'static, Result<Yield>> {
+        let more = matches!(first, Yield::Rows(_)).then_some(self);
+        let rest = stream::try_unfold(more, move |more| async move {
+            let Some(mut exchange) = more else { return Ok::<_, Error>(None) };
+            let attempt = exchange.attempt.clone();
+            let next = attempt.watch(policy.running, exchange.next_yield()).await;
+            let next = next.map_err(|error| cut_off(error, policy.writes))?;
+            let more = matches!(next, Yield::Rows(_)).then_some(exchange);
+            Ok(Some((next, more)))
+        });
+        stream::iter([Ok(first)]).chain(rest).boxed()
+    }
+
+    async fn next_yield(&mut self) -> Result<Yield> {
+        match self.next().await? {
+            Some(JobResponse::Rows(_, rows)) => Ok(Yield::Rows(rows)),
+            Some(JobResponse::Part(part)) => Ok(Yield::Part(part)),
+            _ => Err(unexpected()),
+        }
     }
 
     async fn next(&mut self) -> Result<Option<JobResponse>> {
@@ -192,8 +274,20 @@ impl Exchange {
                         on_log(line);
                     }
                 }
+                JobResponse::Rows(partitions, rows) => {
+                    return rows.check().map(|()| Some(JobResponse::Rows(partitions, rows)));
+                }
                 response => return Ok(Some(response)),
             }
         }
+    }
+}
+
+/// A failure after some rows, of which a writer's show that it has committed.
+fn cut_off(error: Error, writes: bool) -> Error {
+    match (error.retry(), writes) {
+        (Retry::No, _) => error,
+        (_, true) => Error::new(ErrorKind::Partial, format!("the job wrote, but was cut off after some rows: {error}")),
+        (_, false) => Error::unavailable(format!("{CUT_OFF}: {error}")),
     }
 }

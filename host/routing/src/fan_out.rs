@@ -17,6 +17,8 @@ use crate::{Attempt, Policy, Router};
 
 /// The different causes that one error spells out.
 const CAUSES_SHOWN_MAX: usize = 4;
+/// Why a read that has failed is not tried again.
+pub(crate) const CUT_OFF: &str = "cut off after some rows, which a retry would repeat; start again";
 
 /// One item of a node's answer about the partitions that it was sent.
 pub enum Piece<T> {
@@ -24,8 +26,12 @@ pub enum Piece<T> {
     Note(T),
     /// Some of a partition. Once it is handed on, a retry would repeat it, so the partition's failure is final.
     Part(u32, T),
+    /// The same, of several partitions together. Of a write, it shows that they were committed.
+    Parts(Vec<u32>, T),
     /// All that is left of these partitions.
     Whole(Vec<u32>, T),
+    /// The same, where a write found nothing to change.
+    Unchanged(Vec<u32>, T),
     /// These partitions failed, and the others go on.
     Failed(Vec<u32>, Error),
 }
@@ -63,6 +69,7 @@ impl Router {
             map: None,
             clean: Some(first),
             done: Vec::new(),
+            changed: false,
             failures: Vec::new(),
         };
         stream::try_unfold(
@@ -93,6 +100,8 @@ struct FanOut<T> {
     /// The state at the start, as long as no attempt has failed.
     clean: Option<Tries>,
     done: Vec<u32>,
+    /// Whether a write changed any of those.
+    changed: bool,
     failures: Vec<(u32, Error)>,
 }
 
@@ -193,13 +202,20 @@ impl<T: Send + 'static> FanOut<T> {
             }
             Err(error) => return self.end(&leg, &error),
         };
+        self.changed |= matches!(piece, Piece::Whole(..));
         let value = match piece {
             Piece::Note(value) => Some(value),
             Piece::Part(number, value) => {
                 self.slots.entry(number).and_modify(|slot| slot.begun = true);
                 Some(value)
             }
-            Piece::Whole(numbers, value) => {
+            Piece::Parts(numbers, value) => {
+                for number in numbers {
+                    self.slots.entry(number).and_modify(|slot| slot.begun = true);
+                }
+                Some(value)
+            }
+            Piece::Whole(numbers, value) | Piece::Unchanged(numbers, value) => {
                 for number in &numbers {
                     self.slots.remove(number);
                 }
@@ -224,7 +240,10 @@ impl<T: Send + 'static> FanOut<T> {
         match piece {
             Piece::Note(_) => true,
             Piece::Part(number, _) => owed(number),
-            Piece::Whole(numbers, _) | Piece::Failed(numbers, _) => {
+            Piece::Parts(numbers, _)
+            | Piece::Whole(numbers, _)
+            | Piece::Unchanged(numbers, _)
+            | Piece::Failed(numbers, _) => {
                 let mut sorted = numbers.clone();
                 sorted.sort_unstable();
                 sorted.is_sorted_by(|a, b| a < b) && sorted.iter().all(owed)
@@ -250,10 +269,12 @@ impl<T: Send + 'static> FanOut<T> {
     fn fail(&mut self, number: u32, error: Error) {
         let Some(slot) = self.slots.get_mut(&number) else { return };
         (slot.leg, self.clean) = (None, None);
-        let next = if slot.begun {
-            Err(slot.tries.give_up(error.context("cut off after some rows, which a retry would repeat; start again")))
-        } else {
-            self.router.after_failure(&mut slot.tries, error)
+        let next = match (slot.begun, self.policy.writes) {
+            (false, _) => self.router.after_failure(&mut slot.tries, error),
+            (true, false) => Err(slot.tries.give_up(error.context(CUT_OFF))),
+            (true, true) => {
+                Err(Error::new(ErrorKind::Partial, format!("committed, but cut off after some rows: {error}")))
+            }
         };
         match next {
             Ok(resume) => self.resume = Some(self.resume.map_or(resume, |other| other.min(resume))),
@@ -272,7 +293,7 @@ impl<T: Send + 'static> FanOut<T> {
         let map = self.router.map();
         let group = map.groups.get(&self.group).map_or("(dropped)", |group| &group.name);
         if self.policy.writes {
-            return Err(write_failure(group, &self.done, &self.failures));
+            return Err(write_failure(group, &self.done, self.changed, &self.failures));
         }
         if first.kind() != ErrorKind::Unavailable {
             return Err(first.clone());
@@ -284,21 +305,31 @@ impl<T: Send + 'static> FanOut<T> {
 }
 
 /// The error of a write that failed in some partitions of `group`, and was applied to those that are `done`.
-fn write_failure(group: &str, done: &[u32], failures: &[(u32, Error)]) -> Error {
-    let is_unknown = |error: &Error| error.kind() == ErrorKind::OutcomeUnknown;
-    let numbers = |unknown| failures.iter().filter(move |(_, error)| is_unknown(error) == unknown).map(|(at, _)| *at);
-    let (unknown, failed): (Vec<u32>, Vec<u32>) = (numbers(true).collect(), numbers(false).collect());
+fn write_failure(group: &str, done: &[u32], changed: bool, failures: &[(u32, Error)]) -> Error {
+    let (mut unknown, mut incomplete, mut failed) = (Vec::new(), Vec::new(), Vec::new());
+    for (number, error) in failures {
+        match error.kind() {
+            ErrorKind::OutcomeUnknown => unknown.push(*number),
+            ErrorKind::Partial => incomplete.push(*number),
+            _ => failed.push(*number),
+        }
+    }
     let causes = list_causes(failures.iter().map(|(_, error)| error));
-    let kind = match (&unknown[..], done, failures[0].1.kind()) {
-        ([_, ..], _, _) => ErrorKind::OutcomeUnknown,
-        (_, [_, ..], _) => ErrorKind::Partial,
-        (_, _, ErrorKind::Unavailable) => ErrorKind::Unavailable,
-        (_, _, kind) => return Error::new(kind, causes),
+    let (kind, done) = match failures[0].1.kind() {
+        _ if !unknown.is_empty() => (ErrorKind::OutcomeUnknown, done),
+        _ if changed || !incomplete.is_empty() => (ErrorKind::Partial, done),
+        ErrorKind::Unavailable => (ErrorKind::Unavailable, &[][..]),
+        kind => return Error::new(kind, causes),
     };
-    let outcomes = [("applied to", done), ("of unknown outcome in", &unknown), ("not applied to", &failed)];
+    let outcomes = [
+        ("applied to", done),
+        ("incomplete in", &incomplete),
+        ("of unknown outcome in", &unknown),
+        ("not applied to", &failed),
+    ];
     let outcomes = outcomes.iter().filter(|(_, numbers)| !numbers.is_empty());
     let outcomes: Vec<_> = outcomes.map(|(what, at)| format!("{what} {}", partitions(at.iter().copied()))).collect();
-    Error::new(kind, format!("the write to `{group}` was {}: {causes}", outcomes.join("; ")))
+    Error::new(kind, format!("the call over `{group}` was {}: {causes}", outcomes.join("; ")))
 }
 
 /// The first few different messages, a line each.

@@ -30,7 +30,7 @@ mod tries;
 mod write_ids;
 
 pub use attempt::Attempt;
-pub use dispatch::{Dispatch, OnLog, describe_module, fetch_module, keep_module};
+pub use dispatch::{Dispatch, OnLog, Yield, describe_module, fetch_module, keep_module};
 pub use fan_out::{Piece, list_causes};
 pub use nodes::{primaries, until_lost};
 pub use retry::{Policy, Route};

@@ -167,6 +167,9 @@ impl Router {
         if let Retry::Restamp(micros) = error.retry() {
             self.shared.ids.set_time(micros);
         }
+        if !self.repeats_writes && error.kind() == ErrorKind::OutcomeUnknown {
+            return tries.failed(error.with_retry(Retry::No), Instant::now()).map(|pause| Instant::now() + pause);
+        }
         // With no moment of its own, each attempt is a whole read.
         let anew = error.retry() == Retry::Anew && self.moment.is_none();
         let (error, now) = (if anew { error.with_retry(Retry::Soon) } else { error }, Instant::now());

@@ -23,6 +23,8 @@ pub struct Router {
     progress: Option<Arc<Mutex<Instant>>>,
     /// None for one whose reads each see the latest rows.
     pub(crate) moment: Option<Arc<Moment>>,
+    /// Whether a write that went unanswered may be sent again.
+    pub(crate) repeats_writes: bool,
 }
 
 pub(crate) struct Shared {
@@ -91,6 +93,11 @@ impl Router {
         Self { progress: Some(Arc::new(Mutex::new(Instant::now()))), ..self.clone() }
     }
 
+    /// The same router, for a write that has no id by which a repeat could be known.
+    pub(crate) fn at_most_once(&self) -> Self {
+        Self { repeats_writes: false, ..self.clone() }
+    }
+
     /// How long each request is tried.
     pub fn timeout(&self) -> Duration {
         self.timeout
@@ -139,6 +146,12 @@ impl Router {
     }
 
     fn new(shared: Shared) -> Self {
-        Self { shared: Arc::new(shared), timeout: Self::TIMEOUT_DEFAULT, progress: None, moment: None }
+        Self {
+            shared: Arc::new(shared),
+            timeout: Self::TIMEOUT_DEFAULT,
+            progress: None,
+            moment: None,
+            repeats_writes: true,
+        }
     }
 }

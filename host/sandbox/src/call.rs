@@ -104,10 +104,11 @@ impl Call<'_> {
             let state = store.data_mut();
             let mut session = state.session.take().expect("it was set above");
             state.opened = session.close_all();
-            Ok((returned, session.read(), session.into_changes()))
+            Ok((returned, session.read(), session.take_held(), session.into_changes()))
         });
-        let outcome = called
-            .and_then(|(returned, read, changes)| Ok(Outcome { result: json(returned, bytes_max)?, read, changes }));
+        let outcome = called.and_then(|(returned, read, held, changes)| {
+            Ok(Outcome { result: json(returned, bytes_max)?, read, changes, held })
+        });
         let place = || only.map(|number| format!(", in partition {number}")).unwrap_or_default();
         outcome.map_err(|error| self.blame("job", &place(), error))
     }
@@ -182,7 +183,7 @@ fn json(returned: Result<Vec<u8>, String>, bytes_max: usize) -> Result<String> {
     let bytes = returned.map_err(|message| Error::job_failed(shorten(&message)))?;
     if bytes.len() > bytes_max {
         return Err(Error::job_failed(format!(
-            "its result of {} KiB is past the size limit of {} KiB; return less",
+            "its result of {} KiB is past the size limit of {} KiB; return less, or emit rows",
             bytes.len().div_ceil(1024),
             bytes_max >> 10
         )));

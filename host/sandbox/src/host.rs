@@ -2,13 +2,13 @@
 
 use std::time::SystemTime;
 
-use wasmgrid_model::{ColumnDef, Error, ErrorKind, Result, Schema};
+use wasmgrid_model::{ColumnDef, Emitted, Error, ErrorKind, Result, Schema};
 use wasmgrid_record::{Batch, Column, FieldDef, Type, Values};
 use wasmgrid_scope::Session;
 
-use self::bindings::wasmgrid::job::{context, data, types};
+use self::bindings::wasmgrid::job::{context, data, output, types};
 use crate::instance::{State, shorten};
-use crate::limits::RANDOM_BYTES_MAX;
+use crate::limits::{DECLARED_COLUMNS_MAX, RANDOM_BYTES_MAX};
 use crate::wasi;
 
 pub(crate) mod bindings {
@@ -43,12 +43,7 @@ impl types::Host for State {}
 
 impl data::Host for State {
     fn open(&mut self, name: String, fields: Vec<types::Field>) -> Answer<u32> {
-        self.answer(|session| {
-            let defs = fields.iter().map(|types::Field { name, ty, marks }| {
-                FieldDef::from_codes(name, (ty.code, ty.precision, ty.scale), *marks)
-            });
-            session.open(&name, &defs.collect::<Result<Vec<_>, _>>()?)
-        })
+        self.answer(|session| session.open(&name, &field_defs(&fields)?))
     }
 
     fn describe(&mut self, cache: u32) -> Answer<Vec<types::ColumnInfo>> {
@@ -162,6 +157,55 @@ impl context::Host for State {
         let place = if file.is_empty() { file } else { format!("it panicked at {}:{line}: ", shorten(&file)) };
         Err(Error::job_failed(place + shorten(&message)).into())
     }
+}
+
+impl output::Host for State {
+    fn declare(&mut self, job: u32, columns: Vec<types::Field>) -> wasmtime::Result<()> {
+        let declared =
+            self.declared.as_mut().ok_or_else(|| Error::job_failed("only `list-jobs` can declare columns"))?;
+        if declared.values().map(Vec::len).sum::<usize>() + columns.len() > DECLARED_COLUMNS_MAX {
+            let message = format!("its jobs declare more than the limit of {DECLARED_COLUMNS_MAX} columns together");
+            return Err(Error::refused(message).into());
+        }
+        if !columns.is_empty() {
+            declared.insert(job, Emitted::declared(&field_defs(&columns)?)?);
+        }
+        Ok(())
+    }
+
+    fn emit(&mut self, names: Vec<String>, columns: Vec<types::Column>) -> wasmtime::Result<()> {
+        self.check()?;
+        let session = self.session.as_mut().ok_or_else(|| Error::job_failed("only the job itself can emit rows"))?;
+        let columns = columns.into_iter().map(emitted).collect::<Result<_>>()?;
+        Ok(session.emit(Emitted { names, rows: Batch { columns } })?)
+    }
+}
+
+#[inline]
+fn field_defs(fields: &[types::Field]) -> Result<Vec<FieldDef<'_>>> {
+    let defs = fields
+        .iter()
+        .map(|types::Field { name, ty, marks }| FieldDef::from_codes(name, (ty.code, ty.precision, ty.scale), *marks));
+    Ok(defs.collect::<Result<_, _>>()?)
+}
+
+/// A column from the guest, which is yet to be checked.
+fn emitted(column: types::Column) -> Result<Column> {
+    let types::Column { ty, nulls, values } = column;
+    let wide = |&[low, high]: &[u64; 2]| i128::from(high as i64) << 64 | i128::from(low);
+    let values = match values {
+        types::Values::Bools(cells) => Values::Bool(cells),
+        types::Values::Ints32(cells) => Values::I32(cells),
+        types::Values::Ints64(cells) => Values::I64(cells),
+        types::Values::Ints128(halves) => match halves.as_chunks() {
+            (pairs, []) => Values::I128(pairs.iter().map(wide).collect()),
+            _ => return Err(Error::job_failed("an emitted column has half of a 128-bit number")),
+        },
+        types::Values::Floats(cells) => Values::F64(cells),
+        types::Values::Text((offsets, data)) => Values::Text { offsets, data },
+        types::Values::Bytes((offsets, data)) => Values::Bytes { offsets, data },
+    };
+    Ok(Column::from_parts(Type::from_codes((ty.code, ty.precision, ty.scale))?, values, nulls))
 }
 
 fn batch((rows, rest): (Batch, u32)) -> types::Batch {

@@ -1,8 +1,10 @@
 //! One instance of a module: its limits, its calls, and putting it back to its first state between them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use wasmgrid_model::{Error, Memory, Reservation, Result};
+use wasmgrid_record::Type;
 use wasmgrid_scope::{Opened, Session};
 use wasmtime::component::{ComponentExportIndex, TypedFunc};
 use wasmtime::{ResourceLimiter, Store, Trap, UpdateDeadline};
@@ -22,6 +24,9 @@ const HANDED_BYTES_MAX: usize = 4 * RESULT_BYTES_MAX;
 /// Code with no loop and no function of its own is never interrupted, so the host looks too, after this many calls.
 const HOST_CALLS_PER_CHECK: u32 = 32;
 const WASM_PAGE_BYTES: usize = 64 << 10;
+
+/// The columns that jobs emit, by their places in the module.
+pub(crate) type Declared = BTreeMap<u32, Vec<(String, Type)>>;
 
 /// A component, instantiated.
 pub(crate) struct Instance {
@@ -46,6 +51,8 @@ pub(crate) struct State {
     /// What the last `run` opened. A guest cannot tell that it is there.
     pub opened: Opened,
     pub io: Io,
+    /// Only `list-jobs` has this.
+    pub declared: Option<Declared>,
     terms: Terms,
     host_calls: u32,
     table_bytes: u64,
@@ -77,6 +84,7 @@ impl Instance {
             session: None,
             opened: Opened::default(),
             io: Io::default(),
+            declared: None,
             terms,
             host_calls: 0,
             table_bytes: 0,

@@ -29,9 +29,9 @@ pub use in_place::need_worker;
 pub use module::{Export, Module};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
-use wasmgrid_model::{Change, Error, Memory, NodeId, Result};
-use wasmgrid_scope::{Read, Scope, Surroundings};
-pub use watch::Watch;
+use wasmgrid_model::{Change, Emitted, Error, Memory, NodeId, Result};
+use wasmgrid_scope::{Held, Read, Scope, Surroundings};
+pub use watch::{Watch, block_on};
 
 use crate::engine::Engine;
 use crate::limits::{
@@ -112,6 +112,8 @@ pub struct Outcome {
     pub read: Read,
     /// What it wrote, for each partition that it changed, in rising order. The caller commits it.
     pub changes: Vec<(u32, Vec<Change>)>,
+    /// The rows that it emitted and that have not left. The caller sends them, after any commit.
+    pub held: Held,
 }
 
 impl Sandbox {
@@ -205,7 +207,7 @@ impl Sandbox {
             while let Some(scope) = next() {
                 let numbers = scope.partitions.iter().map(|(number, _)| *number).collect();
                 let outcome = call.on_worker(Work::Partitions, |call| call.run(scope, surroundings.clone()))?;
-                bytes += outcome.result.len();
+                bytes += outcome.result.len() + outcome.held.batches.iter().map(Emitted::bytes).sum::<usize>();
                 outcomes.push((numbers, outcome));
                 if bytes > HELD_BYTES_MAX || started.elapsed() >= patience || !workers::carry_on() {
                     break;
@@ -303,7 +305,7 @@ impl Log {
         let bytes = line.len() + limits::LOG_LINE_OVERHEAD_BYTES;
         if self.bytes.fetch_add(bytes, Relaxed) + bytes > limits::LOG_BYTES_MAX {
             return Err(Error::job_failed(format!(
-                "it logged more than the limit of {} KiB; log less, or return the data as its result",
+                "it logged more than the limit of {} KiB; log less, or emit the data as rows",
                 limits::LOG_BYTES_MAX >> 10
             )));
         }

@@ -63,6 +63,10 @@ pub const TABLES_MAX: usize = 4;
 pub const TABLE_ELEMENTS_MAX: usize = 100_000;
 /// Jobs in a module.
 pub const JOBS_MAX: usize = 1024;
+/// The columns that they declare for the rows that they emit, together.
+pub const DECLARED_COLUMNS_MAX: usize = 4096;
+/// How long a call waits for a caller who takes none of its rows.
+pub const CALLER_STALL_MAX: Duration = Duration::from_secs(600);
 /// How long a node waits for a module that it has asked for.
 pub const MODULE_ARRIVAL_TIME_MAX: Duration = Duration::from_secs(20);
 /// How long calls wait for a module to compile.

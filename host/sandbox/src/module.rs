@@ -7,14 +7,16 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use wasmgrid_model::limits::NAME_BYTES_MAX;
 use wasmgrid_model::{Error, GroupId, Reservation, Result, unknown_name};
+use wasmgrid_record::Type;
 use wasmgrid_scope::Scope;
+use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{Component, ComponentExportIndex};
 
 use crate::engine::Engine;
 use crate::host::bindings::ModulePre;
 use crate::host::bindings::exports::wasmgrid::job::jobs::Job;
 use crate::in_place::{self, Limits, Pace};
-use crate::instance::{Instance, State, Terms};
+use crate::instance::{Declared, Instance, State, Terms};
 use crate::limits::{JOBS_MAX, LIST_TIME_MAX};
 use crate::warm::{Image, Shelves};
 use crate::{Config, Watch};
@@ -56,6 +58,10 @@ pub struct Export {
     pub reduces: bool,
     /// Whether it has a `finish`.
     pub finishes: bool,
+    /// The columns of the rows that it emits, if it declares them.
+    pub emits: Vec<(String, Type)>,
+    /// Whether it declares them, or any job of its module calls `emit`.
+    pub may_emit: bool,
     /// The replicated groups that it has read here before, which the node can have ready for its next call.
     pub replicated_read: Mutex<Vec<GroupId>>,
     /// Whether it has ever read one here.
@@ -74,7 +80,7 @@ impl Module {
     ) -> Result<Self> {
         let linked = engine.link(component)?;
         let reset = component.get_export_index(None, reset).filter(|_| engine.can_keep_warm);
-        let (jobs, image) = inspect(&engine, &linked, reset.as_ref())
+        let (jobs, declared, image) = inspect(&engine, &linked, reset.as_ref())
             .map_err(|error| error.context("the component could not list its jobs"))?;
         let code = component.image_range();
         let mut memory = engine.node_memory.reservation();
@@ -83,7 +89,7 @@ impl Module {
         )?;
         // Workers and I/O threads both run guests.
         let shelves = [(); 2].map(|()| Shelves::new(2 * config.cores.max(1)));
-        let (exports, reset) = (exports(jobs, config)?, reset.zip(image));
+        let (exports, reset) = (exports(jobs, declared, imports_emit(component), config)?, reset.zip(image));
         Ok(Self { engine, linked, reset, shelves, source: source.into(), exports, memory })
     }
 
@@ -144,18 +150,32 @@ impl Work {
     }
 }
 
-/// A component's jobs, and its first memory if it can be kept warm.
+/// A component's jobs, the columns that they declare, and its first memory if it can be kept warm.
 fn inspect(
     engine: &Arc<Engine>,
     linked: &ModulePre<State>,
     reset: Option<&ComponentExportIndex>,
-) -> Result<(Vec<Job>, Option<Image>)> {
+) -> Result<(Vec<Job>, Declared, Option<Image>)> {
     let watch = Some(Watch::start(LIST_TIME_MAX, CancellationToken::new()));
     let _ticking = engine.ticker.keep_going();
     let terms = Terms { memory_bytes_max: LIST_MEMORY_BYTES_MAX, watch, ..Terms::default() };
     let mut instance = Instance::new(engine, linked, reset, terms)?;
     let image = instance.image();
-    Ok((instance.call(|jobs, store| jobs.call_list_jobs(store))?, image))
+    instance.call(|jobs, store| {
+        store.data_mut().declared = Some(Declared::new());
+        let jobs = jobs.call_list_jobs(&mut *store)?;
+        Ok((jobs, store.data_mut().declared.take().unwrap_or_default(), image))
+    })
+}
+
+fn imports_emit(component: &Component) -> bool {
+    let (engine, ty) = (component.engine(), component.component_type());
+    ty.imports(engine).any(|(name, import)| match import.ty {
+        ComponentItem::ComponentInstance(functions) if name.starts_with("wasmgrid:job/output@") => {
+            functions.exports(engine).any(|(name, _)| name == "emit")
+        }
+        _ => false,
+    })
 }
 
 fn paces(config: &Config) -> [Pace; 3] {
@@ -163,7 +183,7 @@ fn paces(config: &Config) -> [Pace; 3] {
     [(); 3].map(|()| Pace::new((config.cores > 0).then_some(limits)))
 }
 
-fn exports(jobs: Vec<Job>, config: &Config) -> Result<Vec<Export>> {
+fn exports(jobs: Vec<Job>, mut declared: Declared, imports_emit: bool, config: &Config) -> Result<Vec<Export>> {
     let refuse = |fault: String| Err(Error::refused(format!("the component {fault}")));
     if !(1..=JOBS_MAX).contains(&jobs.len()) {
         return refuse(format!("lists {} jobs; `export!` must name 1 to {JOBS_MAX}", jobs.len()));
@@ -180,11 +200,14 @@ fn exports(jobs: Vec<Job>, config: &Config) -> Result<Vec<Export>> {
         if marks > 7 || finishes && !reduces {
             return refuse(format!("gives `{name}` the marks {marks}, which this release does not know"));
         }
+        let emits = declared.remove(&(exports.len() as u32)).unwrap_or_default();
         exports.push(Export {
             name,
             writes,
             reduces,
             finishes,
+            may_emit: imports_emit || !emits.is_empty(),
+            emits,
             replicated_read: Mutex::default(),
             reads_replicated: AtomicBool::default(),
             paces: paces(config),

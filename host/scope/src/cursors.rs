@@ -36,6 +36,11 @@ impl Cursors {
         Self { open: Vec::new(), memory: memory.clone() }
     }
 
+    /// What the session counts against.
+    pub fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
     /// A source that hands out these batches.
     pub fn of_batches(&self, batches: Vec<Batch>) -> Result<Source> {
         let mut memory = self.memory.reservation();

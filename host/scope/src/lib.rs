@@ -6,6 +6,7 @@
 mod conditions;
 mod cursors;
 mod defaults;
+mod emit;
 mod open;
 mod read;
 mod view;
@@ -14,12 +15,13 @@ mod write;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use wasmgrid_model::{CacheDef, Change, ClusterMap, Error, Group, Memory, Result, timestamp_at};
+use wasmgrid_model::{CacheDef, Change, ClusterMap, Emitted, Error, Group, Memory, Result, timestamp_at};
 use wasmgrid_record::{Batch, Timestamp, Value, ValueRef, cells};
 use wasmgrid_store::Snapshot;
 pub use wasmgrid_store::{LocalTable as Table, LocalWrites as Writes};
 
 use crate::cursors::Cursors;
+pub use crate::emit::Held;
 pub use crate::open::Opened;
 use crate::view::View;
 
@@ -54,6 +56,16 @@ pub trait Surroundings: Send + Sync {
         Err(Error::refused(format!("only a cluster can number the rows of `{}`", cache.name)))
     }
 
+    /// Fails unless the caller takes rows like these, beside so many bytes that are held. It gives them their types.
+    fn admit_rows(&self, _rows: &mut Emitted, _held_bytes: u64) -> Result<()> {
+        Err(Emitted::unwanted())
+    }
+
+    /// Passes on rows that a reader of these partitions has emitted, and waits while the caller is behind.
+    fn send_rows(&self, _partitions: Vec<u32>, _rows: Emitted) -> Result<()> {
+        Err(Emitted::unwanted())
+    }
+
     /// Runs a statement over the tables that `tables` gives by name. Returns its columns' names and at least one batch.
     fn sql(
         &self,
@@ -72,6 +84,7 @@ pub struct Session {
     spare: Vec<Handle>,
     cursors: Cursors,
     read: Read,
+    held: Held,
 }
 
 /// How much a job has read.
@@ -106,6 +119,7 @@ impl Session {
             spare: Vec::new(),
             cursors: Cursors::new(memory),
             read: Read::default(),
+            held: Held::default(),
         }
     }
 

@@ -47,11 +47,7 @@ impl View {
         let snapshot = if group.id == own.id {
             &partitions[0].1
         } else if !group.replicated {
-            return Err(Error::refused(format!(
-                "`{}` is not colocated with `{}`, so its rows are outside this job's scope; create one with \
-                 `--colocate-with` the other, or make it `--replicated`",
-                cache.name, own.name
-            )));
+            return Err(not_colocated(&cache.name, &own.name, self.scope.writes));
         } else if let Some(at) = self.replicated.iter().position(|snapshot| snapshot.cache(id).is_ok()) {
             &self.replicated[at]
         } else {
@@ -171,4 +167,20 @@ impl View {
             affinity.quoted()
         ))
     }
+}
+
+/// A job cannot write a replicated cache either, so that is no way out for a writer.
+#[cold]
+fn not_colocated(cache: &str, group: &str, writes: bool) -> Error {
+    let otherwise = if writes {
+        format!(
+            "emit the rows and run the job with `--into {cache}`. Of other caches a job can only read replicated ones"
+        )
+    } else {
+        "make it `--replicated`".to_owned()
+    };
+    Error::refused(format!(
+        "`{cache}` is not colocated with `{group}`, so its rows are outside this job's scope; create one with \
+         `--colocate-with` the other, or {otherwise}"
+    ))
 }

@@ -150,7 +150,11 @@ pub(crate) fn reads_only() -> Error {
 }
 
 fn is_replicated(cache: &CacheDef) -> Error {
-    Error::refused(format!("`{}` is replicated, so a job can only read it; write it from a client", cache.name))
+    Error::refused(format!(
+        "`{0}` is replicated, so a job can only read it; write it from a client, or emit the rows and run the job with \
+         `--into {0}`",
+        cache.name
+    ))
 }
 
 #[cold]

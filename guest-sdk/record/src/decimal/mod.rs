@@ -30,7 +30,7 @@ pub struct Decimal {
     scale: u64,
 }
 
-const POWERS_OF_TEN: [i128; Decimal::DIGITS_MAX as usize + 1] = {
+pub(crate) const POWERS_OF_TEN: [i128; Decimal::DIGITS_MAX as usize + 1] = {
     let mut powers = [1; Decimal::DIGITS_MAX as usize + 1];
     let mut at = 1;
     while at < powers.len() {

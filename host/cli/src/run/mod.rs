@@ -1,20 +1,20 @@
 //! `run`, `ps` and `cancel`.
 
 pub mod calls;
+mod print;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use bytesize::ByteSize;
-use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt, TryStreamExt};
-use serde_json::json;
 use serde_json::value::RawValue;
-use wasmgrid_client::{Call, Compute, Error, ErrorKind, Grid, Part, Scope};
+use wasmgrid_client::{Call, Compute, Error, ErrorKind, Grid, Output, Scope};
 use wasmgrid_files::parse_value;
-use wasmgrid_model::list_numbers;
 
-use crate::output::{Format, Output, count, note};
+use self::print::{Outputs, Printer};
+use crate::export::Destination;
+use crate::output::note;
 use crate::session::Session;
 
 /// Run a job where the data is
@@ -23,7 +23,9 @@ use crate::session::Session;
   wasmgrid run top-customers --cache invoices --broadcast --args '{\"n\": 3}'
   wasmgrid run credit --cache accounts --affinity-key 47 --args '\"1.50\"' --request-id pay-17
   wasmgrid run transfer --cache accounts --affinity-key 1 --affinity-key 2 --args '{\"from\": 1, \"to\": 2, \"amount\": \"5\"}'
-  wasmgrid run ./my-jobs:bonus --cache accounts --each-partition --timeout 5m")]
+  wasmgrid run ./my-jobs:bonus --cache accounts --each-partition --timeout 5m
+  wasmgrid run ./my-jobs:overdue --cache invoices --each-partition --output overdue.parquet
+  wasmgrid run ./my-jobs:by_product --cache invoices --each-partition --into sales")]
 pub struct Args {
     /// A .wasm file, a job crate's folder (built first), a deployed name or a bundled example; name the function if it has several
     #[arg(value_name = "JOB[:FUNCTION]")]
@@ -48,6 +50,11 @@ pub struct Args {
     /// Print each node's or partition's result, without the job's reduce
     #[arg(long)]
     no_reduce: bool,
+    #[command(flatten)]
+    destination: Destination,
+    /// Have the nodes put the rows that the job emits into this cache, by the names of their columns
+    #[arg(long, value_name = "CACHE", conflicts_with = "output")]
+    into: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -67,24 +74,26 @@ struct ScopeArgs {
     each_partition: bool,
 }
 
-type Results = BoxStream<'static, Result<Part<Box<RawValue>>, Error>>;
-
 pub async fn run(args: Args, session: &Session) -> Result<()> {
     let job = crate::job::find(&args.job, session).await?;
     let grid = session.connect().await?;
     let scope = args.scope.resolve(&grid, &args.caches[0]).await?;
-    let call = args.compute(&grid).call(scope, &job, &args.args);
+    let mut call = args.compute(&grid).call(scope, &job, &args.args);
     let info = call.describe().await?.clone();
+    if !info.may_emit && (args.into.is_some() || args.destination.output.is_some()) {
+        bail!("--output and --into take the rows that a job emits, and `{}` never calls `cx.emit`", info.name);
+    }
+    if let Some(cache) = &args.into {
+        call = call.into_cache(cache);
+    }
 
     let stop = crate::signal::stop_requested()?;
-    let mut output = session.output(["nodes", "partitions", "result"]);
-    let outcome = tokio::select! {
-        outcome = print(results(call, info.reduces && !args.no_reduce), &mut output, session.format) => outcome,
-        () = stop => Err(interrupted(info.writes).into()),
+    let printer = Printer::new(session, &args.destination, &info, args.into.is_some())?;
+    let summary = tokio::select! {
+        summary = printer.print(outputs(call, info.may_emit, info.reduces && !args.no_reduce)) => summary,
+        () = stop => Err(interrupted(info.writes, args.into.as_deref()).into()),
     };
-    let summary = outcome?;
-    output.finish()?;
-    note(summary);
+    note(summary?);
     Ok(())
 }
 
@@ -124,30 +133,20 @@ fn parse_json(text: &str) -> Result<Box<RawValue>, String> {
     serde_json::from_str(text).map_err(|error| format!("not JSON ({error}); text needs its own quotes, as in '\"a\"'"))
 }
 
-fn results(call: Call, reduce: bool) -> Results {
-    if reduce { call.reduce_in_detail().into_stream().boxed() } else { call.parts() }
-}
-
-/// Prints the results as they come, and returns what they cost.
-async fn print(mut results: Results, output: &mut Output, format: Format) -> Result<String> {
-    let (start, mut parts, mut rows, mut bytes) = (Instant::now(), 0, 0, 0);
-    while let Some(part) = results.try_next().await? {
-        (parts, rows, bytes) = (parts + 1, rows + part.rows_read, bytes + part.bytes_read);
-        let (nodes, partitions) = match format {
-            Format::Json => (json!(part.nodes), json!(part.partitions)),
-            _ => (json!(part.nodes.join(", ")), json!(list_numbers(part.partitions))),
-        };
-        // In valid JSON a line break can only be white space.
-        output.json_row(&[nodes.to_string(), partitions.to_string(), part.result.get().replace(['\n', '\r'], " ")])?;
-        if format != Format::Table {
-            output.flush()?;
-        }
+/// Rows are asked for only if there may be some, since a call without them is quicker.
+fn outputs(call: Call, may_emit: bool, reduce: bool) -> Outputs {
+    match (may_emit, reduce) {
+        (true, _) => call.outputs(reduce),
+        (false, true) => call.reduce_in_detail().into_stream().map_ok(Output::Result).boxed(),
+        (false, false) => call.parts().map_ok(Output::Result).boxed(),
     }
-    let (parts, rows) = (count(parts, "result"), count(rows, "row"));
-    Ok(format!("{parts} in {:.1?}; the job read {rows} ({})", start.elapsed(), ByteSize(bytes)))
 }
 
-fn interrupted(writes: bool) -> Error {
+fn interrupted(writes: bool, into: Option<&str>) -> Error {
+    if let (false, Some(cache)) = (writes, into) {
+        let message = format!("interrupted; the job was stopped, but some of its rows may already be in `{cache}`");
+        return Error::new(ErrorKind::OutcomeUnknown, message);
+    }
     if !writes {
         return Error::job_failed("interrupted; the job was stopped");
     }

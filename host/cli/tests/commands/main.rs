@@ -1,6 +1,7 @@
 //! The commands, as a user runs them, against real node processes.
 
 mod admin;
+mod emitted;
 mod expiry;
 mod files;
 mod jobs;

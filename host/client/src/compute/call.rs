@@ -1,5 +1,6 @@
 //! One call of a job, and its results.
 
+use std::future::ready;
 use std::sync::{Arc, OnceLock};
 
 use futures::stream::{self, BoxStream};
@@ -9,14 +10,16 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use wasmgrid_model::limits::{JOB_KEYS_MAX, REQUEST_ID_BYTES_MAX};
 use wasmgrid_model::{ClusterMap, Error, ErrorKind, Group, PartitionId, Result, WriteId};
-use wasmgrid_net::message::{AsOf, CallId, JobCall, JobInfo, JobPart, JobRequest, Origin};
+use wasmgrid_net::message::{AsOf, CallId, JobCall, JobInfo, JobPart, JobRequest, Origin, RowsTo};
 use wasmgrid_record::{Column, Value};
-use wasmgrid_routing::{Dispatch, Route};
+use wasmgrid_routing::{Dispatch, Route, Yield};
 
 use super::module::{Deployed, Version};
-use super::{Compute, Job, Scope};
+use super::rows::outputs;
+use super::{Compute, Job, Output, Scope};
 
-/// A call that has not started. Ask for its one result with [`Call::reduce`], or for each with [`Call::parts`].
+/// A call that has not started. Ask for its one result with [`Call::reduce`], for each with [`Call::parts`], or for the
+/// rows that it emits with [`Call::rows`].
 #[derive(Debug)]
 #[must_use = "a call runs only when its result is asked for"]
 pub struct Call {
@@ -25,6 +28,7 @@ pub struct Call {
     job: Job,
     args: Result<Vec<u8>>,
     described: OnceLock<JobInfo>,
+    pub(super) rows: RowsTo,
 }
 
 /// A job's result, with where it came from.
@@ -41,6 +45,8 @@ pub struct Part<T> {
     pub rows_read: u64,
     /// The size of the columns that it read of them.
     pub bytes_read: u64,
+    /// The rows that it emitted.
+    pub rows_emitted: u64,
 }
 
 /// What the map says of a call: where in its group it goes, and what a name stands for.
@@ -56,7 +62,7 @@ impl Call {
     pub(super) fn new(compute: Compute, scope: Scope, job: Job, args: &(impl Serialize + ?Sized)) -> Self {
         let args = serde_json::to_vec(args)
             .map_err(|error| Error::refused(format!("the arguments cannot be written as JSON: {error}")));
-        Self { compute, scope, job, args, described: OnceLock::new() }
+        Self { compute, scope, job, args, described: OnceLock::new(), rows: RowsTo::Nobody }
     }
 
     /// Whether the job writes, and whether it has a `reduce`. This does not run it.
@@ -70,8 +76,8 @@ impl Call {
     ///
     /// A job with no `reduce` is refused unless it runs for one key or partition.
     pub async fn reduce<T: DeserializeOwned>(self) -> Result<T> {
-        let (part, dispatch, _) = self.run_to_one(false).await?;
-        parse(&part.result, dispatch.writes)
+        let (part, ..) = self.run_to_one(false).await?;
+        parse(&part.result, part.changed)
     }
 
     /// As [`Call::reduce`], with the nodes and partitions that the value covers and how much the job read.
@@ -87,18 +93,24 @@ impl Call {
     ///
     /// The results cover each partition once, so after a failure one node may give two. An error is the last item.
     pub fn parts<T: DeserializeOwned + Send + 'static>(self) -> BoxStream<'static, Result<Part<T>>> {
+        let result = |output: Output<T>| ready(Ok(if let Output::Result(part) = output { Some(part) } else { None }));
+        self.stream(false).try_filter_map(result).boxed()
+    }
+
+    /// All that the call gives, as it comes.
+    pub(super) fn stream<T: DeserializeOwned + Send + 'static>(
+        self,
+        reduce: bool,
+    ) -> BoxStream<'static, Result<Output<T>>> {
         let start = async move {
             loop {
-                let (dispatch, place) = self.prepare(false).await?;
-                let mut parts = match place.partition {
-                    Some(partition) => stream::iter([place.run(&dispatch, partition, false).await]).boxed(),
-                    None => dispatch.clone().cover(place.group.partition_count(), self.each(), false),
-                };
-                match parts.try_next().await {
+                let (dispatch, place) = self.prepare(reduce).await?;
+                let mut yields = self.start(dispatch.clone(), &place, reduce);
+                match yields.try_next().await {
                     Err(error) if self.was_remade(&error, &place).await => {}
                     first => {
-                        let parts = stream::iter(first.transpose()).chain(parts);
-                        return Ok::<_, Error>(parts.map(move |part| Part::new(part?, &dispatch)));
+                        let yields = stream::iter(first.transpose()).chain(yields).boxed();
+                        return Ok::<_, Error>(outputs(yields, dispatch));
                     }
                 }
             }
@@ -106,12 +118,28 @@ impl Call {
         stream::once(start).try_flatten().boxed()
     }
 
+    fn start(&self, dispatch: Dispatch, place: &Place, reduce: bool) -> BoxStream<'static, Result<Yield>> {
+        let (each, count, key) = (self.each(), place.group.partition_count(), place.key.clone());
+        match place.partition {
+            Some(at) => dispatch.send_for_rows(place.route(), move |call, write| run(call, write, at, &key, reduce)),
+            None if !reduce => dispatch.cover(count, each, false),
+            None => {
+                let coordinate = move |call, write| JobRequest::Coordinate { call, each, write, list_nodes: true };
+                let cover_all = move |yielded| match yielded {
+                    Yield::Part(part) => Yield::Part(JobPart { partitions: (0..count).collect(), ..part }),
+                    rows => rows,
+                };
+                dispatch.send_for_rows(Route::Any, coordinate).map_ok(cover_all).boxed()
+            }
+        }
+    }
+
     async fn run_to_one(&self, list_nodes: bool) -> Result<(JobPart, Dispatch, Place)> {
         loop {
             let (dispatch, place) = self.prepare(true).await?;
             let coordinate = |call, write| JobRequest::Coordinate { call, each: self.each(), write, list_nodes };
             let outcome = match place.partition {
-                Some(partition) => place.run(&dispatch, partition, true).await,
+                Some(at) => dispatch.send(place.route(), |call, write| run(call, write, at, &place.key, true)).await,
                 None => dispatch.send(Route::Any, coordinate).await,
             };
             match outcome {
@@ -155,6 +183,7 @@ impl Call {
             timeout_micros: timeout.as_micros().try_into().unwrap_or(u64::MAX),
             memory_bytes: *memory_bytes,
             as_of: grid.router.as_of(),
+            rows: self.rows.clone(),
         };
         call.check()?;
         if info.writes && call.as_of != AsOf::Now {
@@ -217,23 +246,23 @@ impl Place {
     fn route(&self) -> Route {
         self.partition.map_or(Route::Any, |number| Route::Primary(PartitionId::new(self.group.id, number)))
     }
-
-    async fn run(&self, dispatch: &Dispatch, partition: u32, finish: bool) -> Result<JobPart> {
-        let request = |call, write| match (self.key.clone(), write) {
-            (Some(keys), Some(write)) if keys.len() > 1 => JobRequest::RunOver { call, keys, write, finish },
-            (key, write) => JobRequest::Run { call, partition, key, write, finish },
-        };
-        dispatch.send(self.route(), request).await
-    }
 }
 
 impl<T: DeserializeOwned> Part<T> {
-    fn new(part: JobPart, dispatch: &Dispatch) -> Result<Self> {
-        let JobPart { result, partitions, nodes, rows_read, bytes_read } = part;
+    pub(super) fn new(part: JobPart, dispatch: &Dispatch) -> Result<Self> {
+        let JobPart { result, partitions, nodes, rows_read, bytes_read, rows_emitted, changed } = part;
         let map = dispatch.router.map();
         let mut nodes: Vec<String> = nodes.into_iter().map(|node| map.name_of(node).to_owned()).collect();
         nodes.sort_unstable();
-        Ok(Self { result: parse(&result, dispatch.writes)?, nodes, partitions, rows_read, bytes_read })
+        Ok(Self { result: parse(&result, changed)?, nodes, partitions, rows_read, bytes_read, rows_emitted })
+    }
+}
+
+/// The request for one run, over a partition or some affinity keys.
+fn run(call: JobCall, write: Option<WriteId>, partition: u32, keys: &Option<Column>, finish: bool) -> JobRequest {
+    match (keys.clone(), write) {
+        (Some(keys), Some(write)) if keys.len() > 1 => JobRequest::RunOver { call, keys, write, finish },
+        (key, write) => JobRequest::Run { call, partition, key, write, finish },
     }
 }
 

@@ -3,6 +3,7 @@
 mod call;
 mod deploy;
 mod module;
+mod rows;
 mod running;
 mod triggers;
 
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 pub use call::{Call, Part};
 pub use module::{Job, Module};
+pub use rows::Output;
 pub use running::RunningCall;
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};

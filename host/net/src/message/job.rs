@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 pub use wasmgrid_model::JobInfo;
-use wasmgrid_model::{CacheId, Error, GroupId, NodeId, Trigger, WriteId};
+use wasmgrid_model::{CacheId, Emitted, Error, GroupId, NodeId, Trigger, WriteId};
 use wasmgrid_record::Column;
 
 use super::AsOf;
@@ -19,7 +19,7 @@ pub const ARGS_BYTES_MAX: usize = 4 << 20;
 pub const JOB_TIMEOUT_MAX: Duration = Duration::from_secs(24 * 3600);
 
 /// A request about jobs. Any that names a module may first be answered by [`JobResponse::SendModule`],
-/// and any that runs a job by [`JobResponse::Log`].
+/// and any that runs a job by [`JobResponse::Log`] and [`JobResponse::Rows`].
 #[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub enum JobRequest {
     /// Asks what a module exports. Answered by [`JobResponse::Jobs`].
@@ -103,6 +103,8 @@ pub enum JobResponse {
     Writes(Vec<CacheId>),
     /// A line that the job logged.
     Log(LogLine),
+    /// Rows that a run over these partitions emitted. They come before its result. A coordinator lists no partitions.
+    Rows(Vec<u32>, Emitted),
     /// A result.
     Part(JobPart),
     /// These partitions have no result.
@@ -142,6 +144,19 @@ pub struct JobCall {
     pub memory_bytes: u64,
     /// The moment at which a job that only reads sees the rows.
     pub as_of: AsOf,
+    /// Where the rows that it emits go.
+    pub rows: RowsTo,
+}
+
+/// Where the rows that a job emits go.
+#[derive(Clone, Debug, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub enum RowsTo {
+    /// Nowhere, so a job that emits any fails.
+    Nobody,
+    /// To the caller.
+    Caller,
+    /// Into the cache with this name, from the nodes that run the job.
+    Cache(String),
 }
 
 /// Where a node gets the module of a call.
@@ -177,6 +192,10 @@ pub struct JobPart {
     pub rows_read: u64,
     /// Their size.
     pub bytes_read: u64,
+    /// The rows that it emitted.
+    pub rows_emitted: u64,
+    /// Whether it wrote any row, or put any that it emitted into a cache.
+    pub changed: bool,
 }
 
 /// A job, query or transaction that a node is working on.
@@ -225,6 +244,9 @@ impl JobRequest {
             | Self::Coordinate { write: Some(_), .. }
             | Self::RunOver { .. }
             | Self::Cancel(_) => Role::Writer,
+            Self::Run { call, .. } | Self::Cover { call, .. } | Self::Coordinate { call, .. } if call.loads() => {
+                Role::Writer
+            }
             Self::Keep(_) | Self::Trial(_) => Role::Admin,
             _ => Role::Reader,
         }
@@ -235,6 +257,11 @@ impl JobCall {
     /// Its time limit.
     pub fn timeout(&self) -> Duration {
         Duration::from_micros(self.timeout_micros)
+    }
+
+    /// Whether it puts the rows that it emits into a cache.
+    pub fn loads(&self) -> bool {
+        matches!(self.rows, RowsTo::Cache(_))
     }
 
     /// Refuses a call whose arguments or time limit are past their limits.

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use wasmgrid_model::{PartitionId, Result};
-use wasmgrid_net::message::{AsOf, JobPart, JobRequest};
+use wasmgrid_net::message::{AsOf, JobPart, JobRequest, RowsTo};
 use wasmgrid_sandbox::{Outcome, ShortCall};
 use wasmgrid_scope::Scope;
 
@@ -20,7 +20,8 @@ impl Shared {
         let short =
             ShortCall { module: &module, job, args, memory_bytes_max: call.memory_bytes, timeout: call.timeout() };
         let needs_more = export.writes || *finish && export.finishes || export.reads_replicated.load(Relaxed);
-        if needs_more || !short.is_short() || call.as_of != AsOf::Now || call.check().is_err() {
+        let wants_rows = call.rows != RowsTo::Nobody;
+        if needs_more || wants_rows || !short.is_short() || call.as_of != AsOf::Now || call.check().is_err() {
             return None;
         }
         let cluster = &self.services.cluster;

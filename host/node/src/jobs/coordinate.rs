@@ -1,17 +1,17 @@
-//! Running a job over a whole group on a client's behalf, so that only the final result leaves the cluster.
+//! Running a job over a whole group on a client's behalf, so that of its results only the final one leaves the cluster.
 
 use std::sync::Arc;
 
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
-use wasmgrid_model::{Error, Result, WriteId};
+use wasmgrid_model::{Emitted, Error, Result, WriteId};
 use wasmgrid_net::message::{JobCall, JobPart};
-use wasmgrid_routing::Dispatch;
+use wasmgrid_routing::{Dispatch, Yield};
 
 use super::merge::Merge;
-use super::{Lines, Running, after_commit};
+use super::{Line, Lines, Running, after_commit};
 
-type Parts = BoxStream<'static, Result<JobPart>>;
+type Parts = BoxStream<'static, Result<Yield>>;
 
 impl Running<'_> {
     pub(super) async fn coordinate(
@@ -35,10 +35,13 @@ impl Running<'_> {
             source: self.call.module.source().clone(),
             writes,
             chosen_id: write,
-            on_log: Some(Arc::new(move |line| drop(lines.send(line)))),
+            on_log: Some(Arc::new(move |line| drop(lines.send(Line::Log(line))))),
         };
-        let total = if writes {
+        let total = if dispatch.changes() {
             self.merge_written(dispatch.cover(partitions, each, true)).await?
+        } else if self.outlet.is_some() {
+            // Rows cannot be taken back, so it may neither guess at the snapshot nor start over.
+            self.merge_read(dispatch.cover(partitions, each, true)).await?
         } else {
             let read = |router| self.merge_read(Dispatch { router, ..dispatch.clone() }.cover(partitions, each, true));
             dispatch.router.at_one_moment(read).await?
@@ -55,7 +58,7 @@ impl Running<'_> {
                 error = self.call.watch.cancelled() => return Err(error),
             };
             match part {
-                Some(part) => merge.add(part).await?,
+                Some(yielded) => self.take(&mut merge, yielded).await?,
                 None => return merge.into_one(true).await,
             }
         }
@@ -63,13 +66,21 @@ impl Running<'_> {
 
     /// Hears every partition out, whatever becomes of the merge: only then is it known which were written.
     async fn merge_written(&self, mut parts: Parts) -> Result<JobPart> {
-        let (mut merge, mut merged) = (Merge::new(self), Ok(()));
-        while let Some(part) = parts.try_next().await? {
+        let (mut merge, mut merged, mut changed) = (Merge::new(self), Ok(()), false);
+        while let Some(yielded) = parts.try_next().await? {
+            changed |= matches!(&yielded, Yield::Part(part) if part.changed);
             if merged.is_ok() {
-                merged = merge.add(part).await;
+                merged = self.take(&mut merge, yielded).await;
             }
         }
-        merged.map_err(after_commit)?;
-        merge.into_one(true).await.map_err(after_commit)
+        merged.map_err(|error| after_commit(error, changed))?;
+        merge.into_one(true).await.map_err(|error| after_commit(error, changed))
+    }
+
+    async fn take(&self, merge: &mut Merge<'_>, yielded: Yield) -> Result<()> {
+        match yielded {
+            Yield::Part(part) => merge.add(part).await,
+            Yield::Rows(rows) => self.outlet.as_ref().ok_or_else(Emitted::unwanted)?.send(Vec::new(), rows).await,
+        }
     }
 }

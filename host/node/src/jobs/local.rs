@@ -6,13 +6,14 @@ use std::time::Duration;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use wasmgrid_cluster::Begun;
-use wasmgrid_model::{ClusterMap, Error, Group, NodeId, PartitionId, Result, Retry, WriteId};
+use wasmgrid_model::{ClusterMap, Error, ErrorKind, Group, NodeId, PartitionId, Result, Retry, WriteId};
 use wasmgrid_net::message::{JobPart, JobResponse};
 use wasmgrid_record::{Column, Value};
 use wasmgrid_sandbox::Outcome;
 use wasmgrid_scope::{Read, Scope};
 use wasmgrid_store::Snapshot;
 
+use super::answer::answer;
 use super::merge::Merge;
 use super::surroundings::NodeView;
 use super::{Running, after_commit};
@@ -45,7 +46,8 @@ impl Running<'_> {
             Some(id) => self.write(number, key, id).await?,
             None => {
                 let (node, mut rows) = Box::pin(NodeView::for_reader(self, &[number], key.as_ref())).await?;
-                self.read(vec![(number, rows.remove(0))], key, &node).await?
+                let outcome = self.execute(vec![(number, rows.remove(0))], key, &node).await;
+                self.close(async { self.deliver(vec![number], outcome?).await }.await).await?
             }
         };
         self.finish(part, finish).await
@@ -55,7 +57,7 @@ impl Running<'_> {
     pub(super) async fn finish(&self, mut part: JobPart, finish: bool) -> Result<JobPart> {
         if finish && self.call.export().finishes {
             let finished = Box::pin(self.sandbox.reduce(&self.call, vec![part.result], true)).await;
-            part.result = if self.call.export().writes { finished.map_err(after_commit) } else { finished }?;
+            part.result = finished.map_err(|error| after_commit(error, part.changed))?;
         }
         Ok(part)
     }
@@ -79,11 +81,18 @@ impl Running<'_> {
                  that it writes",
                 self.call.export().name
             ))),
-            None => self.read_all(numbers, each, reduce && self.call.export().reduces).await,
+            None => {
+                let unsent = self.read_all(numbers, each, reduce && self.call.export().reduces).await;
+                for part in self.close(unsent).await? {
+                    self.reply.send(JobResponse::Part(part)).await?;
+                }
+                Ok(())
+            }
         }
     }
 
-    async fn read_all(&self, numbers: Vec<u32>, each: bool, reduce: bool) -> Result<()> {
+    /// Returns the results that it has not sent: a merged one, or those whose rows may not be in their cache yet.
+    async fn read_all(&self, numbers: Vec<u32>, each: bool, reduce: bool) -> Result<Vec<JobPart>> {
         let (node, snapshots) = NodeView::for_reader(self, &numbers, None).await?;
         let pinned: Pinned = numbers.into_iter().zip(snapshots).collect();
         let rows = pinned.iter().map(|(_, snapshot)| rows_in(snapshot)).sum::<u64>();
@@ -98,20 +107,29 @@ impl Running<'_> {
             (Arc::new(Mutex::new(scopes.into_iter())), if reduce { HELD_TIME_MAX } else { Duration::ZERO });
         let next = |()| async {
             let outcomes = self.sandbox.run_next(&self.call, &scopes, node.clone(), patience).await;
-            let outcomes = node.check().and(outcomes)?;
-            let parts: Vec<Result<_>> =
-                outcomes.into_iter().map(|(numbers, it)| Ok(self.part(it.result, numbers, it.read))).collect();
+            let mut parts: Vec<Result<_>> = Vec::new();
+            for (numbers, outcome) in node.check().and(outcomes)? {
+                parts.push(Ok(self.deliver(numbers, outcome).await?));
+            }
             Ok::<_, Error>((!parts.is_empty()).then(|| (stream::iter(parts), ())))
         };
         let mut parts = stream::select_all((0..lanes).map(|_| stream::try_unfold((), next).try_flatten().boxed()));
+        if !reduce && self.outlet.as_ref().is_some_and(|outlet| outlet.loads()) {
+            let (mut unsent, mut memory) = (Vec::new(), self.call.memory.reservation());
+            while let Some(part) = parts.try_next().await? {
+                memory.grow(part.result.len() as u64)?;
+                unsent.push(part);
+            }
+            return Ok(unsent);
+        }
         if !reduce {
-            return parts.try_for_each(|part| self.reply.send(JobResponse::Part(part))).await;
+            return parts.try_for_each(|part| self.tell(JobResponse::Part(part))).await.map(|()| Vec::new());
         }
         let mut merge = Merge::new(self);
         while let Some(part) = parts.try_next().await? {
             merge.add(part).await?;
         }
-        self.reply.send(JobResponse::Part(merge.into_one(false).await?)).await
+        Ok(vec![merge.into_one(false).await?])
     }
 
     /// Every partition gets an answer of its own, so that the caller knows exactly which were written.
@@ -124,22 +142,14 @@ impl Running<'_> {
             };
             if let Err(error) = &outcome
                 && error.retry() == Retry::No
-                && error.kind() != wasmgrid_model::ErrorKind::OutcomeUnknown
+                && !matches!(error.kind(), ErrorKind::OutcomeUnknown | ErrorKind::Partial)
             {
                 final_failure.get_or_init(|| error.clone());
             }
-            self.reply
-                .send(outcome.map_or_else(|error| JobResponse::Failed(vec![number], error), JobResponse::Part))
-                .await
+            self.tell(outcome.map_or_else(|error| JobResponse::Failed(vec![number], error), JobResponse::Part)).await
         };
         let at_once = self.sandbox.cores() * WRITES_PER_CORE;
         stream::iter(numbers).map(Ok).try_for_each_concurrent(at_once, write).await
-    }
-
-    async fn read(&self, pinned: Pinned, key: Option<Value>, node: &Arc<NodeView>) -> Result<JobPart> {
-        let numbers = pinned.iter().map(|(number, _)| *number).collect();
-        let Outcome { result, read, .. } = self.execute(pinned, key, node).await?;
-        Ok(self.part(result, numbers, read))
     }
 
     /// Runs the job in its turn and commits it, unless the partition remembers having done so.
@@ -148,15 +158,16 @@ impl Running<'_> {
         let begin = self.services.cluster.begin(at, key.as_ref().map(Value::as_ref), id, &holder);
         let turn = match self.call.watch.guard(begin).await? {
             Begun::Turn(turn) => turn,
-            Begun::Done(answer) => return Ok(self.part(remembered(answer)?, vec![number], Read::default())),
+            Begun::Done(answer) => return self.recalled(answer, vec![number]),
         };
-        let node = NodeView::for_writer(&self.services.cluster, &self.call).await;
-        let Outcome { result, read, changes } = self.execute(vec![(number, turn.snapshot())], key, &node).await?;
-        let changes = changes.into_iter().next().map(|(_, changes)| changes).unwrap_or_default();
+        let node = NodeView::for_writer(&self.services.cluster, &self.call, self.outlet.clone()).await;
+        let mut outcome = self.execute(vec![(number, turn.snapshot())], key, &node).await?;
+        let (answer, changes) = (answer(&outcome), outcome.changes.pop().map(|(_, changes)| changes));
+        let changed = changes.is_some();
         let stamp_max = node.stamp_max(|| turn.next_stamp()).await?;
         // From here on a time-out or `cancel` could no longer promise that nothing changed.
-        turn.up_to(stamp_max).commit(changes, result.clone().into_bytes()).await?;
-        Ok(self.part(result, vec![number], read))
+        turn.up_to(stamp_max).commit(changes.unwrap_or_default(), answer).await?;
+        self.deliver_committed(vec![number], outcome, changed).await
     }
 
     async fn execute(&self, partitions: Pinned, key: Option<Value>, node: &Arc<NodeView>) -> Result<Outcome> {
@@ -176,7 +187,15 @@ impl Running<'_> {
 }
 
 pub(super) fn part(node: NodeId, result: String, partitions: Vec<u32>, read: Read) -> JobPart {
-    JobPart { result, partitions, nodes: vec![node], rows_read: read.rows, bytes_read: read.bytes }
+    JobPart {
+        result,
+        partitions,
+        nodes: vec![node],
+        rows_read: read.rows,
+        bytes_read: read.bytes,
+        rows_emitted: 0,
+        changed: false,
+    }
 }
 
 /// The one value in `key`, if it is an affinity key of this partition.
@@ -200,8 +219,4 @@ fn rows_in(snapshot: &Snapshot) -> u64 {
 fn split(pinned: &Pinned, rows: u64) -> Vec<Pinned> {
     let pieces = (rows / PIECE_ROWS).max(1) as usize;
     pinned.chunks(pinned.len().div_ceil(pieces)).map(<[_]>::to_vec).collect()
-}
-
-pub(super) fn remembered(answer: Vec<u8>) -> Result<String> {
-    String::from_utf8(answer).map_err(|_| Error::refused("the write's id was used for something else; pick another"))
 }

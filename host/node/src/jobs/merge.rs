@@ -31,6 +31,8 @@ impl<'a> Merge<'a> {
         self.total.nodes.extend(part.nodes);
         self.total.rows_read += part.rows_read;
         self.total.bytes_read += part.bytes_read;
+        self.total.rows_emitted += part.rows_emitted;
+        self.total.changed |= part.changed;
         self.memory.grow(part.result.len() as u64)?;
         self.waiting.push(part.result);
         if self.waiting.len() == WAITING_MAX || self.memory.bytes() as usize - self.waiting[0].len() > WAITING_BYTES_MAX

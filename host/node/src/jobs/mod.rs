@@ -1,11 +1,13 @@
 //! Serves jobs: on this node's partitions, or by coordinating the nodes of a whole group.
 
+mod answer;
 mod at_once;
 mod calls;
 mod coordinate;
 mod deployed;
 mod local;
 mod merge;
+mod outlet;
 mod several;
 mod surroundings;
 mod triggers;
@@ -13,9 +15,9 @@ mod triggers;
 use std::sync::Arc;
 
 pub(crate) use calls::{Calls, Registered};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use wasmgrid_cluster::storage::ModuleFiles;
-use wasmgrid_model::{Enlisted, Error, ErrorKind, GroupId, Result};
+use wasmgrid_model::{Emitted, Enlisted, Error, ErrorKind, GroupId, Result};
 use wasmgrid_net::Reply;
 use wasmgrid_net::message::{
     AsOf, CallKind, JobCall, JobInfo, JobRequest, JobResponse, LogLine, ModuleHash, Origin, Response,
@@ -24,6 +26,7 @@ use wasmgrid_sandbox::limits::SHORT_TIME;
 use wasmgrid_sandbox::{Config, Export, LocalCall, Log, Module, Sandbox, Watch};
 
 use self::deployed::Deployed;
+use self::outlet::Outlet;
 use crate::Services;
 use crate::platform::Platform;
 
@@ -45,12 +48,20 @@ struct Running<'a> {
     group: GroupId,
     as_of: AsOf,
     reply: &'a Reply,
+    /// None if nobody asked for rows.
+    outlet: Option<Arc<Outlet>>,
     _registered: Registered,
     _enlisted: Enlisted,
 }
 
-/// Where log lines wait for the caller. The limit on a call's log bounds it.
-type Lines = mpsc::UnboundedSender<LogLine>;
+/// Where log lines and rows wait for the caller. A call's log is limited, and whoever sends rows waits for them to go.
+type Lines = mpsc::UnboundedSender<Line>;
+
+enum Line {
+    Log(LogLine),
+    /// With the partitions that they come from, and whom to tell once they have gone.
+    Rows(Box<(Vec<u32>, Emitted)>, oneshot::Sender<()>),
+}
 
 impl Jobs {
     pub fn new(services: Services, platform: &Platform, files: ModuleFiles) -> Self {
@@ -157,8 +168,8 @@ impl Shared {
                 request.job
             )));
         }
-        let cluster = services.cluster.clone();
-        let log = Log::new(move |text| drop(lines.send(LogLine { node: cluster.name().to_owned(), text })));
+        let (cluster, logged) = (services.cluster.clone(), lines.clone());
+        let log = Log::new(move |text| drop(logged.send(Line::Log(LogLine { node: cluster.name().to_owned(), text }))));
         let watch = Watch::start(request.timeout(), registered.token().clone());
         let call = LocalCall {
             module,
@@ -172,7 +183,8 @@ impl Shared {
         let (memory, watch) = (call.memory.clone(), call.watch.clone());
         let _enlisted = call.memory.enlist(move || memory.tally(), move |error| watch.stop(error));
         let (call, group, as_of) = (Arc::new(call), request.group, request.as_of);
-        Ok(Running { services, sandbox, call, group, as_of, reply, _registered: registered, _enlisted })
+        let outlet = Outlet::open(services, &call, &request.rows, lines).await?;
+        Ok(Running { services, sandbox, call, group, as_of, reply, outlet, _registered: registered, _enlisted })
     }
 
     async fn module(&self, hash: ModuleHash, origin: Origin, reply: &Reply) -> Result<Arc<Module>> {
@@ -193,18 +205,28 @@ impl Shared {
     }
 }
 
-/// Sends log lines on until the call has ended everywhere on this node.
-async fn forward(mut logged: mpsc::UnboundedReceiver<LogLine>, reply: &Reply) {
+/// Sends log lines and rows on until the call has ended everywhere on this node.
+async fn forward(mut logged: mpsc::UnboundedReceiver<Line>, reply: &Reply) {
     while let Some(line) = logged.recv().await {
-        reply.send(JobResponse::Log(line)).await.ok();
+        let (response, waiting) = match line {
+            Line::Log(line) => (JobResponse::Log(line), None),
+            Line::Rows(rows, waiting) => (JobResponse::Rows(rows.0, rows.1), Some(waiting)),
+        };
+        if let (Ok(()), Some(waiting)) = (reply.send(response).await, waiting) {
+            waiting.send(()).ok();
+        }
     }
 }
 
 fn info(export: &Export) -> JobInfo {
-    JobInfo { name: export.name.clone(), writes: export.writes, reduces: export.reduces }
+    let Export { ref name, writes, reduces, ref emits, may_emit, .. } = *export;
+    JobInfo { name: name.clone(), writes, reduces, emits: emits.clone(), may_emit }
 }
 
-/// A failure to merge the results of a job whose writes are committed.
-fn after_commit(error: Error) -> Error {
+/// A failure to hand on the rows or to merge the results of a job that has ended, and may have `changed` rows.
+fn after_commit(error: Error, changed: bool) -> Error {
+    if !changed {
+        return error;
+    }
     Error::new(ErrorKind::Partial, format!("the job's writes were all applied, but it has no result: {error}"))
 }

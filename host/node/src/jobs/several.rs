@@ -8,12 +8,11 @@ use wasmgrid_model::{Change, Error, ErrorKind, PartitionId, Result, TransactionI
 use wasmgrid_net::message::{CallId, JobPart, LockedRead, Share, Step, Ticket};
 use wasmgrid_record::{Column, Value};
 use wasmgrid_routing::{Attempts, Presence};
-use wasmgrid_sandbox::Outcome;
-use wasmgrid_scope::{Read, Scope};
+use wasmgrid_scope::Scope;
 use wasmgrid_store::{Partition, Snapshot};
 
 use super::Running;
-use super::local::remembered;
+use super::answer::answer;
 use super::surroundings::NodeView;
 use crate::transactions::Commit;
 
@@ -42,10 +41,7 @@ impl Running<'_> {
                     // The next attempt takes its place in each partition.
                     presence.forget();
                 }
-                outcome => {
-                    let numbers = placed.by_partition.keys().map(|at| at.number).collect();
-                    return outcome.map(|(result, read)| self.part(result, numbers, read));
-                }
+                outcome => return outcome,
             }
         }
     }
@@ -56,17 +52,19 @@ impl Running<'_> {
         presence: &Presence,
         placed: &Placed,
         write: &WriteId,
-    ) -> Result<(String, Read)> {
+    ) -> Result<JobPart> {
         let (services, home) = (self.services, placed.home);
+        let numbers = placed.by_partition.keys().map(|at| at.number).collect();
         let locks = placed.by_partition.iter().map(|(&at, keys)| self.lock(id, at, keys, at == home));
         let (tickets, partitions): (Tickets, _) = self.call.watch.guard(try_join_all(locks)).await?.into_iter().unzip();
         if let Some(answer) = services.cluster.transactions().recall(home, write).await? {
-            return Ok((remembered(answer)?, Read::default()));
+            return self.recalled(answer, numbers);
         }
-        let (map, node) = (services.cluster.map(), NodeView::for_writer(&services.cluster, &self.call).await);
+        let (map, node) =
+            (services.cluster.map(), NodeView::for_writer(&services.cluster, &self.call, self.outlet.clone()).await);
         let group = map.group(self.group)?.clone();
         let scope = Scope { map, group, partitions, keys: placed.keys.clone(), writes: true };
-        let Outcome { result, read, changes } = match self.sandbox.run(&self.call, scope, node.clone()).await {
+        let mut outcome = match self.sandbox.run(&self.call, scope, node.clone()).await {
             Ok(outcome) => outcome,
             Err(error) => {
                 // Without its locks it may have failed on rows that never stood together.
@@ -78,16 +76,20 @@ impl Running<'_> {
         node.check().map_err(Error::into_conflict)?;
         let now = || services.cluster.pool().logical_clock().now();
         let stamp_max = node.stamp_max(now).await.map_err(Error::into_conflict)?;
-        let mut changes: BTreeMap<u32, Vec<Change>> = changes.into_iter().collect();
+        let (answer, changed) = (answer(&outcome), !outcome.changes.is_empty());
+        let mut changes: BTreeMap<u32, Vec<Change>> = outcome.changes.drain(..).collect();
         let share = |(at, ticket): (PartitionId, Ticket)| {
             (at, Share { ticket, changes: changes.remove(&at.number).unwrap_or_default() })
         };
         let mut others: Vec<_> = tickets.into_iter().map(share).collect();
         let (_, own) = others.remove(others.iter().position(|(at, _)| *at == home).expect("the home has a key"));
         let commit = Commit { services, id, home, own, others, write: write.clone(), stamp_max };
-        let verdict = commit.run(|_| result.into_bytes()).await?;
+        let verdict = commit.run(|_| answer.clone()).await?;
         presence.forget();
-        Ok((remembered(verdict?)?, read))
+        match verdict? {
+            earlier if earlier != answer => self.recalled(earlier, numbers),
+            _ => self.deliver_committed(numbers, outcome, changed).await,
+        }
     }
 
     /// Locks the keys of one partition, and gets their rows.

@@ -1,4 +1,4 @@
-//! What the node gives a job beside its partitions: the replicated caches, identities, and SQL.
+//! What the node gives a job beside its partitions: the replicated caches, identities, SQL, and a way out for its rows.
 //!
 //! Which replicated caches a job reads shows only as it runs. Those that it read last time are pinned ahead, and any
 //! other when it is opened. Either way a reader sees them at the moment of its partitions, and a writer commits only
@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use wasmgrid_cluster::{Cluster, Pinned, Wanted};
-use wasmgrid_model::{CacheDef, Error, Group, GroupId, PartitionId, Result, Retry, Stamp, timestamp_at};
+use wasmgrid_model::{CacheDef, Emitted, Error, Group, GroupId, PartitionId, Result, Retry, Stamp, timestamp_at};
 use wasmgrid_net::message::AsOf;
 use wasmgrid_record::{Batch, Timestamp, Value};
 use wasmgrid_sandbox::LocalCall;
@@ -19,6 +19,7 @@ use wasmgrid_scope::Surroundings;
 use wasmgrid_store::Snapshot;
 
 use super::Running;
+use super::outlet::Outlet;
 use crate::sql::{LocalQuery, LocalTable, LocalWrites, run_local};
 
 /// A job that reads more replicated groups than this waits for the others itself.
@@ -29,6 +30,7 @@ pub(super) struct NodeView {
     cluster: Cluster,
     runtime: Handle,
     call: Arc<LocalCall>,
+    outlet: Option<Arc<Outlet>>,
     basis: Basis,
     replicated: Mutex<Vec<Replicated>>,
     /// Why the run counts for nothing, whatever the job has made of the error.
@@ -73,11 +75,12 @@ impl NodeView {
         };
         let replicated = Replicated::all(&groups, pinned.split_off(numbers.len()), Stamp::default());
         let rows = pinned.iter().map(|pinned| pinned.rows.clone()).collect();
-        Ok((Self::new(cluster, &running.call, Basis::Reader { as_of, partitions, key, pinned }, replicated), rows))
+        let basis = Basis::Reader { as_of, partitions, key, pinned };
+        Ok((Self::new(cluster, &running.call, running.outlet.clone(), basis, replicated), rows))
     }
 
     /// For a writer that has its turn.
-    pub async fn for_writer(cluster: &Cluster, call: &Arc<LocalCall>) -> Arc<Self> {
+    pub async fn for_writer(cluster: &Cluster, call: &Arc<LocalCall>, outlet: Option<Arc<Outlet>>) -> Arc<Self> {
         let (groups, mut replicated) = (call.export().replicated_read.lock().clone(), Vec::new());
         if !groups.is_empty() {
             match Box::pin(call.watch.guard(cluster.pin_for_writer(&groups, 0))).await {
@@ -85,7 +88,7 @@ impl NodeView {
                 Err(_) => drop(pin_none_ahead(call)),
             }
         }
-        Self::new(cluster, call, Basis::Writer, replicated)
+        Self::new(cluster, call, outlet, Basis::Writer, replicated)
     }
 
     /// Fails if the job was denied a replicated cache at the moment of its other rows.
@@ -113,10 +116,16 @@ impl NodeView {
         Ok(until)
     }
 
-    fn new(cluster: &Cluster, call: &Arc<LocalCall>, basis: Basis, replicated: Vec<Replicated>) -> Arc<Self> {
+    fn new(
+        cluster: &Cluster,
+        call: &Arc<LocalCall>,
+        outlet: Option<Arc<Outlet>>,
+        basis: Basis,
+        replicated: Vec<Replicated>,
+    ) -> Arc<Self> {
         let (cluster, call) = (cluster.clone(), call.clone());
         let (replicated, lost) = (Mutex::new(replicated), Mutex::new(None));
-        Arc::new(Self { cluster, runtime: Handle::current(), call, basis, replicated, lost })
+        Arc::new(Self { cluster, runtime: Handle::current(), call, outlet, basis, replicated, lost })
     }
 
     fn open(&self, group: GroupId) -> Option<Snapshot> {
@@ -188,6 +197,17 @@ impl Surroundings for NodeView {
 
     fn identities(&self, cache: &CacheDef, column: u16, count: usize) -> Result<i64> {
         self.call.watch.wait(&self.runtime, self.cluster.membership().identities(cache, column, count))
+    }
+
+    fn admit_rows(&self, rows: &mut Emitted, held_bytes: u64) -> Result<()> {
+        self.outlet.as_ref().ok_or_else(Emitted::unwanted)?.admit(rows, held_bytes)
+    }
+
+    fn send_rows(&self, partitions: Vec<u32>, rows: Emitted) -> Result<()> {
+        // A run that counts for nothing must show nothing.
+        self.check()?;
+        let outlet = self.outlet.as_ref().ok_or_else(Emitted::unwanted)?;
+        wasmgrid_sandbox::block_on(&self.runtime, outlet.send(partitions, rows))
     }
 
     fn sql(

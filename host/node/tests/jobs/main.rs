@@ -1,5 +1,6 @@
 //! Jobs on three nodes. The guests are the examples in `jobs/`, and `jobs/tests/trials`.
 
+mod emitted;
 mod limits;
 mod names;
 mod ordinary;

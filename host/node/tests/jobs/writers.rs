@@ -4,7 +4,7 @@ use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt};
 use wasmgrid_client::{Column, Role, Type, ValueRef};
 use wasmgrid_model::{PartitionId, WriteId};
-use wasmgrid_net::message::{AsOf, CallId, JobCall, JobRequest, ModuleHash, Response};
+use wasmgrid_net::message::{AsOf, CallId, JobCall, JobRequest, ModuleHash, Response, RowsTo};
 use wasmgrid_routing::{Policy, Route};
 
 use super::*;
@@ -150,6 +150,7 @@ fn raw_call(bank: &Bank, job: &str) -> JobCall {
         timeout_micros: 30_000_000,
         memory_bytes: 64 << 20,
         as_of: AsOf::Now,
+        rows: RowsTo::Nobody,
     }
 }
 

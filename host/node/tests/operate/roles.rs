@@ -25,6 +25,7 @@ fn requests() -> Vec<(Role, Request)> {
         timeout_micros: 1000,
         memory_bytes: 1 << 20,
         as_of,
+        rows: wasmgrid_net::message::RowsTo::Nobody,
     };
     let jobs = |write: &dyn Fn() -> Option<WriteId>| {
         [

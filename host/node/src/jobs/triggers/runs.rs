@@ -47,7 +47,7 @@ impl<'a> Runs<'a> {
         });
         let (memory, watch) = (call.memory.clone(), call.watch.clone());
         let _enlisted = call.memory.enlist(move || memory.tally(), move |error| watch.stop(error));
-        let node = NodeView::for_writer(cluster, &call).await;
+        let node = NodeView::for_writer(cluster, &call, None).await;
         Ok(Self { shared, call, node, at, rows, _stop: stop.drop_guard(), _enlisted })
     }
 
