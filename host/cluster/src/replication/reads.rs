@@ -45,20 +45,23 @@ impl Replication {
 
     /// The same, with the rows that have expired since the partition's horizon.
     pub(super) async fn pin_committed(&self, at: PartitionId, key: Option<ValueRef<'_>>) -> Result<Snapshot> {
-        let look = |_: &_, driven: &mut Driven| match committing(driven, key) {
-            awaited if awaited.is_empty() => Ok(pin(driven)),
-            awaited => Err(awaited),
-        };
-        match self.when_serving(at, look).await? {
-            Ok(rows) => return Ok(rows),
-            // One that is prepared later cannot have been acknowledged, or seen, before this read began.
-            Err(awaited) => {
-                for prepared in awaited {
-                    Box::pin(self.outcome(at, &prepared)).await?;
+        let mut is_first = true;
+        loop {
+            let look = move |_: &_, driven: &mut Driven| {
+                // One that is prepared later cannot have been acknowledged, or seen, before this read began.
+                let awaited = if is_first { committing(driven, key) } else { renewing(driven, key) };
+                if awaited.is_empty() { Ok(pin(driven)) } else { Err(awaited) }
+            };
+            match self.when_serving(at, look).await? {
+                Ok(rows) => return Ok(rows),
+                Err(awaited) => {
+                    for prepared in awaited {
+                        Box::pin(self.outcome(at, &prepared)).await?;
+                    }
                 }
             }
+            is_first = false;
         }
-        self.when_serving(at, |_, driven| pin(driven)).await
     }
 
     /// Waits for the stamp of a prepared transaction's commit, or none if it is aborted.
@@ -116,6 +119,17 @@ fn committing(driven: &Driven, key: Option<ValueRef<'_>>) -> Vec<Arc<Prepared>> 
     let hash = key.map(affinity_hash);
     let writes = |prepared: &&Arc<Prepared>| hash.map_or(!prepared.changes.is_empty(), |hash| prepared.writes(hash));
     transactions.prepared().filter(writes).cloned().collect()
+}
+
+/// Those of them that renew a row which the horizon has passed since. It is not gone unless they are aborted.
+fn renewing(driven: &Driven, key: Option<ValueRef<'_>>) -> Vec<Arc<Prepared>> {
+    let store = &driven.replica.state.store;
+    if !store.expires() {
+        return Vec::new();
+    }
+    let (rows, mut prepared) = (store.snapshot(), committing(driven, key));
+    prepared.retain(|prepared| rows.first_renewed(&prepared.changes).is_some_and(|expiry| expiry <= rows.time()));
+    prepared
 }
 
 fn pin(driven: &mut Driven) -> Snapshot {
