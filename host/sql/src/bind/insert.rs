@@ -48,9 +48,9 @@ impl Binder<'_> {
         let is_filled = |column: &ColumnDef| column.default.is_some() || !column.nullable;
         let is_needed = insert.returning.is_some()
             || target.cache.expire_column.is_some_and(|at| is_filled(target.cache.schema.column(at)));
-        if is_needed && let Some((at, end)) = self.expiry(&target.cache, &given.columns)? {
-            given.columns.push(at);
-            given.rows.iter_mut().for_each(|row| row.push(Some(end.clone())));
+        let named: Vec<u16> = given.cells.iter().map(|cell| cell.position).collect();
+        if is_needed && let Some((at, end)) = self.expiry(&target.cache, &named)? {
+            given.cells.push(Cell::new(&target.cache, at, Some(end)));
         }
         let (plan, columns, values, generated) = self.completed(&target.cache, given)?;
         let returning = insert.returning.as_deref();
