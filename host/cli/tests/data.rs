@@ -310,7 +310,13 @@ async fn files_jobs_and_flags_serve_such_tables() {
     ok(&cluster, &["scan", "visits", "--output", &path("visits.csv")]).await;
     assert_eq!(fs::read_to_string(path("visits.csv")).unwrap(), "\u{feff}n\n7\n7\n");
     ok(&cluster, &["load", "visits", &path("visits.csv")]).await;
-    assert_eq!(ok(&cluster, &["scan", "visits"]).await.len(), 4);
+    fs::write(path("titled.csv"), "People of March\n\nName\nCy\n").unwrap();
+    ok(&cluster, &["load", "people", &path("titled.csv")]).await;
+    assert_eq!((ok(&cluster, &["scan", "visits"]).await.len(), ok(&cluster, &["scan", "people"]).await.len()), (4, 4));
+    let listed =
+        ok(&cluster, &["sql", "select string_agg(columns, '; ' order by cache_name) as t from sys.caches"]).await;
+    assert_eq!(listed, [json!({"t": "id serial not null, name varchar(5) default 'Anon', token uuid; n smallint"})]);
+    ok(&cluster, &["sql", "delete from people where token is null"]).await;
     ok(&cluster, &["scan", "people", "--output", &path("people.parquet")]).await;
     ok(&cluster, &["load", "copy", &path("people.parquet"), "--key", "token,id", "--replicated"]).await;
     assert_eq!(ok(&cluster, &["get", "copy", TOKEN, "1"]).await, [json!({"id": 1, "name": "Ada", "token": TOKEN})]);

@@ -47,7 +47,7 @@ impl Grid {
     /// Creates a cache from a list of columns. It fails with [`ErrorKind::AlreadyExists`] if the name is taken.
     pub async fn create_untyped(&self, spec: &CacheSpec) -> Result<UntypedCache> {
         spec.schema()?;
-        let created = self.change(AdminRequest::CreateCache(spec.clone())).await;
+        let created = self.change(AdminRequest::CreateCache(spec.clone().into())).await;
         match created {
             Ok(_) => self.untyped(&spec.name).await,
             // The attempt that went unanswered may be the one that took the name.

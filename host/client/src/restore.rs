@@ -35,7 +35,7 @@ impl Grid {
 impl Restore {
     /// Creates a cache, and gives the only handle to it. Parents come before their children.
     pub async fn create(&mut self, spec: &CacheSpec) -> Result<UntypedCache> {
-        self.take(RestoreStep::Create(spec.clone())).await?;
+        self.take(RestoreStep::Create(spec.clone().into())).await?;
         let map = self.grid.refresh().await?;
         let own = map.find_cache(&spec.name).filter(|cache| map.restoring.get(&cache.id) == Some(&self.id));
         let cache = own.ok_or_else(|| Error::not_found("it was dropped at once, perhaps by another restore"))?;

@@ -55,8 +55,9 @@ pub struct ClusterMap {
     /// The `index` at which a cache or view last changed.
     #[serde(default)]
     pub catalog_index: u64,
-    /// The ids of the latest requests to change the catalog, by which a repeat is known.
+    /// The ids of the latest requests to change the catalog, by which a repeat is known. Only nodes have them.
     #[serde(default)]
+    #[rkyv(with = rkyv::with::Skip)]
     pub definitions: Vec<u64>,
     /// The modules that have names, by id.
     #[serde(default)]

@@ -8,7 +8,7 @@ use crate::{CacheDef, CacheId, CacheSpec, ClusterMap, Error, Result};
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub enum RestoreStep {
     /// Creates a cache that cannot be opened yet. Its parent may be another of this restore.
-    Create(CacheSpec),
+    Create(Box<CacheSpec>),
     /// Lets these caches be opened, all at once, unless one has been dropped.
     Finish(Vec<CacheId>),
     /// Drops the caches that the restore has created, unless it has finished.

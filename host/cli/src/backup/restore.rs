@@ -34,7 +34,10 @@ pub async fn restore(args: RestoreArgs, session: &Session) -> Result<()> {
     let specs: Vec<&CacheSpec> = numbers.iter().map(|&number| &backup.entries()[number].cache).collect();
     let grid = session.connect().await?;
     session.cluster()?.1.role().require(Role::Admin)?;
-    let (map, views) = (grid.refresh().await?, choose_views(backup.views(), &specs));
+    let map = grid.refresh().await?;
+    // A view that uses no cache at all must not keep a single cache from being restored.
+    let wanted = backup.views().iter().filter(|view| args.caches.is_empty() || map.find_view(&view.name).is_none());
+    let views = choose_views(wanted, &specs);
     check_names(&specs, &map)?;
     views.iter().try_for_each(|view| map.check_free(&view.name))?;
     let jobs = ChosenJobs::read(&backup, &args.caches, &map)?;
@@ -83,7 +86,7 @@ fn choose(entries: &[Entry], names: &[String]) -> Result<Vec<usize>> {
 }
 
 /// The views that use nothing but these caches and each other.
-fn choose_views<'a>(views: &'a [ViewDef], caches: &[&CacheSpec]) -> Vec<&'a ViewDef> {
+fn choose_views<'a>(views: impl Iterator<Item = &'a ViewDef>, caches: &[&CacheSpec]) -> Vec<&'a ViewDef> {
     let (mut names, mut chosen): (Vec<&str>, _) = (caches.iter().map(|cache| &*cache.name).collect(), Vec::new());
     for view in views {
         if view.uses.iter().all(|used| names.iter().any(|name| name.eq_ignore_ascii_case(&used.relation))) {

@@ -22,7 +22,7 @@ const ANNOUNCE_TIME_MAX: Duration = LAG_TIME_MAX.saturating_add(Duration::from_s
 
 impl Membership {
     /// Creates a cache.
-    pub async fn create_cache(&self, spec: CacheSpec) -> Result<()> {
+    pub async fn create_cache(&self, spec: Box<CacheSpec>) -> Result<()> {
         let map = self.map();
         // The state machine decides; this only keeps what is plainly wrong, or huge, out of the log.
         spec.check(&map)?;

@@ -48,7 +48,11 @@ struct Pass<'a> {
 /// Reads all of `input` as rows of `schema`, or refuses it with its faults.
 pub fn check(input: &Input, schema: &Schema, options: &Options) -> Result<Checked> {
     let needed = schema.key.iter().map(|&at| schema.column(at)).filter(|column| column.default.is_none());
-    let key: Vec<String> = needed.map(|column| column.name.clone()).collect();
+    let mut key: Vec<String> = needed.map(|column| column.name.clone()).collect();
+    // If the cache makes the whole key, any of its columns tells the header from a title.
+    if key.is_empty() {
+        key.extend(schema.shown().map(|(_, column)| column.name.clone()));
+    }
     let run = |earlier| {
         let mut pass = Pass::new(schema, options, earlier);
         input.read(&key, options, Stage::Checking, |chunk| pass.take(chunk)).map(|()| pass)

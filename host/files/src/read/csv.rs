@@ -1,5 +1,7 @@
 //! Reads CSV, TSV and their kin.
 
+use std::collections::HashSet;
+
 use wasmgrid_model::count;
 use wasmgrid_model::limits::COLUMNS_MAX;
 use wasmgrid_record::ValueRef;
@@ -103,7 +105,8 @@ impl Iterator for Csv {
 
 const DELIMITERS: [char; 4] = [',', ';', '\t', '|'];
 
-/// The first line that names the key, and its offset. Failing that the first line, of which the caller will complain.
+/// The first line that names all of the key, or else some of it, and its offset. Failing that it is the first line, of
+/// which the caller will complain.
 fn find_header<'a>(text: &'a str, key: &[String]) -> (usize, &'a str) {
     let mut offset = 0;
     let lines = text.split(['\r', '\n']).map(|line| {
@@ -112,11 +115,16 @@ fn find_header<'a>(text: &'a str, key: &[String]) -> (usize, &'a str) {
     });
     let lines: Vec<_> = lines.filter(|(_, line)| !line.trim().is_empty()).take(TITLE_LINES_MAX + 1).collect();
     let key: Vec<String> = key.iter().map(|name| loose(name)).collect();
-    let names_key = |line: &str| key.iter().all(|name| line.split(DELIMITERS).any(|cell| loose(cell) == *name));
+    let named = |line: &str| {
+        let cells: HashSet<String> = line.split(DELIMITERS).map(loose).collect();
+        key.iter().filter(|name| cells.contains(*name)).count()
+    };
     // A line that starts inside quotes is the rest of a name with a line break in it.
     let is_open = |text: &str| text.matches('"').count() % 2 == 1;
-    let header = lines.iter().find(|(offset, line)| names_key(line) && !(is_open(line) && is_open(&text[..*offset])));
-    header.or(lines.first()).copied().unwrap_or((text.len(), ""))
+    let naming = |count| {
+        lines.iter().find(|(offset, line)| named(line) >= count && !(is_open(line) && is_open(&text[..*offset])))
+    };
+    naming(key.len()).or_else(|| naming(1)).or(lines.first()).copied().unwrap_or((text.len(), ""))
 }
 
 /// Only the header is sniffed: its names are plain, where the rows may be full of commas and semicolons.

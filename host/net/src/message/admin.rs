@@ -18,7 +18,7 @@ pub enum AdminRequest {
     /// Forms the cluster, unless it is formed already.
     Init,
     /// Creates a cache. A retry may find it there already.
-    CreateCache(CacheSpec),
+    CreateCache(Box<CacheSpec>),
     /// Drops a cache. Harmless to repeat.
     DropCache(CacheId),
     /// Makes all these changes to the catalog, or none. A repeat has the same random id, and is harmless.

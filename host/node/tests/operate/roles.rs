@@ -89,7 +89,7 @@ fn requests() -> Vec<(Role, Request)> {
     ];
     let admin = [
         AdminRequest::Init,
-        AdminRequest::CreateCache(CacheSpec::default()),
+        AdminRequest::CreateCache(CacheSpec::default().into()),
         AdminRequest::DropCache(cache),
         AdminRequest::Define(1, vec![wasmgrid_model::Definition::AlterCache(cache, Alteration::AddIndex(none()))]),
         AdminRequest::Restore(1, wasmgrid_model::RestoreStep::Abandon),

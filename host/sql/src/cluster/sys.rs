@@ -112,7 +112,7 @@ impl Rows {
     fn caches(&mut self, map: &ClusterMap) -> Result<()> {
         map.whole_caches().try_for_each(|cache| {
             let (spec, group) = (cache.spec(map)?, &map.group(cache.group)?.name);
-            let columns = spec.columns.iter().map(ColumnDef::to_string).collect::<Vec<_>>().join(", ");
+            let columns = cache.schema.shown().map(|(_, column)| column.to_string()).collect::<Vec<_>>().join(", ");
             let key = spec.key.join(",");
             self.push(&[
                 &cache.id.0,

@@ -56,7 +56,7 @@ pub(crate) enum Command {
     Recover(Vec<Owners>),
     /// `last_id` is the proposer's, so that a repeat knows its own work.
     CreateCache {
-        spec: CacheSpec,
+        spec: Box<CacheSpec>,
         last_id: u32,
     },
     DropCache(CacheId),

@@ -36,14 +36,14 @@ mod tests {
     use super::*;
 
     fn create(name: &str, parent: Option<&str>) -> RestoreStep {
-        RestoreStep::Create(CacheSpec {
+        RestoreStep::Create(Box::new(CacheSpec {
             name: name.into(),
             columns: ColumnDef::parse_list("id int").unwrap(),
             key: vec!["id".into()],
             affinity: Some("id".into()),
             colocate_with: parent.map(String::from),
             ..CacheSpec::default()
-        })
+        }))
     }
 
     /// Restore 7 has created a parent and a child, and each of its steps came twice.

@@ -39,7 +39,7 @@ fn cluster_with(spec: CacheSpec) -> ClusterMap {
         apply(&mut map, Command::Join(member(node, 1)));
         apply(&mut map, restart(node, 1));
     }
-    apply(&mut map, Command::CreateCache { spec, last_id: 0 });
+    apply(&mut map, Command::CreateCache { spec: spec.into(), last_id: 0 });
     map
 }
 
@@ -91,15 +91,15 @@ fn owners_change_only_from_the_epoch_that_was_seen() {
 #[test]
 fn a_repeated_create_knows_its_own_work_and_ids_are_not_reused() {
     let mut map = cluster_with(spec("a"));
-    apply(&mut map, Command::CreateCache { spec: spec("a"), last_id: 0 });
+    apply(&mut map, Command::CreateCache { spec: spec("a").into(), last_id: 0 });
     for (spec, last_id) in [(spec("A"), 1), (CacheSpec { backups: Some(2), ..spec("a") }, 0)] {
         assert_eq!(
-            Command::CreateCache { spec, last_id }.apply(&mut map, TERM).unwrap_err().kind(),
+            Command::CreateCache { spec: spec.into(), last_id }.apply(&mut map, TERM).unwrap_err().kind(),
             ErrorKind::AlreadyExists
         );
     }
     apply(&mut map, Command::DropCache(CacheId(1)));
-    apply(&mut map, Command::CreateCache { spec: spec("a"), last_id: 1 });
+    apply(&mut map, Command::CreateCache { spec: spec("a").into(), last_id: 1 });
     assert_eq!(map.cache_named("a").unwrap().id, CacheId(2));
 }
 
