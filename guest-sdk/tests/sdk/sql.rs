@@ -21,6 +21,28 @@ fn a_query_sees_the_scope_and_the_jobs_writes() -> Result<()> {
 }
 
 #[test]
+fn a_writer_writes_in_its_scope_and_a_statement_that_fails_changes_nothing() -> Result<()> {
+    let grid = shop(30);
+    grid.run("invoices", Scope::key(3), |tx: &Transaction| {
+        let run = |text| tx.sql(text).fetch::<Row>();
+        assert_eq!(tx.sql("update invoices set total = 1 returning *").fetch::<Invoice>()?.len(), 3);
+        run("insert into invoices (id, customer_id, total) values (99, 3, 10)")?;
+        assert_fails(run("insert into invoices (id, customer_id, total) values (98, 3, 1), (97, 4, 1)"), "outside");
+        assert_fails(run("insert into invoices (id, customer_id, total) values (98, 3, 1), (99, 3, 1)"), "already has");
+        assert_fails(run("update invoices set customer_id = 4"), "outside");
+        assert_fails(run("delete from customers"), "delete those first");
+        assert_fails(run("truncate invoices"), "cannot run here");
+        Ok(())
+    })?;
+    grid.run("invoices", Scope::key(3), |cx: &Context| {
+        assert_fails(cx.sql("delete from invoices where false").fetch::<Row>(), "may only read");
+        let sum = cx.sql("select sum(total) from invoices").fetch::<Row>()?;
+        assert_eq!(serde_json::to_string(&sum)?, r#"[{"sum":"13.00"}]"#);
+        Ok(())
+    })
+}
+
+#[test]
 fn a_query_is_refused_if_it_leaves_the_scope_or_disagrees_with_its_record() -> Result<()> {
     shop(20_000).run("invoices", Scope::All, |cx: &Context| {
         let fetch = |query| cx.sql(query).fetch::<Invoice>();

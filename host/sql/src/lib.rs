@@ -45,3 +45,7 @@ pub use wasmgrid_store::{LocalQuery, LocalTable, LocalWrites};
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/sql.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/sql-writes.md")]
+struct Writes;

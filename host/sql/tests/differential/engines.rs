@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Runtime;
-use wasmgrid_client::{Query, UntypedCache, Value};
+use wasmgrid_client::{OpenTransaction, Query, UntypedCache, Value};
 use wasmgrid_model::{CacheDef, CacheId, Change, ChangeKind, Error, GroupId, Memory, Result};
 use wasmgrid_node::testing::TestCluster;
-use wasmgrid_sql::{LocalQuery, LocalTable, run_local};
+use wasmgrid_sql::{LocalQuery, LocalTable, LocalWrites, run_local};
 use wasmgrid_store::{Partition, Segment, Snapshot};
 
 use crate::answer::{Answer, Cell, Verdict};
@@ -20,12 +20,15 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 pub struct Engines {
     pub tables: Vec<Table>,
     caches: Vec<UntypedCache>,
-    snapshots: Vec<(Arc<CacheDef>, Vec<Snapshot>)>,
+    pub snapshots: Vec<Seen>,
     memory: Memory,
-    postgres: Postgres,
-    cluster: TestCluster,
-    runtime: Runtime,
+    pub postgres: Postgres,
+    pub cluster: TestCluster,
+    pub runtime: Runtime,
 }
+
+/// A table as a job sees it.
+pub type Seen = (Arc<CacheDef>, Vec<Snapshot>);
 
 #[derive(Clone)]
 pub struct Case {
@@ -96,10 +99,14 @@ impl Engines {
         Some(Outcome::new(case, self.ask(case), Ok(theirs)))
     }
 
+    pub fn begin(&self) -> OpenTransaction {
+        self.runtime.block_on(async { self.cluster.grid().begin() })
+    }
+
     fn ask(&self, case: &Case) -> Answer {
         let (text, parameters) = case.query.write(case.style);
         let rows = match case.site {
-            Site::Job => self.ask_in_job(&text, &parameters),
+            Site::Job => self.ask_in_job(&text, &parameters, &self.snapshots, None),
             site => {
                 let query = self.cluster.grid().sql(text).timeout(TIMEOUT).assume_large(site == Site::LargeCluster);
                 let rows = self.runtime.block_on(parameters.iter().fold(query, Query::bind).fetch());
@@ -109,9 +116,15 @@ impl Engines {
         rows.map_err(|error| error.to_string())
     }
 
-    fn ask_in_job(&self, text: &str, params: &[Value]) -> Result<Vec<Vec<Cell>>> {
+    pub fn ask_in_job(
+        &self,
+        text: &str,
+        params: &[Value],
+        seen: &[Seen],
+        writes: Option<&dyn LocalWrites>,
+    ) -> Result<Vec<Vec<Cell>>> {
         let tables = &mut |name: &str| {
-            let found = self.snapshots.iter().find(|(cache, _)| cache.name == name).cloned();
+            let found = seen.iter().find(|(cache, _)| cache.name == name).cloned();
             let (cache, snapshots) = found.ok_or_else(|| Error::not_found(format!("no cache `{name}`")))?;
             Ok(LocalTable { cache, snapshots, affinity: Vec::new() })
         };
@@ -122,7 +135,7 @@ impl Engines {
             params,
             tables,
             views: None,
-            writes: None,
+            writes,
             stop,
             memory_bytes: 1 << 30,
             result_bytes_max: 64 << 20,
@@ -131,15 +144,13 @@ impl Engines {
     }
 
     /// A table as a job sees it, sealed: in one partition, or in two by the text of its affinity key.
-    fn snapshot(&self, at: usize) -> (Arc<CacheDef>, Vec<Snapshot>) {
+    fn snapshot(&self, at: usize) -> Seen {
         let (table, id) = (&self.tables[at], CacheId(at as u32 + 1));
         let (name, schema) = (table.spec.name.clone(), table.spec.schema().unwrap());
         let cache = Arc::new(CacheDef::new(id, GroupId(id.0), name, schema));
-        let count = table.spec.partitions.map_or(1, |count| count.min(2));
         let affinity = table.spec.columns.iter().position(|it| Some(&it.name) == table.spec.affinity.as_ref()).unwrap();
         let snapshot = |number| {
-            let here =
-                |row: &&Vec<Value>| row[affinity].to_string().bytes().map(u32::from).sum::<u32>() % count == number;
+            let here = |row: &&Vec<Value>| place(table, &row[affinity]) == number;
             let (partition, rows) = (Partition::new(&self.memory), table.batch(table.rows.iter().filter(here)));
             partition.set_caches(std::slice::from_ref(&cache));
             let columns = cache.schema.all();
@@ -149,12 +160,21 @@ impl Engines {
             partition.apply(&[Change { cache: id, kind: ChangeKind::Put, columns, rows }]);
             partition.snapshot()
         };
-        (cache.clone(), (0..count).map(snapshot).collect())
+        (cache.clone(), (0..places(table)).map(snapshot).collect())
     }
 }
 
+/// Which of a job's snapshots has the rows of an affinity key.
+pub fn place(table: &Table, affinity: &Value) -> u32 {
+    affinity.to_string().bytes().map(u32::from).sum::<u32>() % places(table)
+}
+
+fn places(table: &Table) -> u32 {
+    table.spec.partitions.map_or(1, |count| count.min(2))
+}
+
 impl Outcome {
-    fn new(case: &Case, ours: Answer, theirs: Answer) -> Self {
+    pub fn new(case: &Case, ours: Answer, theirs: Answer) -> Self {
         Self { verdict: Verdict::of(&ours, &theirs, case.query.strictness()), ours, theirs }
     }
 

@@ -6,6 +6,7 @@
 //! | Variable | Meaning |
 //! | --- | --- |
 //! | `SQL_SEEDS=0..800` | The seeds to run. These make 200,000 queries. |
+//! | `SQL_WRITE_SEEDS=0..800` | The same for statements that write, which `writes` compares. |
 //! | `SQL_SHRINK=10` | How many wrong answers are cut down and shown. |
 //! | `SQL_SHRINK_REFUSALS=1` | Also cut down the first refusal with each message. |
 
@@ -19,6 +20,7 @@ mod shrink;
 mod tables;
 mod tree;
 mod values;
+mod writes;
 
 use fastrand::Rng;
 
@@ -32,15 +34,13 @@ const SEEDS: &str = "0..80";
 
 #[test]
 fn random_queries_match_postgres() {
-    let seeds = std::env::var("SQL_SEEDS").unwrap_or(SEEDS.into());
-    let (first, end) = seeds.split_once("..").expect("SQL_SEEDS is a range");
     let mut run = Run {
         engines: Engines::start(),
         report: Report::new(),
         to_shrink: std::env::var("SQL_SHRINK").map_or(10, |count| count.parse().expect("SQL_SHRINK is a number")),
         shrinks_refusals: std::env::var("SQL_SHRINK_REFUSALS").is_ok(),
     };
-    (first.parse().unwrap()..end.parse().unwrap()).for_each(|seed| run.seed(seed));
+    seeds("SQL_SEEDS", SEEDS).for_each(|seed| run.seed(seed));
 
     let report = run.report;
     println!("{report}");
@@ -48,6 +48,13 @@ fn random_queries_match_postgres() {
     assert!(report.percent(&[Refused]) < 1.0, "too many queries are refused");
     // Queries that fail or find nothing would agree too easily.
     assert!(report.percent(&[BothFail, OnlyWeAnswer]) < 10.0 && report.percent_with_rows() > 50.0);
+}
+
+/// The range that a variable gives, or else the usual one.
+fn seeds(variable: &str, usual: &str) -> std::ops::Range<u64> {
+    let seeds = std::env::var(variable).unwrap_or(usual.into());
+    let (first, end) = seeds.split_once("..").expect("the seeds are a range");
+    first.parse().unwrap()..end.parse().unwrap()
 }
 
 struct Run {

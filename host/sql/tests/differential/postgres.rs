@@ -28,6 +28,8 @@ const FUNCTIONS: &str = "
 
 pub struct Postgres {
     connection: BufReader<TcpStream>,
+    /// How many rows the last statement wrote.
+    pub count: u64,
     _server: Server,
 }
 
@@ -39,7 +41,7 @@ impl Postgres {
         server.start(port, SETTINGS);
         let attempt = |_| log_in(port, &password).inspect_err(|_| std::thread::sleep(Duration::from_millis(50))).ok();
         let connection = (0..1200).find_map(attempt).expect("PostgreSQL starts within a minute");
-        let mut postgres = Self { connection, _server: server };
+        let mut postgres = Self { connection, count: 0, _server: server };
         let version = postgres.ask("select current_setting('server_version_num')::int / 10000").unwrap();
         assert_eq!(version, [[Cell::Int(15)]], "the dialect is that of PostgreSQL 15");
         postgres.ask(FUNCTIONS).unwrap();
@@ -63,6 +65,10 @@ impl Postgres {
             match tag {
                 b'T' => types = column_types(&body[2..]),
                 b'D' => rows.push(cells(&types, &body[2..])),
+                b'C' => {
+                    self.count =
+                        String::from_utf8_lossy(&body).rsplit([' ', '\0']).find_map(|it| it.parse().ok()).unwrap_or(0)
+                }
                 b'E' => failure = Some(error_message(&body)),
                 b'Z' => return failure.map_or(Ok(rows), Err),
                 _ => {}

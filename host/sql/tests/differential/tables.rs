@@ -100,14 +100,9 @@ impl Table {
             Type::Decimal { .. } => format!("{} {}", column.name, column.ty),
             ty => format!("{} {}", column.name, Ty::of(ty).name()),
         };
-        let cell = |value: &Value| match value {
-            Value::Null => "null".into(),
-            Value::Bytes(_) => quote(&value.to_string().replacen('0', "\\", 1)),
-            _ => quote(&value.to_string()),
-        };
         let (name, columns) = (&self.spec.name, joined(self.spec.columns.iter().map(column)));
         let create = format!("create table {name} ({columns}, primary key ({}));", joined(&self.spec.key));
-        let insert = |row: &Vec<Value>| format!("insert into {name} values ({});", joined(row.iter().map(cell)));
+        let insert = |row: &Vec<Value>| format!("insert into {name} values ({});", joined(row.iter().map(literal)));
         format!("drop table if exists {name}; {create} {}", self.rows.iter().map(insert).collect::<String>())
     }
 
@@ -146,6 +141,15 @@ fn cell(rng: &mut Rng, column: &ColumnDef, extreme: u32) -> Value {
             Value::Decimal(if value.to_f64() > 1e4 { largest } else { value.round(scale).rescale(scale).unwrap() })
         }
         (value, _) => value,
+    }
+}
+
+/// A value as text in quotes, which takes its type from its use.
+pub fn literal(value: &Value) -> String {
+    match value {
+        Value::Null => "null".into(),
+        Value::Bytes(_) => quote(&value.to_string().replacen('0', "\\", 1)),
+        _ => quote(&value.to_string()),
     }
 }
 

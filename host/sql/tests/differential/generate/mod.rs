@@ -9,11 +9,13 @@ mod scope;
 mod select;
 mod values;
 mod windows;
+mod writes;
 
 use fastrand::Rng;
 
 use self::queries::Place;
 use self::scope::{Output, Scope};
+pub use self::writes::write;
 use crate::tables::Table;
 use crate::tree::{Node, new_id};
 use crate::values::Ty;
