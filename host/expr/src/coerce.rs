@@ -161,6 +161,10 @@ pub(crate) fn convert(value: Expr, to: SqlType, conversion: Conversion) -> Resul
         }
         Expr::Parameter(number, SqlType::Unknown) => match to.element().unwrap_or(to) {
             SqlType::Numeric(_) => convert(Expr::Parameter(number, SqlType::Text), to, conversion),
+            // Its value is read when no zone is in force.
+            SqlType::TimestampTz if Zone::in_force() != Zone::UTC => {
+                convert(Expr::Parameter(number, SqlType::Text), to, conversion)
+            }
             _ if conversion == Conversion::Try => convert(Expr::Parameter(number, SqlType::Text), to, conversion),
             _ => Ok(Expr::Parameter(number, to)),
         },

@@ -34,7 +34,7 @@ pub use sqlparser;
 use wasmgrid_model::Error;
 
 pub use crate::assign::{assign, read_parameter};
-pub use crate::bind::{Scope, Usage, bind, bind_declared, column_name, exported};
+pub use crate::bind::{Scope, Usage, before_cast, bind, bind_declared, column_name, exported};
 pub use crate::cast::Conversion;
 pub use crate::coerce::{cast, compare_rows, unify};
 pub use crate::columns::{INLINE_BYTES_MAX, from_column, from_column_as, from_stored, to_column};

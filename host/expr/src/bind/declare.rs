@@ -5,7 +5,7 @@ use wasmgrid_model::{Error, Result, SqlState};
 
 use super::calls::plain_name;
 use super::{Binder, Scope};
-use crate::functions::{REAL, REAL_TEXT};
+use crate::functions::{REAL, REAL_DIGITS, REAL_TEXT};
 use crate::{Constant, Expr, PgKind, PgType, SqlType, call};
 
 /// The functions that give the common type of their arguments.
@@ -30,6 +30,15 @@ pub fn exported(value: Expr, ty: PgType, scope: &mut dyn Scope) -> Result<(Expr,
         return Ok((value, ty));
     }
     Ok((printed(value, ty, scope)?.coerce(SqlType::Text)?, PgKind::Text.into()))
+}
+
+/// A value that is ready for a cast which knows only the type that holds it.
+pub fn before_cast(value: Expr, from: PgType, to: SqlType, scope: &mut dyn Scope) -> Result<Expr> {
+    match (from.kind, to) {
+        (_, SqlType::Text) => printed(value, from, scope),
+        (PgKind::Float4, SqlType::Numeric(_)) if !from.is_array => call(REAL_DIGITS, vec![value]),
+        _ => Ok(value),
+    }
 }
 
 /// A value as text, if it prints otherwise than the type that holds it does.

@@ -11,7 +11,7 @@ use recursive::recursive;
 use sqlparser::ast::{self, BinaryOperator, TrimWhereField, UnaryOperator};
 use wasmgrid_model::{Error, Result, SqlState};
 
-pub use self::declare::exported;
+pub use self::declare::{before_cast, exported};
 pub use self::names::column_name;
 use crate::coerce::{self, unify_all};
 use crate::fold::{apply, share};

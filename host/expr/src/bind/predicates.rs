@@ -84,7 +84,7 @@ impl Binder<'_> {
         check_shapes(left, right)?;
         if row_items(left).is_none() {
             let sides = self.all([left, right])?;
-            let is_quoted = |side: &Expr| side.ty() == SqlType::Unknown && side.constant().is_some();
+            let is_quoted = |side: &Expr| side.ty() == SqlType::Unknown;
             return call(comparison.symbol(), self.beside_real(sides, is_quoted)?);
         }
         compare_rows(comparison, self.row(left)?, self.row(right)?)

@@ -4,11 +4,11 @@ use sqlparser::ast::{self, ArrayElemTypeDef, CastKind, CharacterLength, DataType
 use wasmgrid_model::{Error, Result, SqlState};
 
 use super::calls::plain_name;
-use super::declare::printed;
+use super::declare::before_cast;
 use super::{Binder, bare};
 use crate::coerce::{LOOSE_NUMERIC, convert, to_numeric};
 use crate::fold::{apply, share};
-use crate::functions::{ARRAY_OF, REAL, REAL_DIGITS, ROUND_TIME, SMALLINT};
+use crate::functions::{ARRAY_OF, REAL, ROUND_TIME, SMALLINT};
 use crate::numeric::DIGITS_MAX;
 use crate::{Constant, Conversion, Expr, Function, PgKind, PgType, SqlType, brief, call};
 
@@ -40,11 +40,7 @@ impl Binder<'_> {
 
     /// `lenient` gives null for a value that does not convert.
     pub(super) fn cast_to(&mut self, value: Expr, from: PgType, to: PgType, lenient: bool) -> Result<Expr> {
-        let value = match (from.kind, to.sql_type()) {
-            (_, SqlType::Text) => printed(value, from, self.scope)?,
-            (PgKind::Float4, SqlType::Numeric(_)) if !from.is_array => call(REAL_DIGITS, vec![value])?,
-            _ => value,
-        };
+        let value = before_cast(value, from, to.sql_type(), self.scope)?;
         let value = match value.ty() {
             SqlType::Unknown | SqlType::Text if to.kind.names_object() => {
                 self.scope.object(to.kind, value.coerce(SqlType::Text)?)?

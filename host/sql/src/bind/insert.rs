@@ -80,7 +80,8 @@ impl Binder<'_> {
             let Relation { plan, fields } = self.query(source)?;
             let columns = filled(cache, listed, fields.len())?;
             let cell = |(field, at): (Field, u16)| {
-                Ok(Cell::new(cache, at, Some(self.given(field.value, cache.schema.column(at))?)))
+                let ty = field.pg_type();
+                Ok(Cell::new(cache, at, Some(self.given((field.value, ty), cache.schema.column(at))?)))
             };
             let cells = fields.into_iter().zip(columns).map(cell).collect::<Result<_>>()?;
             return Ok(Given { cells, plan: Some(plan), found });

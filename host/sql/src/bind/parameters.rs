@@ -55,9 +55,11 @@ impl Parameters {
         value.any(&mut |part| {
             let (number, ty) = match part {
                 Expr::Parameter(number, ty) => (number, *ty),
-                // A decimal's places are not known before its value is, so it is bound as text.
+                // A decimal is bound as text, since its places are not known yet, and so is a time that needs a zone.
                 Expr::Call(Function::Cast(conversion), arguments, ty) => match (&arguments[..], PgType::of(*ty).kind) {
-                    ([Expr::Parameter(number, SqlType::Text)], PgKind::Numeric) if *conversion != Conversion::Try => {
+                    ([Expr::Parameter(number, SqlType::Text), ..], PgKind::Numeric | PgKind::TimestampTz)
+                        if *conversion != Conversion::Try =>
+                    {
                         (number, *ty)
                     }
                     _ => return false,

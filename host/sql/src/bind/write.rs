@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use wasmgrid_expr::sqlparser::ast::{self, AssignmentTarget, FromTable, SetExpr, Statement, TableFactor};
 use wasmgrid_expr::sqlparser::parser::Parser;
-use wasmgrid_expr::{Dialect, Expr, Function, SqlType};
+use wasmgrid_expr::{Dialect, Expr, Function, SqlType, before_cast};
 use wasmgrid_model::{CacheDef, ColumnDef, ColumnDefault, Error, Result, SqlState};
 use wasmgrid_record::Value;
 
 use super::clause::{Found, attach, restrict};
 use super::names::Names;
 use super::query::Unsorted;
-use super::{Binder, Relation, Shown, bare, parts, quote, refuse_any, unsupported};
+use super::{Binder, Relation, Shown, Typed, bare, parts, quote, refuse_any, unsupported};
 use crate::plan::{Column, ExprExt, JoinKind, Op, Plan};
 use crate::write::{Action, Edit, Extra, Write};
 
@@ -237,17 +237,18 @@ impl Binder<'_> {
         if matches!(bare(cell), ast::Expr::Identifier(word) if word.value == "default" && word.quote_style.is_none()) {
             return self.default_of(column);
         }
-        let value = self.clause(clause, found).bind(cell)?;
+        let value = self.clause(clause, found).typed(cell)?;
         self.given(value, column).map(Some)
     }
 
     /// A value that the statement gives a column.
-    pub(super) fn given(&mut self, value: Expr, column: &ColumnDef) -> Result<Expr> {
+    pub(super) fn given(&mut self, (value, ty): Typed, column: &ColumnDef) -> Result<Expr> {
         if let Some(ColumnDefault::Identity { always: true, .. }) = column.default {
             let message =
                 format!("the column `{}` is GENERATED ALWAYS, so it takes no value; leave it out", column.name);
             return Err(Error::refused(message).with_state(SqlState::GENERATED_ALWAYS));
         }
+        let value = before_cast(value, ty, SqlType::of(column), &mut self.clause("SET", &mut Found::default()))?;
         self.assign(value, column)
     }
 
