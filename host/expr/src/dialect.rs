@@ -224,6 +224,8 @@ fn infix(parser: &mut Parser<'_>, left: &Expr, precedence: u8) -> Result<Option<
     } else if word(parser, 0) == "isnull" {
         parser.advance_token();
         Expr::IsNull(copied(left)?)
+    } else if let Some(at) = quantified_operator(parser) {
+        quantified(parser, copied(left)?, at)?
     } else if may_be_in_query {
         (0..next + 2).for_each(|_| parser.advance_token());
         let expr = copied(left)?;
@@ -236,6 +238,28 @@ fn infix(parser: &mut Parser<'_>, left: &Expr, precedence: u8) -> Result<Option<
     } else {
         return Ok(None);
     }))
+}
+
+/// How far ahead the symbol is, if `OPERATOR(pg_catalog.=) ANY (` or its like is next. sqlparser refuses that.
+fn quantified_operator(parser: &Parser<'_>) -> Option<usize> {
+    let is = |ahead: usize, token: Token| parser.peek_nth_token_ref(ahead).token == token;
+    (word(parser, 0) == "operator" && is(1, Token::LParen)).then_some(())?;
+    let at = if word(parser, 2) == "pg_catalog" && is(3, Token::Period) { 4 } else { 2 };
+    (is(at + 1, Token::RParen) && matches!(word(parser, at + 2), "any" | "some" | "all") && is(at + 3, Token::LParen))
+        .then_some(at)
+}
+
+fn quantified(parser: &mut Parser<'_>, left: Box<Expr>, at: usize) -> Parsed {
+    let compare_op = ast::BinaryOperator::Custom(parser.peek_nth_token_ref(at).token.to_string());
+    let is_all = word(parser, at + 2) == "all";
+    (0..at + 4).for_each(|_| parser.advance_token());
+    let right = Box::new(parser.parse_expr()?);
+    parser.expect_token(&Token::RParen)?;
+    Ok(if is_all {
+        Expr::AllOp { left, compare_op, right }
+    } else {
+        Expr::AnyOp { left, compare_op, right, is_some: false }
+    })
 }
 
 /// The subqueries that sqlparser misses: `((select 1) union …)` and `(values …)`, also after `ANY`.
