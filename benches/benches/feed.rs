@@ -87,11 +87,11 @@ fn puts(bench: &Bench) {
 }
 
 fn idle(bench: &Bench) {
-    filled(bench, watched_spec("kept", true));
+    bench.run(bench.grid().create_untyped(&watched_spec("kept", true)));
     let nodes = ["n1", "n2", "n3"].map(|name| Process(bench.cluster.pid(name).expect("a node")));
     let cores = || {
         let busy = || [nodes.iter().map(|node| node.cpu_time()).sum(), Process(std::process::id()).cpu_time()];
-        // The load's sealing and the watchers' start are over by then.
+        // The watchers' start is over by then.
         bench.runtime.block_on(async { tokio::time::sleep(IDLE_TIME / 3).await });
         let before: [Duration; 2] = busy();
         bench.runtime.block_on(async { tokio::time::sleep(IDLE_TIME).await });

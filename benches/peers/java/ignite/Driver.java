@@ -224,10 +224,7 @@ public final class Driver implements Peer {
         if (!lightest()) {
             return List.of();
         }
-        return List.of(
-                new Feed("continuous query, data streamer", count -> Feeds.watchedLoad(thick, count, false)),
-                new Feed("continuous query, data streamer that may overwrite",
-                        count -> Feeds.watchedLoad(thick, count, true)));
+        return List.of(new Feed("continuous query, data streamer", count -> Feeds.watchedLoad(thick, count)));
     }
 
     private Report star(String variant, SqlFieldsQuery query) {

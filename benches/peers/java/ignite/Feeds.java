@@ -17,7 +17,7 @@ import race.Workload;
 /** A continuous query beside a load. */
 final class Feeds {
     private static final String WATCHED = "watched";
-    /** Ignite's own page has one event, which is far slower. */
+    /** By default Ignite sends each event by itself. */
     private static final int PAGE_EVENTS = 4096;
     private static final long PAGE_MILLIS_MAX = 10;
     private static final long STALL_SECONDS_MAX = 120;
@@ -25,7 +25,7 @@ final class Feeds {
     private Feeds() {}
 
     /** The seconds from the start of a load into a new cache until the listener has had every customer. */
-    static double watchedLoad(Ignite client, long count, boolean overwrites) {
+    static double watchedLoad(Ignite client, long count) {
         IgniteCache<Long, Customer> cache = client.createCache(Rows.<Long, Customer>partitioned(WATCHED));
         AtomicLong seen = new AtomicLong();
         AtomicLong idSum = new AtomicLong();
@@ -47,7 +47,6 @@ final class Feeds {
         long began = System.nanoTime();
         try (IgniteDataStreamer<Long, Customer> streamer = client.dataStreamer(WATCHED)) {
             streamer.perNodeBufferSize(Driver.STREAMER_BUFFER_ROWS);
-            streamer.allowOverwrite(overwrites);
             Threads.each(Threads.CORES, thread -> {
                 for (long id = 1 + thread; id <= count; id += Threads.CORES) {
                     streamer.addData(id, Workload.customer(id));

@@ -55,6 +55,13 @@ fn the_caches_of_the_data_page_are_backed_up_and_restored_as_the_operations_page
 }
 
 #[test]
+fn the_feed_page_makes_a_cache_that_keeps_its_changes() {
+    let grid = Cluster::start(&[&[]]);
+    grid.shell(grid.nodes.folder(), &examples("docs/feed.md"));
+    assert!(grid.ok("cache describe stock").stdout.contains("10m"));
+}
+
+#[test]
 fn the_files_page_loads_and_exports() {
     let grid = Cluster::start(&[&[]]);
     grid.write("customers.csv", CUSTOMERS);

@@ -1,6 +1,6 @@
 //! Reads of the changes that this node's copies keep, and the trimming of those by age and to their cap.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +13,9 @@ use super::{Replication, Wanted};
 use crate::storage::{Log, Stretch, Wake, cap_bytes};
 
 const TRIM_INTERVAL: Duration = Duration::from_millis(100);
+/// Below the cap, the copies are visited only so often in the time that changes are kept, but at least this often.
+const AGINGS_PER_KEEP: u32 = 32;
+const AGE_INTERVAL_MAX: Duration = Duration::from_secs(1);
 /// Trimming to the cap frees this share of it too, so that it is seldom needed.
 const SLACK_SHARE: u64 = 16;
 
@@ -87,14 +90,16 @@ impl Replication {
     pub(super) async fn trim_changes(self) {
         let (mut maps, kept) = (self.0.membership.watch_map(), self.memory().for_changes());
         let is_needed = |map: &Arc<ClusterMap>| map.caches.values().any(|cache| cache.keep_changes.is_some());
+        let (cap, mut due) = (cap_bytes(kept.max()), Duration::ZERO);
         while maps.wait_for(is_needed).await.is_ok() {
             sleep(TRIM_INTERVAL).await;
-            if kept.tally() == 0 {
+            let (map, now) = (self.map(), self.clock().now());
+            if kept.tally() == 0 || kept.tally() <= cap && now < due {
                 continue;
             }
-            let (map, now, cap) = (self.map(), self.clock().now(), cap_bytes(kept.max()));
-            let keeping = map.caches.values().filter(|cache| cache.keep_changes.is_some());
-            let groups: Vec<_> = keeping.map(|cache| cache.group).collect();
+            let keeping = || map.caches.values().filter_map(|cache| Some((cache.group, cache.keep_changes?)));
+            due = now + keeping().map(|(_, keep)| keep / AGINGS_PER_KEEP).fold(AGE_INTERVAL_MAX, Duration::min);
+            let groups: BTreeSet<_> = keeping().map(|(group, _)| group).collect();
             let copies = self.copies_where(|copy| groups.contains(&copy.at.group));
             for copy in &copies {
                 copy.driven.lock().replica.state.kept.logs().iter_mut().for_each(|log| log.age(now));

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt};
+use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::{sleep, timeout};
 use wasmgrid_client::{Alteration, Cache, Event, Position};
-use wasmgrid_model::{CacheSpec, Error, ErrorKind, Result};
+use wasmgrid_model::{CacheSpec, ChangeKind, Error, ErrorKind, Result};
 
 use crate::network::links_between;
 use crate::process::Outcome;
@@ -106,6 +106,40 @@ fn kept_changes_survive_a_power_cut_everywhere_and_move_with_their_partitions() 
     }
     it.sim.settle();
     assert_eq!(it.after(&position), Ok((10..123).collect()));
+}
+
+#[test]
+fn initial_rows_join_the_feed_exactly_beside_transactions() {
+    const KEYS: i64 = 6;
+    let Watching { mut sim, table, cache } = Watching::new(3, spec("numbers"));
+    let write = move |value: i64| {
+        let table = table.clone();
+        async move { table.write(ChangeKind::Put, &Vec::from_iter((0..KEYS).map(|id| [id, value]))).await.unwrap() }
+    };
+    sim.run(|_| write(0));
+    drop(sim.spawn(CLIENTS[0], |_| stream::iter(1..).then(write).count()));
+    // They start at every step of a commit.
+    let mut watchers = Vec::new();
+    for _ in 0..40 {
+        let watch = cache.watch().initial();
+        watchers.push(sim.spawn(CLIENTS[0], |_| async move {
+            watch.until(sleep(SECOND / 2)).start().await?.try_collect::<Vec<_>>().await
+        }));
+        sim.pass(Duration::from_millis(5));
+    }
+    for watcher in watchers {
+        let events = sim.wait(watcher).unwrap();
+        let rows =
+            || events.iter().filter_map(|event| if let Event::Change(_, row) = event { Some(row) } else { None });
+        let first = rows().next().unwrap().value;
+        for id in 0..KEYS {
+            let values: Vec<i64> = rows().filter(|row| row.id == id).map(|row| row.value).collect();
+            assert!(
+                values.len() > 1 && values.iter().copied().eq(first..first + values.len() as i64),
+                "{values:?} from {first}"
+            );
+        }
+    }
 }
 
 #[test]
