@@ -1,5 +1,6 @@
 //! A cache's change feed, and the near cache that is built on it.
 
+mod keeper;
 mod near;
 mod position;
 mod reader;

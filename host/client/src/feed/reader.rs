@@ -48,6 +48,14 @@ pub(super) struct Reader {
     end: Option<Result<()>>,
 }
 
+/// What the primaries say of all partitions.
+pub(super) struct Places {
+    /// An entry of each.
+    pub entries: Vec<u64>,
+    /// See [`FeedResponse::Places`].
+    pub expiry: Option<(u16, i64)>,
+}
+
 /// Some whole commits, and the places after them.
 #[derive(Default)]
 struct Delivery {
@@ -195,7 +203,7 @@ async fn begin(
     let (map, asked) = (router.map(), watched.clone());
     let definition = map.cache(watched.cache)?;
     let request = move |partitions| FeedRequest::Start { watched: asked.clone(), partitions, snapshot };
-    let position = Position::new(&map, definition, snapshot, ask_places(&router, cache, request).await?);
+    let position = Position::new(&map, definition, snapshot, ask_places(&router, cache, request).await?.entries);
     if !with_rows {
         return Ok((position, None));
     }
@@ -207,24 +215,28 @@ async fn begin(
     Ok((position, Some(stream::iter(first.map(Ok)).chain(rows).boxed())))
 }
 
-/// An entry of each partition, from the primaries that `request` is made for.
+/// Asks each primary what `request` makes for its partitions.
 pub(super) async fn ask_places(
     router: &Router,
     cache: &UntypedCache,
     request: impl Fn(Vec<u32>) -> FeedRequest + Send + 'static,
-) -> Result<Vec<u64>> {
+) -> Result<Places> {
     let ask = move |attempt: Attempt, partitions: Vec<u32>| {
         let request = request(partitions);
         stream::once(async move {
             let Response::Feed(response) = attempt.call(request).await? else { return Err(unexpected()) };
-            let FeedResponse::Places(places) = *response else { return Err(unexpected()) };
-            Ok(Piece::Whole(places.iter().map(|&(at, _)| at).collect(), places))
+            let FeedResponse::Places { places, expiry } = *response else { return Err(unexpected()) };
+            Ok(Piece::Whole(places.iter().map(|&(at, _)| at).collect(), (places, expiry)))
         })
     };
-    let places = router.fan_out(cache.definition().group, 0..cache.partition_count(), Policy::READ, ask);
-    let mut places: Vec<(u32, u64)> = places.try_concat().await?;
-    places.sort_unstable();
-    Ok(places.into_iter().map(|(_, entry)| entry).collect())
+    let mut answers = router.fan_out(cache.definition().group, 0..cache.partition_count(), Policy::READ, ask);
+    let mut all = Places { entries: vec![0; cache.partition_count() as usize], expiry: None };
+    while let Some((places, expiry)) = answers.try_next().await? {
+        // The fan-out has checked that each partition was asked about.
+        places.into_iter().for_each(|(at, entry)| all.entries[at as usize] = entry);
+        all.expiry = all.expiry.max(expiry);
+    }
+    Ok(all)
 }
 
 /// Refuses a position that some partition cannot go on from, before any change of another is given.

@@ -58,8 +58,13 @@ pub struct Watched {
 /// The answer to a [`FeedRequest`].
 #[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub enum FeedResponse {
-    /// A place in each partition that was asked about.
-    Places(Vec<(u32, u64)>),
+    /// Where some partitions stand.
+    Places {
+        /// A place in each that was asked about.
+        places: Vec<(u32, u64)>,
+        /// For [`FeedRequest::Newest`], if the cache's rows expire: its expiry column, and the cluster's time.
+        expiry: Option<(u16, i64)>,
+    },
     /// The places are kept, and the changes that follow are of the cache as it is defined here.
     Begun(Box<CacheDef>),
     /// Puts, as a sealed segment that has only the columns wanted.

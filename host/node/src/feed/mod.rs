@@ -74,14 +74,16 @@ async fn answer(services: &Services, request: FeedRequest, reply: &Reply) -> Res
             let asked = Asked::new(services, &map, watched, &partitions).await?;
             let ids: Vec<_> = partitions.iter().map(|&number| asked.at(number)).collect();
             let entries = asked.feed.start(&ids, snapshot).await?;
-            Ok(FeedResponse::Places(partitions.into_iter().zip(entries).collect()).into())
+            Ok(FeedResponse::Places { places: partitions.into_iter().zip(entries).collect(), expiry: None }.into())
         }
         FeedRequest::Newest { watched, partitions } => {
             let (asked, mut places) = (Asked::new(services, &map, watched, &partitions).await?, Vec::new());
             for number in partitions {
                 places.push((number, asked.feed.newest(asked.at(number)).await?));
             }
-            Ok(FeedResponse::Places(places).into())
+            let expiry =
+                asked.cache.expire_column.map(|at| services.cluster.time().map(|time| (at, time))).transpose()?;
+            Ok(FeedResponse::Places { places, expiry }.into())
         }
         FeedRequest::Check { watched, after } => {
             Asked::new(services, &map, watched, &numbers(&after)).await?.check(&after).await.map(|()| Response::Done)

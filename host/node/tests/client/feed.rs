@@ -272,6 +272,22 @@ async fn stalled_watchers_hold_up_no_writer_and_a_busy_cache_drops_only_its_own_
 }
 
 #[tokio::test]
+async fn evictions_come_with_their_last_rows() {
+    let cluster = TestCluster::start(1).await;
+    let config = CacheConfig::new("items").partitions(1).memory_only().evict_above(256 << 10).keep_changes(KEEP);
+    let items = cluster.grid().get_or_create::<Item>(config).await.unwrap();
+    let (mut events, mut random) = (items.watch().start().await.unwrap(), seeded());
+    let mut row = |id| Item { note: Some((0..4000).map(|_| random.alphanumeric()).collect()), ..item(id, id) };
+    let rows: Vec<Item> = (0..200).map(&mut row).collect();
+    items.put_all(&rows).await.unwrap();
+    let (changes, _) = take(&mut events, rows.len() + 50).await;
+    for changes in changes.chunk_by(|(_, a), (_, b)| a.id == b.id) {
+        let row = &rows[changes[0].1.id as usize];
+        assert!([(Effect::Put, row.clone()), (Effect::Evict, row.clone())].starts_with(changes), "of {}", row.id);
+    }
+}
+
+#[tokio::test]
 async fn a_near_cache_follows_its_rows_and_outlives_its_feed() {
     let cluster = TestCluster::start(1).await;
     let (grid, items) = (cluster.grid(), items(&cluster.grid()).await);

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::{sleep, timeout};
-use wasmgrid_client::{Alteration, Cache, Event, Position};
-use wasmgrid_model::{CacheSpec, ChangeKind, Error, ErrorKind, Result};
+use wasmgrid_client::{Alteration, Cache, Effect, Event, Position};
+use wasmgrid_model::{CacheSpec, ChangeKind, ColumnDef, Error, ErrorKind, Result};
 
 use crate::network::links_between;
 use crate::process::Outcome;
@@ -199,6 +199,41 @@ fn a_loss_and_its_recovery_end_the_feed() {
     let position = it.position();
     it.put(0..9);
     assert_eq!(it.after(&position), Ok((0..9).collect()));
+}
+
+#[test]
+fn a_row_that_expires_leaves_a_near_cache_on_time_and_the_feed_says_so_once() {
+    let columns = ColumnDef::parse_list("id int, value int, ends timestamp").unwrap();
+    let (expire_column, expire_after) = (Some("ends".into()), Some(6 * SECOND));
+    let Watching { mut sim, cache, .. } =
+        Watching::new(3, CacheSpec { columns, expire_column, expire_after, ..spec("numbers") });
+    let (watch, near, writer) = (cache.watch(), cache.near(MINUTE), cache.clone());
+    let (events, near) = sim
+        .run(|_| async move {
+            let events = watch.until(sleep(MINUTE / 2)).start().await?;
+            writer.put(&Number { id: 1, value: 5 }).await?;
+            Ok::<_, Error>((events, near.open().await?))
+        })
+        .unwrap();
+    let seen = |sim: &mut Sim| {
+        let near = near.clone();
+        sim.run(|_| async move { (near.get(1).unwrap().is_some(), near.len().unwrap()) })
+    };
+    sim.pass(2 * SECOND);
+    assert_eq!(seen(&mut sim), (true, 1));
+    // So that no change can tell it.
+    let links = sim.isolate(&CLIENTS[..1]);
+    sim.pass(5 * SECOND);
+    assert_eq!(seen(&mut sim), (false, 0));
+    sim.network.mend(&links);
+    let changes = sim.run(|_| async move {
+        cache.put(&Number { id: 1, value: 6 }).await?;
+        let change = |event| async move {
+            Ok(if let Event::Change(effect, Number { value, .. }) = event { Some((effect, value)) } else { None })
+        };
+        events.try_filter_map(change).try_collect::<Vec<_>>().await
+    });
+    assert_eq!(changes, Ok(vec![(Effect::Put, 5), (Effect::Expire, 5), (Effect::Put, 6), (Effect::Expire, 6)]));
 }
 
 #[test]
