@@ -149,6 +149,9 @@ impl Query {
                     let done = done.map_or_else(SqlDone::default, |done| *done);
                     return self.rest((attempt, call), names, rows, done).map(Some);
                 }
+                (.., SqlResponse::Call(call)) => {
+                    return Ok(Some(Box::pin(self.grid.make_sql_call(call, true, None)).await?.0));
+                }
                 (.., SqlResponse::NeedsTransaction) => return Ok(None),
                 (.., SqlResponse::Long) if home.take().is_some() => homes.forget(text),
                 _ => return Err(unexpected()),

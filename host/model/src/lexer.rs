@@ -35,6 +35,8 @@ pub enum Kind {
     Write,
     /// It changes the catalog.
     Define,
+    /// It runs a deployed job.
+    Call,
     /// It is about a session or its transaction.
     Session,
 }
@@ -67,11 +69,13 @@ impl Kind {
             Self::Query
         } else if is_among(
             "begin commit end start rollback abort savepoint release set reset show discard deallocate prepare execute \
-             copy declare fetch move close listen unlisten notify vacuum analyze lock checkpoint call do",
+             copy declare fetch move close listen unlisten notify vacuum analyze lock checkpoint do",
         ) {
             Self::Session
         } else if is_among("create drop alter comment grant revoke") {
             Self::Define
+        } else if first.is("call") {
+            Self::Call
         } else {
             Self::Query
         }

@@ -203,7 +203,8 @@ impl Router {
         lost && self.refresh().await.is_ok_and(|newest| newest.index > map.index)
     }
 
-    pub(crate) fn is_behind(&self) -> bool {
+    /// Whether a node has told of a newer map than this router has.
+    pub fn is_behind(&self) -> bool {
         self.shared.pool.newest_index() > self.shared.maps.borrow().index
     }
 

@@ -70,7 +70,9 @@ impl<'a> Console<'a> {
         };
         let query = values.iter().copied().fold(self.limits.apply(query), Query::bind);
         let stopped = match (Kind::of(text), &self.open) {
-            (Kind::Write, None) | (Kind::Define, _) => "interrupted; the statement may or may not have been applied",
+            (Kind::Write | Kind::Call, None) | (Kind::Define, _) => {
+                "interrupted; the statement may or may not have been applied"
+            }
             _ => "interrupted; the query was stopped",
         };
         let done = tokio::select! {

@@ -21,6 +21,8 @@ fn a_job_is_deployed_run_backed_up_and_dropped() {
         old.rows("sql 'select job_name, function_name, writes from sys.jobs'"),
         [json!({ "job_name": "pay", "function_name": "credit", "writes": true })]
     );
+    #[cfg(feature = "sql")]
+    assert_eq!(old.rows("sql 'call pay($1, 1, args => 0)' --bind accounts"), [json!({ "result": r#""7.00""# })]);
 
     old.ok("backup saved");
     let saved = old.nodes.folder().join("saved");

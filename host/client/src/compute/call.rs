@@ -186,6 +186,9 @@ impl Call {
             rows: self.rows.clone(),
         };
         call.check()?;
+        if let Some(refusal) = self.compute.write_refusal.as_ref().filter(|_| info.writes) {
+            return Err(refusal.clone());
+        }
         if info.writes && call.as_of != AsOf::Now {
             return Err(Error::refused(format!("job `{}` writes, and a snapshot is only for reading", info.name)));
         }

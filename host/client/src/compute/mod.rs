@@ -5,6 +5,7 @@ mod deploy;
 mod module;
 mod rows;
 mod running;
+mod statement;
 mod triggers;
 
 use std::fmt;
@@ -19,7 +20,7 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 pub use triggers::TriggerStatus;
 pub use wasmgrid_model::Deployment;
-use wasmgrid_model::Result;
+use wasmgrid_model::{Error, Result};
 pub use wasmgrid_net::message::{CallId, CallKind, JobInfo, LogLine};
 use wasmgrid_record::{AsValue, Value};
 use wasmgrid_routing::OnLog;
@@ -48,6 +49,8 @@ pub struct Compute {
     memory_bytes: u64,
     request_id: Option<String>,
     on_log: Option<OnLog>,
+    /// What a job that writes fails with, if the caller is one for whom a node acts.
+    write_refusal: Option<Error>,
 }
 
 /// Where a job runs, and which rows it sees beside the replicated caches.
@@ -75,6 +78,7 @@ impl Grid {
             memory_bytes: Compute::MEMORY_BYTES_DEFAULT,
             request_id: None,
             on_log: None,
+            write_refusal: None,
         }
     }
 }

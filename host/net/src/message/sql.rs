@@ -52,6 +52,9 @@ pub enum SqlResponse {
     NeedsTransaction,
     /// The result does not fit the one answer that was wanted.
     Long,
+    /// The statement is a `CALL`, for the client to make. Only it can repeat the call when a node is lost, and know that
+    /// a writer applies once.
+    Call(SqlCall),
     /// The next bytes of an Arrow IPC stream.
     Arrow(Vec<u8>),
     /// The rows are changed.
@@ -135,6 +138,25 @@ pub enum PartOf {
     Step(TransactionId, Option<Ticket>),
     /// A transaction that has locked them.
     Locked(TransactionId),
+}
+
+/// A `CALL`, with its arguments worked out.
+#[derive(Clone, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct SqlCall {
+    /// The job, as `NAME:FUNCTION`.
+    pub job: String,
+    /// A cache of the group that it runs over.
+    pub cache: String,
+    /// The affinity key as cells, if there is one.
+    pub key: Vec<u8>,
+    /// The job's arguments, which should be JSON.
+    pub args: String,
+    /// What makes a writer apply once, however often it is called.
+    pub request_id: Option<String>,
+    /// The job's time limit.
+    pub timeout_micros: u64,
+    /// The memory that each instance may take.
+    pub memory_bytes: u64,
 }
 
 /// Where the rows of a query's text are likely to be.

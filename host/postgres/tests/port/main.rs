@@ -1,5 +1,6 @@
 //! The port as a client sees it, message by message. `scripts/test-clients` checks it with real drivers.
 
+mod calls;
 mod client;
 mod fuzz;
 mod login;

@@ -40,6 +40,7 @@ impl Engine {
     ) -> Result<Outcome> {
         let ask = Ask::new(self, text.into(), Vec::new(), caller.clone(), within.as_deref())?;
         match Kind::of(text) {
+            Kind::Call => Box::pin(self.call(ask, None, within)).await,
             Kind::Define | Kind::Session => Box::pin(self.define(ask, within)).await,
             Kind::Query | Kind::Write => self.perform(self.plan_text(ask).await?, within).await,
         }

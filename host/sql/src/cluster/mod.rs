@@ -1,6 +1,7 @@
 //! Statements over the whole cluster.
 
 mod ask;
+mod call;
 mod coordinator;
 mod direct;
 mod edits;

@@ -17,7 +17,7 @@ use super::ask::{Ask, Caller};
 use super::coordinator::{LOT_ROWS, READER_WAIT_MAX, reader_is_slow};
 use super::entry::Run;
 use super::outcome::{Outcome, Part};
-use super::{Engine, Transaction, short, while_wanted};
+use super::{Engine, Transaction, call, short, while_wanted};
 use crate::exec::Chunk;
 use crate::threads::THREADS;
 
@@ -75,6 +75,8 @@ async fn start(engine: Arc<Engine>, query: SqlQuery, role: Role) -> Result<Answe
     };
     let mut home = None;
     let outcome = match Kind::of(&ask.text) {
+        Kind::Call if borrowed.is_some() => return Err(call::in_transaction()),
+        Kind::Call => return Ok(Answer::Whole(SqlResponse::Call(Box::pin(engine.work_out_call(&ask, &[])).await?.0))),
         Kind::Define | Kind::Session => Box::pin(engine.define(ask, borrowed.as_mut())).await?,
         Kind::Query | Kind::Write => {
             let run = engine.plan_text(ask).await?;

@@ -8,6 +8,7 @@ use wasmgrid_model::lexer::Kind;
 use wasmgrid_model::{Error, Result, SqlState};
 
 use super::ask::{Ask, Caller};
+use super::call::describe_call;
 use super::entry::Run;
 use super::outcome::Outcome;
 use super::planned::{Described, Planned, describe};
@@ -21,6 +22,7 @@ pub struct Statement {
     text: Arc<str>,
     /// None for one that is not planned, but run from its text.
     described: Option<Described>,
+    is_call: bool,
     /// The plan that it last ran by, and the types of the values that it had then.
     last: Mutex<Option<(Vec<SqlType>, Arc<Planned>)>>,
 }
@@ -48,6 +50,17 @@ impl Statement {
     }
 }
 
+impl Described {
+    /// Refuses a result of other types than its client has been told.
+    pub fn check_columns(&self, now: &[ResultColumn]) -> Result<()> {
+        if now.iter().map(|it| it.ty).eq(self.columns.iter().map(|it| it.ty)) {
+            return Ok(());
+        }
+        // Drivers know these words, and then prepare the statement again.
+        Err(Error::refused("cached plan must not change result type").with_state(SqlState::FEATURE_NOT_SUPPORTED))
+    }
+}
+
 impl Engine {
     /// Checks a statement, and finds the types of those parameters for which none is given.
     pub async fn prepare(
@@ -56,9 +69,10 @@ impl Engine {
         types: &[Option<PgType>],
         caller: &Caller,
     ) -> Result<Arc<Statement>> {
-        let last = Mutex::default();
-        if matches!(Kind::of(text), Kind::Define | Kind::Session) {
-            return Ok(Arc::new(Statement { text: text.into(), described: None, last }));
+        let (last, kind) = (Mutex::default(), Kind::of(text));
+        let is_call = kind == Kind::Call;
+        if matches!(kind, Kind::Define | Kind::Session) {
+            return Ok(Arc::new(Statement { text: text.into(), described: None, is_call, last }));
         }
         let mut key = text.as_bytes().to_vec();
         types.iter().for_each(|ty| key.extend([[0xff; 4], ty.map_or(0, |ty| ty.oid()).to_le_bytes()].as_flattened()));
@@ -72,8 +86,9 @@ impl Engine {
         let (engine, text, types, session) =
             (self.clone(), Arc::<str>::from(text), types.to_vec(), caller.session.clone());
         let statement = aside(async move {
+            let describe = if is_call { describe_call } else { describe };
             let described = Some(describe(&engine, &text, &types, &session)?);
-            Ok(Arc::new(Statement { text, described, last }))
+            Ok(Arc::new(Statement { text, described, is_call, last }))
         });
         statement.await.inspect(|statement| self.statements.keep(source, statement.clone()))
     }
@@ -88,6 +103,9 @@ impl Engine {
     ) -> Result<Outcome> {
         let ask = Ask::new(self, statement.text.clone(), parameters, caller.clone(), within.as_deref())?;
         let Some(described) = &statement.described else { return Box::pin(self.define(ask, within)).await };
+        if statement.is_call {
+            return Box::pin(self.call(ask, Some(described), within)).await;
+        }
         let outcome = self.perform(self.plan_prepared(statement, described, ask).await?, within).await?;
         Ok(Outcome { columns: described.columns.clone(), ..outcome })
     }
@@ -152,11 +170,7 @@ impl Engine {
         if described.catalog_index != self.cluster.map().catalog_index {
             let given: Vec<_> = described.parameters.iter().copied().map(Some).collect();
             let again = Box::pin(self.prepare(&ask.text, &given, &ask.caller)).await?;
-            if !again.columns().iter().map(|it| it.ty).eq(described.columns.iter().map(|it| it.ty)) {
-                // Drivers know these words, and then prepare the statement again.
-                return Err(Error::refused("cached plan must not change result type")
-                    .with_state(SqlState::FEATURE_NOT_SUPPORTED));
-            }
+            described.check_columns(again.columns())?;
         }
         *statement.last.lock() = Some((types().collect(), plan.clone()));
         Ok(Run::new(plan, ask))

@@ -1,5 +1,6 @@
 //! SQL on a cluster in this process, and on a job's snapshots.
 
+mod calls;
 mod define;
 mod failover;
 mod guards;
