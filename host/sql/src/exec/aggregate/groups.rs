@@ -1,17 +1,14 @@
-//! Numbers the distinct values of some keys, with DataFusion's hash tables where their order or codes do not spare them.
+//! Numbers the distinct values of some keys, with a hash table where their order or codes do not spare them.
 
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::Int64Type;
 use arrow_array::{Array, ArrayRef, BooleanArray, Int64Array, UInt32Array};
-use arrow_schema::{Field, Schema};
-use datafusion_expr::EmitTo;
-use datafusion_physical_plan::aggregates::group_values::{GroupValues, new_group_values};
-use datafusion_physical_plan::aggregates::order::GroupOrdering;
 use wasmgrid_expr::SqlType;
 use wasmgrid_model::Result;
 
+use super::table::Table;
 use crate::budget::{Budget, Held};
 use crate::error::fault;
 use crate::exec::coded::{Codes, all_plain, codes};
@@ -25,7 +22,7 @@ const UNKNOWN: usize = usize::MAX;
 
 pub struct Groups {
     /// None if there are no keys, and so one group.
-    table: Option<Box<dyn GroupValues>>,
+    table: Option<Table>,
     /// The groups' keys for as long as one int key has never fallen, as in sealed rows. The table is empty till then.
     ascending: Option<Vec<i64>>,
     combinations: Combinations,
@@ -43,12 +40,10 @@ struct Combinations {
 
 impl Groups {
     pub fn new(types: impl IntoIterator<Item = SqlType>, budget: &Budget) -> Result<Self> {
-        let fields: Vec<Field> = types.into_iter().map(|ty| Field::new("", ty.arrow(), true)).collect();
-        let ascending = matches!(&fields[..], [only] if *only.data_type() == SqlType::Int.arrow()).then(Vec::new);
-        let table = (!fields.is_empty()).then(|| new_group_values(Arc::new(Schema::new(fields)), &GroupOrdering::None));
+        let types: Vec<SqlType> = types.into_iter().collect();
         Ok(Self {
-            table: table.transpose().map_err(fault)?,
-            ascending,
+            table: (!types.is_empty()).then(|| Table::new(&types)).transpose()?,
+            ascending: matches!(types[..], [SqlType::Int]).then(Vec::new),
             combinations: Combinations::default(),
             assigned: Vec::new(),
             count: 0,
@@ -62,7 +57,7 @@ impl Groups {
 
     /// Finds or makes the group of each row. The keys may be coded.
     pub fn assign(&mut self, keys: &[ArrayRef], rows: usize) -> Result<()> {
-        let Some(table) = self.table.as_deref_mut() else {
+        let Some(table) = &mut self.table else {
             self.assigned.resize(rows, 0);
             self.count = 1;
             return Ok(());
@@ -74,16 +69,16 @@ impl Groups {
             }
             self.held.set(known.len() * HASHED_INT_BYTES)?;
             // The table numbers ints in the order in which they come.
-            table.intern(&[Arc::new(Int64Array::from(known))], &mut Vec::new()).map_err(fault)?;
+            table.intern(&[Arc::new(Int64Array::from(known))], &mut Vec::new())?;
         }
         let count = |keys: &[&Codes]| keys.iter().fold(1, |count: usize, key| count.saturating_mul(radix(key)));
         match keys.iter().map(codes).collect::<Option<Vec<_>>>().filter(|keys| count(keys) <= COMBINATIONS_MAX) {
             Some(keys) => self.combinations.assign(&keys, count(&keys), table, &mut self.assigned)?,
-            None => table.intern(&all_plain(keys)?, &mut self.assigned).map_err(fault)?,
+            None => table.intern(&all_plain(keys)?, &mut self.assigned)?,
         }
         self.count = table.len();
         // The room for its next growth is taken now, as that gives no warning.
-        self.held.set(table.size() + table.size() / 2 + size_of_val(&self.combinations.groups[..]))
+        self.held.set(table.bytes() + table.bytes() / 2 + size_of_val(&self.combinations.groups[..]))
     }
 
     /// The groups of the rows that were last assigned.
@@ -112,7 +107,7 @@ impl Groups {
         if let Some(keys) = self.ascending {
             return Ok(vec![Arc::new(Int64Array::from(keys))]);
         }
-        self.table.map_or(Ok(Vec::new()), |mut table| table.emit(EmitTo::All).map_err(fault))
+        self.table.map_or(Ok(Vec::new()), Table::finish)
     }
 }
 
@@ -143,13 +138,7 @@ fn radix(key: &Codes) -> usize {
 }
 
 impl Combinations {
-    fn assign(
-        &mut self,
-        keys: &[&Codes],
-        count: usize,
-        table: &mut dyn GroupValues,
-        assigned: &mut Vec<usize>,
-    ) -> Result<()> {
+    fn assign(&mut self, keys: &[&Codes], count: usize, table: &mut Table, assigned: &mut Vec<usize>) -> Result<()> {
         if !self.values.iter().map(Arc::as_ptr).eq(keys.iter().map(|key| Arc::as_ptr(key.values()))) {
             self.values = keys.iter().map(|key| key.values().clone()).collect();
             self.groups = vec![UNKNOWN; count];
@@ -168,7 +157,7 @@ impl Combinations {
         }
         let (firsts, mut new) = (UInt32Array::from(firsts), Vec::new());
         let first = |key: &&Codes| arrow_select::take::take(*key, &firsts, None).map_err(fault);
-        table.intern(&all_plain(&keys.iter().map(first).collect::<Result<Vec<_>>>()?)?, &mut new).map_err(fault)?;
+        table.intern(&all_plain(&keys.iter().map(first).collect::<Result<Vec<_>>>()?)?, &mut new)?;
         for (&row, group) in firsts.values().iter().zip(new) {
             self.groups[combined[row as usize] as usize] = group;
         }

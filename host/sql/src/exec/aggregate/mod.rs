@@ -3,6 +3,7 @@
 mod collected;
 mod groups;
 mod moments;
+mod table;
 mod totals;
 
 use std::ops::Range;
