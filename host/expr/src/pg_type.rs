@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use wasmgrid_model::{ColumnDef, Declared};
+use wasmgrid_model::{ColumnDef, Declared, Error, SqlState};
 use wasmgrid_record::Type;
 
 use crate::numeric::DIGITS_MAX;
@@ -155,6 +155,13 @@ impl From<PgKind> for PgType {
 }
 
 impl PgType {
+    /// The error for a result that a client was told has this type, and that does not fit it.
+    #[cold]
+    pub fn result_out_of_range(self) -> Error {
+        Error::refused(format!("a result is out of range for {self}; cast it to a wider type"))
+            .with_state(SqlState::NUMERIC_VALUE_OUT_OF_RANGE)
+    }
+
     /// Every type that is in `pg_type`.
     pub fn all() -> impl Iterator<Item = Self> {
         PgKind::ALL.iter().flat_map(|kind| [Self::from(*kind), Self::from(*kind).array()]).filter(|ty| ty.oid() != 0)

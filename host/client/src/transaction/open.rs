@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use wasmgrid_model::{PartitionId, Result, TransactionId};
+use wasmgrid_model::{GroupId, PartitionId, Result, TransactionId};
 use wasmgrid_net::message::{Lent, LockedRead, Stay, Ticket};
 use wasmgrid_record::Batch;
 use wasmgrid_routing::{Activity, Attempts};
@@ -84,6 +84,11 @@ impl Drop for OpenTransaction {
 impl Transaction {
     pub fn attempt(&self) -> TransactionId {
         self.0.id
+    }
+
+    /// The groups in which it has taken steps.
+    pub fn groups(&self) -> Vec<GroupId> {
+        self.0.groups()
     }
 
     /// While the result lives, the transaction is not idle.

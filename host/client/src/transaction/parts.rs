@@ -6,7 +6,9 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use wasmgrid_model::{CacheDef, CacheId, Change, Changes, Error, PartitionId, Result, TransactionId, affinity_hash};
+use wasmgrid_model::{
+    CacheDef, CacheId, Change, Changes, Error, GroupId, PartitionId, Result, TransactionId, affinity_hash,
+};
 use wasmgrid_net::message::{Act, Lent, LockedRead, Share, Stay, Step, Ticket, TransactionResponse, unexpected};
 use wasmgrid_record::Batch;
 use wasmgrid_routing::{Policy, Presence};
@@ -66,6 +68,12 @@ impl Parts {
 
     pub fn failure(&self) -> Option<Error> {
         self.state.lock().failure.clone()
+    }
+
+    pub fn groups(&self) -> Vec<GroupId> {
+        let mut groups: Vec<_> = self.state.lock().parts.keys().map(|at| at.group).collect();
+        groups.dedup();
+        groups
     }
 
     /// Refuses a cache of another cluster. One that another connection has opened may be news to this one.
@@ -251,7 +259,10 @@ impl Parts {
             ));
         }
         let take = |(at, part): (_, Arc<AsyncMutex<Part>>)| Some((at, std::mem::take(&mut *part.try_lock().ok()?)));
-        Ok((presence, shared.into_iter().filter_map(take).collect()))
+        // What it has only read of a cache that has since been dropped, it read before that.
+        let map = self.grid.map();
+        let counts = |(at, part): &(PartitionId, Part)| part.written || map.groups.contains_key(&at.group);
+        Ok((presence, shared.into_iter().filter_map(take).filter(counts).collect()))
     }
 
     /// A written partition, and a durable one if there is any, since the decision must last as long as any part.

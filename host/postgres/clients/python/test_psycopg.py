@@ -109,7 +109,9 @@ def test_savepoints_are_right_or_refused(db: Db) -> None:
             db.execute("insert into psycopg_nested values (1)")
         with db.transaction(force_rollback=True):
             assert column(db, "select id from psycopg_nested") == [1]
-    db.execute("begin; savepoint a; insert into psycopg_nested values (2)")
+    db.execute("begin; savepoint a; insert into psycopg_nested values (2); rollback to a")
+    assert column(db, "select id from psycopg_nested") == [1]
+    db.execute("savepoint a; insert into psycopg_nested values (2)")
     with failing("0A000"):
         db.execute("rollback to a")
     db.execute("commit")
@@ -126,6 +128,24 @@ def test_ddl_stays_after_a_rollback_which_warns(db: Db) -> None:
     assert (warnings, column(db, "select id from psycopg_ddl")) == (["01000"], [])
 
 
+def test_ddl_may_follow_reads_in_a_transaction(db: Db) -> None:
+    db.execute("create table psycopg_read (id int primary key); create table psycopg_kept (id int primary key)")
+    with failing("25001"):
+        db.execute("select * from psycopg_read; alter table psycopg_read add column n int default 0")
+    db.execute("select * from psycopg_read; drop table psycopg_read; insert into psycopg_kept values (1)")
+    assert column(db, "select id from psycopg_kept") == [1]
+    db.execute("select * from psycopg_kept; drop table psycopg_kept")
+
+
+def test_a_write_whose_result_overflows_changes_nothing(db: Db) -> None:
+    db.execute("create table psycopg_wide (id int primary key, n int); insert into psycopg_wide values (1, 1), (2, 1)")
+    for write in ["update psycopg_wide set n = 2", "update psycopg_wide set n = 2 where id = 1"]:
+        with failing("22003"):
+            db.execute(f"{write} returning n * 2000000000")
+    assert column(db, "update psycopg_wide set n = n + 1 where id = 1 returning n * 2") == [4]
+    assert column(db, "select n from psycopg_wide order by id") == [2, 1]
+
+
 def test_a_client_that_vanishes_rolls_back(db: Db) -> None:
     db.execute("create table psycopg_gone (id int primary key)")
     other = connect()
@@ -133,9 +153,10 @@ def test_a_client_that_vanishes_rolls_back(db: Db) -> None:
     other.pgconn.send_query(SLOW.encode())
     other.pgconn.finish()
     db.execute("insert into psycopg_gone values (1)")
-    db.execute("set idle_in_transaction_session_timeout = 50; begin; delete from psycopg_gone")
-    with connect() as third:
-        assert third.execute("update psycopg_gone set id = 1 where id = 1").rowcount == 1
+    idle = connect()
+    idle.execute("set idle_in_transaction_session_timeout = 50; begin; delete from psycopg_gone")
+    assert db.execute("update psycopg_gone set id = 1 where id = 1").rowcount == 1
+    idle.close()
 
 
 def test_settings_take_effect_or_are_refused() -> None:

@@ -47,7 +47,13 @@ pub enum Command {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Call {
     Get(Argument),
-    Set { name: Argument, value: Argument, is_local: bool },
+    Set {
+        name: Argument,
+        value: Argument,
+        is_local: bool,
+    },
+    /// `pg_advisory_unlock_all`, which pools send. There are no such locks to free.
+    Unlock,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -83,6 +89,7 @@ impl Command {
         let of_call = |(_, call): &(_, Call)| match call {
             Call::Get(name) => count(name),
             Call::Set { name, value, .. } => count(name).max(count(value)),
+            Call::Unlock => 0,
         };
         calls.iter().map(of_call).max().unwrap_or(0)
     }
@@ -262,7 +269,7 @@ fn call(tokens: &mut Tokens<'_>) -> Option<(String, Call)> {
     if tokens.eat("pg_catalog") {
         tokens.expect_symbol(b'.').ok()?;
     }
-    let function = ["set_config", "current_setting"].into_iter().find(|it| tokens.eat(it))?;
+    let function = ["set_config", "current_setting", "pg_advisory_unlock_all"].into_iter().find(|it| tokens.eat(it))?;
     tokens.expect_symbol(b'(').ok()?;
     let call = match function {
         "set_config" => {
@@ -270,7 +277,8 @@ fn call(tokens: &mut Tokens<'_>) -> Option<(String, Call)> {
             let (name, value) = (next()?, next()?);
             Call::Set { name, value, is_local: tokens.value().ok()?.parse().ok()? }
         }
-        _ => Call::Get(argument(tokens)?),
+        "current_setting" => Call::Get(argument(tokens)?),
+        _ => Call::Unlock,
     };
     tokens.expect_symbol(b')').ok()?;
     Some((if tokens.eat("as") { tokens.name().ok()? } else { function.into() }, call))

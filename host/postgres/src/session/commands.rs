@@ -126,7 +126,7 @@ impl Session {
                 _ => Err(refused(SqlState::DATATYPE_MISMATCH, format!("bind text to ${}", at + 1))),
             },
         };
-        let (Call::Get(name) | Call::Set { name, .. }) = call;
+        let (Call::Get(name) | Call::Set { name, .. }) = call else { return Ok(String::new()) };
         let name = text(name)?.unwrap_or_default();
         if let Call::Set { value, is_local, .. } = call {
             self.set(&name, text(value)?.as_deref(), *is_local)?;

@@ -8,7 +8,7 @@ use arrow_array::types::{
 use arrow_array::{Array, BinaryViewArray, BooleanArray, IntervalMonthDayNanoArray, ListArray, StringViewArray};
 use arrow_schema::DataType;
 use wasmgrid_expr::{self as expr, Constant, PgKind, PgType, ResultColumn, SqlType, Zone};
-use wasmgrid_model::{Error, Result, SqlState};
+use wasmgrid_model::{Result, SqlState};
 use wasmgrid_record::ValueRef;
 
 use super::{EPOCH_DAYS, EPOCH_MICROS, numeric, with_length};
@@ -142,7 +142,7 @@ impl Style {
     pub fn write(&self, out: &mut Vec<u8>, mut cell: Cell<'_>) -> Result<()> {
         match &mut cell {
             // The engine's ints all have 64 bits.
-            Cell::Int(value) if !self.ty.kind.holds(*value) => return Err(self.out_of_range()),
+            Cell::Int(value) if !self.ty.kind.holds(*value) => return Err(self.ty.result_out_of_range()),
             Cell::Decimal(digits, scale) if self.trims_zeros => {
                 while *scale > 0 && *digits % 10 == 0 {
                     (*digits, *scale) = (*digits / 10, *scale - 1);
@@ -151,14 +151,6 @@ impl Style {
             _ => {}
         }
         if self.is_binary { self.binary(out, cell) } else { self.text(out, cell) }
-    }
-
-    #[cold]
-    fn out_of_range(&self) -> Error {
-        refused(
-            SqlState::NUMERIC_VALUE_OUT_OF_RANGE,
-            format!("a result is out of range for {}; cast it to a wider type", self.ty),
-        )
     }
 
     fn text(&self, out: &mut Vec<u8>, cell: Cell<'_>) -> Result<()> {
@@ -203,7 +195,7 @@ impl Style {
             (Cell::Float(value), PgKind::Float4) => out.extend_from_slice(&(value as f32).to_be_bytes()),
             (Cell::Float(value), _) => out.extend_from_slice(&value.to_be_bytes()),
             (Cell::Decimal(digits, _), PgKind::Int8) => {
-                out.extend_from_slice(&i64::try_from(digits).map_err(|_| self.out_of_range())?.to_be_bytes());
+                out.extend_from_slice(&i64::try_from(digits).map_err(|_| self.ty.result_out_of_range())?.to_be_bytes());
             }
             (Cell::Decimal(digits, scale), _) => numeric::write(out, digits, scale),
             (Cell::Text([]), PgKind::Char) => out.push(0),

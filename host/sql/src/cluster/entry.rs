@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use wasmgrid_expr::PgType;
+use wasmgrid_expr::{PgType, ResultColumn};
 use wasmgrid_model::lexer::Kind;
-use wasmgrid_model::{CacheDef, Error, Result, SqlState, WriteId, timestamp_at};
+use wasmgrid_model::{CacheDef, Error, GroupId, Result, SqlState, WriteId, timestamp_at};
 use wasmgrid_net::Role;
 use wasmgrid_net::message::AsOf;
 use wasmgrid_record::Batch;
@@ -105,7 +105,8 @@ impl Engine {
                 return Err(Error::refused(message).with_state(SqlState::ACTIVE_SQL_TRANSACTION));
             }
         }
-        let outcome = aside(change_catalog(self.clone(), ask)).await?;
+        let locked = within.as_ref().map(|it| it.locked_groups()).unwrap_or_default();
+        let outcome = aside(change_catalog(self.clone(), ask, locked)).await?;
         within.into_iter().for_each(|transaction| transaction.has_defined = true);
         Ok(outcome)
     }
@@ -194,6 +195,9 @@ impl Engine {
     /// None if it needs a transaction.
     async fn write_alone(&self, run: &Run, client: Option<&WriteId>) -> Result<Option<Outcome>> {
         let Some((direct, keyed)) = run.direct() else { return Ok(None) };
+        if run.may_overflow_result() {
+            return Ok(None);
+        }
         Ok(direct.commit(self, keyed, run.ask.now_micros, client).await?.map(|edited| run.outcome(edited)))
     }
 
@@ -227,6 +231,14 @@ impl Engine {
 
     /// One attempt at a statement, within a transaction that takes locks.
     async fn within(self: &Arc<Self>, run: &Run, transaction: wasmgrid_client::Transaction) -> Result<Outcome> {
+        let outcome = self.work_within(run, transaction).await?;
+        if run.may_overflow_result() {
+            outcome.check_ranges()?;
+        }
+        Ok(outcome)
+    }
+
+    async fn work_within(self: &Arc<Self>, run: &Run, transaction: wasmgrid_client::Transaction) -> Result<Outcome> {
         let Run { plan, ask, .. } = run;
         match run.direct() {
             Some((direct, keyed)) if plan.writes() => {
@@ -266,6 +278,12 @@ impl Run {
         }
     }
 
+    /// Whether it writes, and computes a result that its caller could not be sent. That must show before the commit.
+    fn may_overflow_result(&self) -> bool {
+        let is_narrow = |column: &ResultColumn| column.table == 0 && !column.ty.kind.holds(i64::MAX);
+        !self.ask.is_remote && self.plan.output.described.iter().any(is_narrow) && self.plan.writes()
+    }
+
     fn outcome(&self, edited: Edited) -> Outcome {
         let (count, columns) = (edited.count, &self.plan.output.columns);
         let parts = Vec::from_iter((!edited.returned.is_empty()).then(|| edited.into_chunk(columns).into()));
@@ -285,11 +303,11 @@ fn source(ask: &Ask, declared: &[PgType]) -> Source {
     Source::new(&*ask.text, &ask.parameters).within(&ask.caller.session, declared)
 }
 
-async fn change_catalog(engine: Arc<Engine>, ask: Ask) -> Result<Outcome> {
+async fn change_catalog(engine: Arc<Engine>, ask: Ask, locked: Vec<GroupId>) -> Result<Outcome> {
     let (statement, spelling, parameters) = parse::statement(&ask.text)?;
     if parameters > 0 {
         let message = format!("{} takes no parameters; write the values out", parse::first_word(&ask.text));
         return Err(Error::refused(message).with_state(SqlState::FEATURE_NOT_SUPPORTED));
     }
-    crate::define::run(&engine, statement, &spelling, &ask.text, &ask.caller).await
+    crate::define::run(&engine, statement, &spelling, &ask.text, &ask.caller, &locked).await
 }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use arrow_array::ArrayRef;
+use arrow_array::cast::AsArray;
+use arrow_array::types::Int64Type;
 use futures::Stream;
 use tokio::sync::mpsc;
 use wasmgrid_client::Transaction;
@@ -77,6 +79,20 @@ impl Outcome {
         let (command, count, columns) =
             (plan.command(), plan.writes().then_some(count), plan.result().described.clone());
         Self { command, count, notices: Vec::new(), columns, rows, plan: Some(plan.clone()), near: None }
+    }
+
+    /// Refuses a write's rows if an int, which was worked out in 64 bits, does not fit its column's type.
+    pub(super) fn check_ranges(&self) -> Result<()> {
+        for part in self.rows.ready.as_slice() {
+            let Part::Arrays { columns, .. } = part else { continue };
+            for (array, ResultColumn { ty, .. }) in columns.iter().zip(&*self.columns) {
+                let ints = array.as_primitive_opt::<Int64Type>();
+                if ints.is_some_and(|ints| ints.iter().flatten().any(|int| !ty.kind.holds(int))) {
+                    return Err(ty.result_out_of_range());
+                }
+            }
+        }
+        Ok(())
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use wasmgrid_client::{Grid, OpenTransaction};
-use wasmgrid_model::{Error, ErrorKind, Result, SqlState, TransactionId};
+use wasmgrid_model::{Error, ErrorKind, GroupId, Result, SqlState, TransactionId};
 use wasmgrid_net::message::{AsOf, CallId, Lent, Stay};
 use wasmgrid_routing::{Attempts, Router};
 
@@ -111,6 +111,11 @@ impl Transaction {
 
     pub(super) fn is_read_only(&self) -> bool {
         matches!(self.reach, Reach::Snapshot(_))
+    }
+
+    /// The groups in which it has locks.
+    pub(super) fn locked_groups(&self) -> Vec<GroupId> {
+        if let Reach::Locks(Some(open)) = &self.reach { open.groups() } else { Vec::new() }
     }
 
     /// Fails if it has.

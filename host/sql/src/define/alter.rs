@@ -41,7 +41,13 @@ impl Definer<'_> {
         let cache = CacheDef::clone(self.map.cache_named(&name)?);
         let mut changes = Changes { cache, steps: Vec::new(), added: Vec::new(), required: Vec::new() };
         operations.into_iter().try_for_each(|operation| self.plan(operation, &mut changes))?;
-        let touches_rows = !changes.required.is_empty() || changes.added.iter().any(|column| column.default.is_some());
+        let fills = changes.added.iter().any(|column| column.default.is_some());
+        // The rows are filled by a transaction of its own, which would wait for the caller's.
+        if fills && self.locked.contains(&changes.cache.group) {
+            let message = format!("this transaction has read `{name}`, so it cannot add a default to it; commit first");
+            return Err(Error::refused(message).with_state(SqlState::ACTIVE_SQL_TRANSACTION));
+        }
+        let touches_rows = fills || !changes.required.is_empty();
         // Adding a column is the one step that can be undone if the rows then fail.
         if touches_rows && changes.steps.len() > changes.added.len() {
             return Err(unsupported(

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use wasmgrid_client::Grid;
 use wasmgrid_expr::sqlparser::ast::{self, SetExpr, Statement};
-use wasmgrid_model::{ClusterMap, Error, Result, SqlState, lexer};
+use wasmgrid_model::{ClusterMap, Error, GroupId, Result, SqlState, lexer};
 
 use crate::bind::quote;
 use crate::cluster::{Caller, Engine, Outcome};
@@ -31,6 +31,8 @@ struct Definer<'a> {
     caller: &'a Caller,
     spelling: &'a Spelling,
     text: &'a str,
+    /// The groups in which the caller's transaction has locks.
+    locked: &'a [GroupId],
     notices: Vec<String>,
 }
 
@@ -41,9 +43,10 @@ pub fn run<'a>(
     spelling: &'a Spelling,
     text: &'a str,
     caller: &'a Caller,
+    locked: &'a [GroupId],
 ) -> BoxFuture<'a, Result<Outcome>> {
     let grid = engine.grid();
-    let mut definer = Definer { engine, grid, map: grid.map(), caller, spelling, text, notices: Vec::new() };
+    let mut definer = Definer { engine, grid, map: grid.map(), caller, spelling, text, locked, notices: Vec::new() };
     Box::pin(async move {
         let mut outcome = definer.carry_out(statement).await?;
         outcome.notices = definer.notices;
