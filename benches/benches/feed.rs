@@ -28,7 +28,8 @@ const NEAR_GETS: u32 = 1_000_000;
 
 fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let parts: [(&str, fn(&Bench)); 5] =
+    type Part = fn(&Bench);
+    let parts: [(&str, Part); 5] =
         [("latency", latency), ("load", load), ("puts", puts), ("idle", idle), ("near", near)];
     for (_, part) in parts.into_iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name)) {
         part(&Bench::start(3));

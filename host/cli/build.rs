@@ -1,4 +1,4 @@
-//! Lists the sources that `wasmgrid job new` copies into a new crate, so that the binary can carry them.
+//! Lists the sources that `wasmgrid job new` copies into a new crate, and those of the Python guest library, so that the binary can carry them.
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,12 @@ fn main() -> io::Result<()> {
         println!("cargo::rerun-if-changed={}", root.join(&path).display());
         add(&root, &path, &mut list)?;
     }
-    fs::write(folder("OUT_DIR").join("vendored.rs"), format!("&[{list}]"))
+    fs::write(folder("OUT_DIR").join("vendored.rs"), format!("&[{list}]"))?;
+
+    let (library, mut list) = (root.join("guest-sdk/python"), String::new());
+    println!("cargo::rerun-if-changed={}", library.display());
+    add(&library, ".", &mut list)?;
+    fs::write(folder("OUT_DIR").join("python.rs"), format!("&[{list}]"))
 }
 
 fn add(root: &Path, path: &str, list: &mut String) -> io::Result<()> {
@@ -28,7 +33,8 @@ fn add(root: &Path, path: &str, list: &mut String) -> io::Result<()> {
     }
     let mut names = fs::read_dir(source)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
     names.sort();
-    // Editors leave hidden files beside the ones that are open.
-    let mut names = names.iter().filter_map(|name| name.to_str()).filter(|name| !name.starts_with('.'));
+    // Editors leave hidden files beside the ones that are open, and Python leaves its caches.
+    let is_source = |name: &&str| !name.starts_with('.') && *name != "__pycache__";
+    let mut names = names.iter().filter_map(|name| name.to_str()).filter(is_source);
     names.try_for_each(|name| add(root, &format!("{path}/{name}"), list))
 }

@@ -8,9 +8,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use wasmgrid_model::{CacheDef, Emitted};
 use wasmgrid_record::Column;
+use wasmgrid_scope::Session;
 
 use super::Grid;
-use super::host::{Gathered, Native, convert};
+use super::host::{Gathered, Native, Outside, convert};
 use crate::job::Entry;
 use crate::row::Names;
 use crate::sql::{positions, read_into};
@@ -104,7 +105,8 @@ impl Grid {
         self.call(J::ENTRY, cache, [Scope::keys(keys)], args)
     }
 
-    fn partition_count(&self, cache: &str) -> Result<u32> {
+    /// How many partitions the group of `cache` has.
+    pub fn partition_count(&self, cache: &str) -> Result<u32> {
         Ok(self.map.groups[&self.definition(cache)?.group].partition_count())
     }
 
@@ -132,6 +134,28 @@ impl Grid {
         rows: Option<&Arc<Gathered>>,
         job: impl FnOnce(Context) -> Result<T>,
     ) -> Result<T> {
+        let host = Rc::new(Native::new(self, self.session(cache, scope, writes, rows.cloned())?));
+        let value = catching_panics(|| job(Context::new(host.clone())))?;
+        if let Some(rows) = rows {
+            rows.add(host.take_held());
+        }
+        if writes {
+            self.commit_session(Rc::into_inner(host).expect("the job's context is gone").into_session())?;
+        }
+        Ok(value)
+    }
+
+    pub(super) fn commit_session(&self, session: Session) -> Result<()> {
+        self.commit(&self.groups[&session.scope().group.id], &session.into_changes())
+    }
+
+    pub(super) fn session(
+        &self,
+        cache: &str,
+        scope: Scope,
+        writes: bool,
+        rows: Option<Arc<Gathered>>,
+    ) -> Result<Session> {
         let cache = self.definition(cache)?;
         let (group, stores) = (self.map.groups[&cache.group].clone(), &self.groups[&cache.group]);
         let (mut numbers, keys) = match scope {
@@ -152,15 +176,7 @@ impl Grid {
         }
         let partitions = numbers.into_iter().map(|number| (number, stores[number as usize].snapshot())).collect();
         let scope = wasmgrid_scope::Scope { map: self.map.clone(), group, partitions, keys, writes };
-        let host = Rc::new(Native::new(self, scope, rows.cloned()));
-        let value = catching_panics(|| job(Context::new(host.clone())))?;
-        if let Some(rows) = rows {
-            rows.add(host.take_held());
-        }
-        if writes {
-            self.commit(stores, &Rc::into_inner(host).expect("the job's context is gone").into_changes())?;
-        }
-        Ok(value)
+        Ok(Session::new(scope, Arc::new(Outside::new(self, rows)), &self.memory))
     }
 }
 

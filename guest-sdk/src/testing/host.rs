@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use wasmgrid_model::{CacheDef, Change, ClusterMap, Emitted, Group, GroupId, timestamp_at};
+use wasmgrid_model::{CacheDef, ClusterMap, Emitted, Group, GroupId, timestamp_at};
 use wasmgrid_record::{Batch, Column, FieldDef, Type};
-use wasmgrid_scope::{Scope, Session, Surroundings, Table};
+use wasmgrid_scope::{Session, Surroundings, Table};
 use wasmgrid_store::Snapshot;
 
 use super::Grid;
@@ -23,7 +23,7 @@ pub(super) struct Native {
 }
 
 /// What a job has beside its partitions.
-struct Outside {
+pub(super) struct Outside {
     /// A snapshot of each replicated group.
     replicated: BTreeMap<GroupId, Snapshot>,
     time: Option<Timestamp>,
@@ -41,8 +41,7 @@ pub(super) struct Gathered {
 }
 
 impl Native {
-    pub fn new(grid: &Grid, scope: Scope, rows: Option<Arc<Gathered>>) -> Self {
-        let session = Session::new(scope, Arc::new(Outside { rows, ..Outside::new(grid) }), &grid.memory);
+    pub fn new(grid: &Grid, session: Session) -> Self {
         Self { session: RefCell::new(session), time: grid.time, log: grid.log.clone() }
     }
 
@@ -51,8 +50,8 @@ impl Native {
         self.session.borrow_mut().take_held().batches
     }
 
-    pub fn into_changes(self) -> Vec<(u32, Vec<Change>)> {
-        self.session.into_inner().into_changes()
+    pub fn into_session(self) -> Session {
+        self.session.into_inner()
     }
 
     fn call<T>(&self, function: impl FnOnce(&mut Session) -> wasmgrid_model::Result<T>) -> Result<T> {
@@ -169,10 +168,10 @@ impl Host for Native {
 }
 
 impl Outside {
-    fn new(grid: &Grid) -> Self {
+    pub fn new(grid: &Grid, rows: Option<Arc<Gathered>>) -> Self {
         let replicated = grid.map.groups.values().filter(|group| group.replicated);
         let replicated = replicated.map(|group| (group.id, grid.groups[&group.id][0].snapshot())).collect();
-        Self { replicated, time: grid.time, counted: grid.counted.clone(), rows: None }
+        Self { replicated, time: grid.time, counted: grid.counted.clone(), rows }
     }
 }
 

@@ -22,6 +22,7 @@
 //! ```
 
 mod calls;
+mod foreign;
 mod host;
 mod new_cache;
 
@@ -33,6 +34,8 @@ use wasmgrid_record::{Batch, Type};
 use wasmgrid_store::Partition;
 
 pub use self::calls::{Results, Scope};
+#[doc(hidden)]
+pub use self::foreign::Run;
 use self::host::convert;
 pub use self::new_cache::NewCache;
 use crate::{Context, Error, Key, Record, Result, Shape, Timestamp, Value, ValueRef};

@@ -80,7 +80,7 @@ impl<'a> NewCache<'a> {
         Ok(())
     }
 
-    fn with(mut self, change: impl FnOnce(&mut CacheSpec)) -> Self {
+    pub(super) fn with(mut self, change: impl FnOnce(&mut CacheSpec)) -> Self {
         change(&mut self.spec);
         self
     }

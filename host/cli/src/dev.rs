@@ -1,17 +1,17 @@
 //! `wasmgrid dev`: a local cluster that keeps its data, and that the other commands find by themselves.
 
-use std::ffi::OsString;
-use std::fs::{self, File, TryLockError};
-use std::io;
+use std::fs::{self, File};
 use std::net::TcpListener;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use wasmgrid_client::Role;
-use wasmgrid_local::{LocalCluster, LocalNode, credentials_file};
+use wasmgrid_client::{Credentials, Role};
+use wasmgrid_console::Console;
+use wasmgrid_local::dev::{LOCK_FILE, NODES_FILE, POINTER_FILE, home, read_nodes};
+use wasmgrid_local::{LocalCluster, LocalNode};
 use wasmgrid_net::ROOT_FILE;
 use wasmgrid_replace::Access;
 
@@ -24,15 +24,9 @@ const NODES_DEFAULT: usize = 3;
 const NODES_MAX: i64 = 16;
 /// A new node takes the first of these that is free.
 const PORTS: std::ops::Range<u16> = 7401..8401;
-/// Lists the nodes and their addresses, in the cluster's folder.
-const NODES_FILE: &str = "nodes.json";
-/// Locked while the cluster runs, in its folder.
-const LOCK_FILE: &str = "dev.lock";
 /// The user of the PostgreSQL port, and the file in the cluster's folder that has its password.
 const USER: &str = "dev";
 const PASSWORD_FILE: &str = "dev-password";
-/// Holds the path of the folder that was started last, in [`home`].
-const POINTER_FILE: &str = "dev-folder";
 
 /// Run a local cluster that keeps its data; other commands then need no flags
 #[derive(clap::Args)]
@@ -62,14 +56,6 @@ pub async fn run(args: Args) -> Result<()> {
     }
     note(format_args!("Stopped. The data stays in {}.", folder.display()));
     Ok(())
-}
-
-/// The addresses and the admin's credentials of the `dev` cluster that was started last, if it is running.
-pub fn find() -> Option<(Vec<String>, PathBuf)> {
-    let folder = PathBuf::from(OsString::from_vec(fs::read(home().ok()?.join(POINTER_FILE)).ok()?));
-    let Err(TryLockError::WouldBlock) = File::open(folder.join(LOCK_FILE)).ok()?.try_lock_shared() else { return None };
-    let addresses = read_nodes(&folder).ok()?.into_iter().map(|node| node.address).collect();
-    Some((addresses, credentials_file(&folder, Role::Admin)))
 }
 
 /// The flag that keeps each of so many nodes to its share of the machine, where each would otherwise count on all of it.
@@ -110,7 +96,10 @@ async fn serve(
         Some(address) => Some(postgres_url(&cluster, &address).await?),
         None => None,
     };
-    announce(&cluster, url);
+    let (console, credentials) =
+        (Console::bind(0).await?, Credentials::from_file(cluster.credentials_file(Role::Admin))?);
+    announce(&cluster, console.url(), url);
+    tokio::spawn(console.serve(cluster.grid().clone(), credentials));
     while cluster.running() > 0 {
         let ended = tokio::select! {
             ended = cluster.next_exit() => Some(ended),
@@ -162,25 +151,21 @@ async fn postgres_url(cluster: &LocalCluster, address: &str) -> Result<String> {
     Ok(format!("postgresql://{USER}:{password}@{address}/wasmgrid?sslmode=verify-full&sslrootcert={root}"))
 }
 
-fn announce(cluster: &LocalCluster, url: Option<String>) {
+fn announce(cluster: &LocalCluster, console: &str, url: Option<String>) {
     let folder = cluster.folder();
-    let pointer = home().and_then(|home| write_whole(&home.join(POINTER_FILE), folder.as_os_str().as_bytes()));
+    let pointer = home()
+        .map_err(anyhow::Error::from)
+        .and_then(|home| write_whole(&home.join(POINTER_FILE), folder.as_os_str().as_bytes()));
     match pointer {
         Ok(()) => note("Ready. In another terminal, try `wasmgrid status`. Ctrl-C stops the cluster."),
         Err(error) => note(format_args!("Ready, but other commands need the two settings below: {error:#}")),
     }
     note(format_args!("  WASMGRID_ADDRESS={}", cluster.addresses().join(",")));
     note(format_args!("  WASMGRID_CREDENTIALS={}", cluster.credentials_file(Role::Admin).display()));
+    note(format_args!("The console:\n  {console}"));
     if let Some(url) = url {
         note(format_args!("For psql and PostgreSQL's drivers:\n  DATABASE_URL='{url}'"));
     }
-}
-
-/// Where the command keeps this user's files.
-pub fn home() -> Result<PathBuf> {
-    let chosen = std::env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let data = chosen.or_else(|| Some(std::env::home_dir()?.join(".local/share")));
-    Ok(data.context("there is no home folder; set HOME")?.join("wasmgrid"))
 }
 
 /// Makes the folder if need be, and locks it. Returns its full path, and the lock.
@@ -220,15 +205,6 @@ fn plan(folder: &Path, wanted: Option<usize>) -> Result<Vec<LocalNode>> {
         }
     }
     Ok(nodes.into_iter().map(|node| LocalNode { flags: vec![memory_share(wanted)], ..node }).collect())
-}
-
-fn read_nodes(folder: &Path) -> Result<Vec<LocalNode>> {
-    let path = folder.join(NODES_FILE);
-    let nodes = match fs::read(&path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        text => text.and_then(|text| Ok(serde_json::from_slice(&text)?)),
-    };
-    nodes.with_context(|| format!("cannot read {}; mend it, or give --data another folder", path.display()))
 }
 
 fn write_nodes(folder: &Path, nodes: &[LocalNode]) -> Result<()> {

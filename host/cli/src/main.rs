@@ -4,6 +4,7 @@ mod allocator;
 mod backup;
 mod cache;
 mod cluster;
+mod console;
 mod demo;
 mod dev;
 mod exit;
@@ -65,6 +66,7 @@ enum Command {
     /// Show the nodes, and say what is wrong and what to do
     #[command(after_help = "Examples:\n  wasmgrid status")]
     Status,
+    Console(console::Args),
     RemoveNode(cluster::RemoveArgs),
     User(user::Args),
     Backup(backup::BackupArgs),
@@ -136,6 +138,7 @@ async fn dispatch(command: Command, session: &Session) -> Result<()> {
         Command::Node(args) => node::run(args, session).await,
         Command::Init => cluster::init(session).await,
         Command::Status => status::run(session).await,
+        Command::Console(args) => console::run(args, session).await,
         Command::RemoveNode(args) => cluster::remove_node(args, session).await,
         Command::User(args) => user::run(args, session).await,
         Command::Backup(args) => backup::backup(args, session).await,

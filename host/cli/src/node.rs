@@ -23,37 +23,40 @@ const LOG_FILTER_DEFAULT: &str = "error,openraft=off,wasmgrid=info";
       --data /var/lib/wasmgrid --credentials node.pem")]
 pub struct Args {
     /// Its name, unique in the cluster
-    #[arg(long)]
+    #[arg(long, env = "WASMGRID_NAME")]
     name: String,
     /// The UDP address to serve at
-    #[arg(long, value_name = "HOST:PORT")]
+    #[arg(long, env = "WASMGRID_LISTEN", value_name = "HOST:PORT")]
     listen: String,
     /// Where others reach it, if that is not the address it listens at
-    #[arg(long, value_name = "HOST:PORT")]
+    #[arg(long, env = "WASMGRID_ADVERTISE", value_name = "HOST:PORT")]
     advertise: Option<String>,
     /// Nodes of the cluster; the list may be the same on every node
-    #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',')]
+    #[arg(long, env = "WASMGRID_JOIN", value_name = "HOST:PORT,...", value_delimiter = ',')]
     join: Vec<String>,
     /// The folder for its files, which is made if need be
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, env = "WASMGRID_DATA", value_name = "DIR")]
     data: PathBuf,
     /// The memory that it may use, such as 8GiB [default: most of what the machine or container has]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, env = "WASMGRID_MAX_MEMORY", value_name = "SIZE")]
     max_memory: Option<ByteSize>,
     /// The threads that serve requests [default: one for every two cores]
-    #[arg(long, value_name = "COUNT")]
+    #[arg(long, env = "WASMGRID_IO_THREADS", value_name = "COUNT")]
     io_threads: Option<usize>,
-    /// Serve Prometheus metrics at http://HOST:PORT/metrics
-    #[arg(long, value_name = "HOST:PORT")]
+    /// Serve /metrics for Prometheus, and the probes /health and /ready, over HTTP at this address
+    #[arg(long, env = "WASMGRID_METRICS", value_name = "HOST:PORT")]
     metrics: Option<String>,
     /// Serve PostgreSQL's clients at this TCP address, with TLS; see `wasmgrid user`
-    #[arg(long, value_name = "HOST:PORT")]
+    #[arg(long, env = "WASMGRID_POSTGRES", value_name = "HOST:PORT")]
     postgres: Option<String>,
     /// A label for --on-nodes to pick it by; may be repeated
-    #[arg(long)]
+    #[arg(long, env = "WASMGRID_LABEL", value_delimiter = ',')]
     label: Vec<String>,
+    /// The zone or rack that it is in; a partition's copies and Raft's voters spread over zones
+    #[arg(long, env = "WASMGRID_ZONE")]
+    zone: Option<String>,
     /// How to write the log, on standard error
-    #[arg(long, value_enum, value_name = "FORMAT", default_value_t)]
+    #[arg(long, env = "WASMGRID_LOG_FORMAT", value_enum, value_name = "FORMAT", default_value_t)]
     log_format: LogFormat,
     /// What to log, such as `debug` or `warn,wasmgrid_cluster=debug`
     #[arg(long, env = "WASMGRID_LOG", value_name = "FILTER", default_value = LOG_FILTER_DEFAULT)]
@@ -83,6 +86,7 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
         data: args.data,
         credentials: session.own_credentials()?,
         labels: args.label,
+        zone: args.zone,
         max_memory: args.max_memory.map(|size| size.as_u64()),
         metrics: args.metrics,
         postgres: args.postgres,

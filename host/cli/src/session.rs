@@ -44,7 +44,7 @@ impl Session {
         if !addresses.is_empty() {
             return Ok((addresses, self.own_credentials()?));
         }
-        let Some((addresses, file)) = crate::dev::find() else {
+        let Some((addresses, file)) = wasmgrid_local::dev::find() else {
             let message = "name a cluster with --address and --credentials (or WASMGRID_ADDRESS and \
                            WASMGRID_CREDENTIALS), or start a local one with `wasmgrid dev`";
             return Err(Usage(message.into()).into());

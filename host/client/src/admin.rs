@@ -166,6 +166,16 @@ impl Grid {
         Ok(try_join_all(up.map(ask)).await?.into_iter().flatten().collect())
     }
 
+    /// How many requests of clients a node has served, by the time that they took: pairs of a bound in microseconds and
+    /// a count. Unless it serves metrics, a node starts to count when it is first asked.
+    pub async fn traffic(&self, member: &Member) -> Option<Vec<(u64, u64)>> {
+        if let AdminResponse::Traffic(counts) = self.ask(member, AdminRequest::Traffic).await? {
+            Some(counts)
+        } else {
+            None
+        }
+    }
+
     /// The cache that has this name now. The cached map may hold one that has been dropped or widened since.
     pub(crate) async fn definition(&self, name: &str) -> Result<Arc<CacheDef>> {
         self.refresh().await?.cache_named(name).cloned()
@@ -196,12 +206,17 @@ impl Grid {
     }
 
     async fn report(&self, member: &Member) -> Option<NodeReport> {
-        // A node that is cut off cannot reach the newest map, but can still speak for itself.
-        let call = self.router.pool().call(Target::member(member, 0), AdminRequest::Report);
-        match timeout(REPORT_WAIT, call).await.ok()?.and_then(admin) {
-            Ok(AdminResponse::Report(report)) => Some(report),
-            _ => None,
+        if let AdminResponse::Report(report) = self.ask(member, AdminRequest::Report).await? {
+            Some(report)
+        } else {
+            None
         }
+    }
+
+    async fn ask(&self, member: &Member, request: AdminRequest) -> Option<AdminResponse> {
+        // A node that is cut off cannot reach the newest map, but can still speak for itself.
+        let call = self.router.pool().call(Target::member(member, 0), request);
+        timeout(REPORT_WAIT, call).await.ok()?.and_then(admin).ok()
     }
 }
 

@@ -67,7 +67,8 @@ impl<T: CacheRow> Cache<T> {
     /// The row with this key, if there is one.
     pub async fn get(&self, key: impl Key) -> Result<Option<T>> {
         let row = self.untyped.get_one(&self.columns, &key).await?;
-        row.map(|row| T::from_cells(&mut cells::Reader::new(&row)).map_err(|error| self.misread(error))).transpose()
+        row.map(|row| T::from_cells(&mut cells::Reader::new(&row)).map_err(|error| self.untyped.misread(error)))
+            .transpose()
     }
 
     /// The row of each key, in the keys' order, with one message to each node that owns some.
@@ -164,12 +165,14 @@ impl<T: CacheRow> Cache<T> {
 
     #[inline]
     pub(crate) fn read(&self, rows: &Batch, row: usize) -> Result<T> {
-        T::from_columns(&rows.columns, row).map_err(|error| self.misread(error))
+        T::from_columns(&rows.columns, row).map_err(|error| self.untyped.misread(error))
     }
+}
 
+impl UntypedCache {
     #[cold]
     pub(crate) fn misread(&self, error: ValueError) -> Error {
-        Error::from(error).context(format_args!("cache `{}`", self.untyped.definition().name))
+        Error::from(error).context(format_args!("cache `{}`", self.definition().name))
     }
 }
 

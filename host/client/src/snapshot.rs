@@ -66,6 +66,11 @@ impl Snapshot {
         self.untyped(cache)?.get_all(keys, columns).await
     }
 
+    /// As [`UntypedCache::len`].
+    pub async fn len_untyped(&self, cache: &UntypedCache) -> Result<u64> {
+        self.untyped(cache)?.len().await
+    }
+
     /// As [`UntypedCache::scan`].
     pub fn scan_untyped(&self, cache: &UntypedCache, columns: &[u16]) -> BoxStream<'static, Result<Batch>> {
         self.untyped(cache).map_or_else(failed, |cache| cache.scan(columns))

@@ -167,7 +167,8 @@ impl UntypedCache {
         rows_written(self.grid.router.retry(Route::Primary(at), Policy::WRITE, send).await?)
     }
 
-    pub(crate) fn keys(&self, keys: impl IntoIterator<Item = impl Key>) -> Result<Batch> {
+    /// Keys as the batch that [`get_all`](Self::get_all) and a delete take.
+    pub fn keys(&self, keys: impl IntoIterator<Item = impl Key>) -> Result<Batch> {
         let mut batch = self.def.key_batch();
         keys.into_iter().try_for_each(|key| self.def.push_key(&key, &mut batch))?;
         Ok(batch)

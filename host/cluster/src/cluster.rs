@@ -26,6 +26,8 @@ pub struct ClusterConfig {
     pub address: String,
     /// Its labels.
     pub labels: Vec<String>,
+    /// The zone that it is in.
+    pub zone: Option<String>,
     /// The nodes that form the cluster, or through which it joins.
     pub join: Vec<String>,
     /// Its memory budget.
@@ -48,8 +50,9 @@ struct Parts {
 impl Cluster {
     /// Reads the folder and starts taking part. It serves once it has joined and holds a lease.
     pub async fn start(config: ClusterConfig, endpoint: &Endpoint, env: Env) -> Result<Self> {
-        let ClusterConfig { name, address, labels, join, memory } = config;
-        let (me, pool, clock) = (Member { name, address, labels, ..Member::default() }, Pool::new(endpoint), env.clock);
+        let ClusterConfig { name, address, labels, zone, join, memory } = config;
+        let (me, pool, clock) =
+            (Member { name, address, labels, zone, ..Member::default() }, Pool::new(endpoint), env.clock);
         let membership = Membership::start(me, join, endpoint, pool.clone(), env.clone()).await?;
         let (disk, Recovery { copies, damaged, log_lost }) =
             Disk::open(env.clone(), &membership.map(), &memory, !membership.is_bound()).await?;

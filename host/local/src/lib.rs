@@ -1,5 +1,6 @@
 //! A cluster of real `wasmgrid node` processes on loopback, for `wasmgrid dev`, the demo, tests and benchmarks.
 
+pub mod dev;
 mod janitor;
 mod processes;
 

@@ -89,6 +89,9 @@ pub struct Member {
     pub address: String,
     /// Its labels.
     pub labels: Vec<String>,
+    /// The zone that it is in.
+    #[serde(default)]
+    pub zone: Option<String>,
     /// Rises with each of its starts.
     pub incarnation: u64,
     /// Whether it may hold a lease.
@@ -250,6 +253,7 @@ impl Member {
     /// Refuses a name or label that is not plain.
     pub fn check(&self) -> Result<()> {
         check_name("node", &self.name, ".")?;
+        self.zone.iter().try_for_each(|zone| check_name("zone", zone, "."))?;
         self.labels.iter().try_for_each(|label| check_name("label", label, ".="))
     }
 

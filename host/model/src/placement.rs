@@ -17,7 +17,7 @@ pub fn candidates<'a>(group: &Group, members: &'a BTreeMap<NodeId, Member>) -> V
 
 /// The wanted owners of each partition, primary first. With no node to put them on, they stay as they are.
 ///
-/// Copies avoid sharing a host. Within that, nodes' copies differ by at most one, and so do their primaries.
+/// Copies avoid sharing a zone, or for nodes in none, a host. Within that, nodes' copies differ by at most one, and so do their primaries.
 pub fn place(group: &Group, members: &BTreeMap<NodeId, Member>) -> Vec<Vec<NodeId>> {
     let candidates = candidates(group, members);
     let copies = if group.replicated { candidates.len() } else { candidates.len().min(group.backups as usize + 1) };
@@ -41,7 +41,7 @@ pub fn place(group: &Group, members: &BTreeMap<NodeId, Member>) -> Vec<Vec<NodeI
 struct Plan<'a> {
     group: &'a Group,
     nodes: &'a [&'a Member],
-    /// For each node, the first node on its host.
+    /// For each node, the first node in its zone or on its host.
     hosts: Vec<usize>,
     copies: usize,
     sets: Vec<Vec<usize>>,
@@ -51,7 +51,8 @@ struct Plan<'a> {
 impl<'a> Plan<'a> {
     /// Keeps the copies that can stay.
     fn new(group: &'a Group, nodes: &'a [&'a Member], copies: usize) -> Self {
-        let host = |member: &'a Member| member.address.rsplit_once(':').map(|(host, _)| host);
+        let host =
+            |member: &'a Member| member.zone.as_ref().ok_or(member.address.rsplit_once(':').map(|(host, _)| host));
         let hosts: Vec<usize> =
             nodes.iter().filter_map(|node| nodes.iter().position(|other| host(other) == host(node))).collect();
         let host_count = hosts.iter().enumerate().filter(|&(node, &first)| node == first).count();
@@ -261,6 +262,23 @@ mod tests {
         settle(&mut group, &members);
         assert!(group.partitions.iter().all(|owners| owners.wanted.contains(&NodeId(4))));
         assert_eq!(spread(&group, &members, 1), 0);
+    }
+
+    #[test]
+    fn no_partition_is_all_in_one_zone() {
+        for seed in 0..100 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (mut group, mut members) = (group(random.usize(1..70), random.u32(1..4)), BTreeMap::new());
+            for (id, member) in self::members(random.u64(3..12), 100) {
+                let zone = if id.0 <= 3 { id.0 } else { random.u64(1..=3) };
+                members.insert(id, Member { zone: Some(zone.to_string()), ..member });
+                settle(&mut group, &members);
+            }
+            for owners in &group.partitions {
+                let zones = std::collections::BTreeSet::from_iter(owners.wanted.iter().map(|id| &members[id].zone));
+                assert_eq!(zones.len(), owners.wanted.len().min(3), "seed {seed}");
+            }
+        }
     }
 
     #[test]

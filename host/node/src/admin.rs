@@ -16,7 +16,7 @@ pub(crate) async fn answer(services: &Services, request: AdminRequest) -> Result
             let copies = services.grid.copies(Some(group)).await?;
             return Ok(AdminResponse::Recovered(cluster.membership().recover(group, &copies).await?).into());
         }
-        AdminRequest::Report | AdminRequest::Interrupt(_) => return Err(unexpected()),
+        AdminRequest::Report | AdminRequest::Traffic | AdminRequest::Interrupt(_) => return Err(unexpected()),
         AdminRequest::AddUser { name, role, verifier } => cluster.membership().add_user(name, role, verifier).await?,
         AdminRequest::DropUser(name) => cluster.membership().drop_user(name).await?,
         AdminRequest::Init => cluster.membership().init().await?,

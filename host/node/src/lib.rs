@@ -5,6 +5,7 @@ mod backstop;
 mod cgroup;
 mod data;
 mod feed;
+mod http;
 mod jobs;
 mod metrics;
 mod node;

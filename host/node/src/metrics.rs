@@ -1,68 +1,24 @@
-//! The node's figures, served to Prometheus over plain HTTP.
+//! The figures that a node gives Prometheus.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
-use tokio::time::{sleep, timeout};
 use wasmgrid_cluster::Cluster;
-use wasmgrid_model::{Assignment, Error, Memory, Result};
+use wasmgrid_model::{Assignment, Memory};
 use wasmgrid_net::Endpoint;
 use wasmgrid_net::message::{CallInfo, CallKind, NodeReport};
 
 use crate::Services;
-use crate::requests::Requests;
 use crate::serve::Dispatcher;
 
-/// Scrapes at once. Further connections wait to be accepted.
-const SCRAPES_MAX: usize = 8;
-const SCRAPE_TIME_MAX: Duration = Duration::from_secs(5);
-/// The request line and headers.
-const REQUEST_BYTES_MAX: u64 = 16 << 10;
-const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-
-/// A bound address for scrapes.
-pub(crate) struct Listener(TcpListener);
-
-impl Listener {
-    pub async fn bind(address: &str) -> Result<Self> {
-        TcpListener::bind(address).await.map(Self).map_err(|error| {
-            Error::refused(format!("cannot serve metrics at {address}: {error}; give --metrics a free HOST:PORT"))
-        })
-    }
-
-    /// Answers each `GET /metrics` with what `page` gives then.
-    pub async fn serve(self, page: impl Fn() -> String + Send + Sync + 'static) {
-        let (page, room) = (Arc::new(page), Arc::new(Semaphore::new(SCRAPES_MAX)));
-        while let Ok(permit) = room.clone().acquire_owned().await {
-            let Ok((stream, _)) = self.0.accept().await else {
-                // Out of file descriptors, most likely, which trying again at once would not mend.
-                sleep(SCRAPE_TIME_MAX).await;
-                continue;
-            };
-            let page = page.clone();
-            tokio::spawn(async move {
-                // A scrape that fails is the scraper's to report.
-                let _ = timeout(SCRAPE_TIME_MAX, answer(stream, &*page)).await;
-                drop(permit);
-            });
-        }
-    }
-}
-
 /// Every figure, in the OpenMetrics text format.
-pub(crate) fn page(dispatcher: &Dispatcher, requests: &Requests, endpoint: &Endpoint) -> String {
-    let (services, report) = (&dispatcher.services, &dispatcher.report());
+pub(crate) fn page(dispatcher: &Dispatcher, endpoint: &Endpoint) -> String {
+    let (services, requests, report) = (&dispatcher.services, &dispatcher.requests, &dispatcher.report());
     let mut registry = Registry::with_prefix("wasmgrid");
     registry.register("request_seconds", "The time from a request to its last answer", requests.clone());
     registry.register("request_failures", "Requests that ended in an error", requests.failures());
@@ -153,18 +109,4 @@ fn rows(cluster: &Cluster) -> Family<[(&'static str, String); 1], Gauge> {
         family.get_or_create(&[("cache", cache.name.clone())]).set(counts.remove(&cache.id).unwrap_or(0) as i64);
     }
     family
-}
-
-async fn answer(mut stream: TcpStream, page: &(impl Fn() -> String + Sync)) -> io::Result<()> {
-    let mut lines = BufReader::new((&mut stream).take(REQUEST_BYTES_MAX)).lines();
-    let request = lines.next_line().await?.unwrap_or_default();
-    // Closing a socket with bytes unread would reset it, and could lose the answer.
-    while !lines.next_line().await?.ok_or(io::ErrorKind::UnexpectedEof)?.is_empty() {}
-    let (status, content_type, body) = match request.split([' ', '?']).take(2).collect::<Vec<_>>()[..] {
-        ["GET", "/metrics"] => ("200 OK", CONTENT_TYPE, page()),
-        _ => ("404 Not Found", "text/plain", "The only page is GET /metrics.\n".to_owned()),
-    };
-    let headers = format!("Content-Type: {content_type}\r\nContent-Length: {}\r\nConnection: close", body.len());
-    stream.write_all(format!("HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}").as_bytes()).await?;
-    stream.shutdown().await
 }

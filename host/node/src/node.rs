@@ -16,8 +16,8 @@ use wasmgrid_routing::Router;
 
 use crate::backstop::{self, Allocator};
 use crate::cgroup;
+use crate::http::Listener;
 use crate::jobs::Jobs;
-use crate::metrics::{self, Listener};
 use crate::platform::Platform;
 use crate::postgres::{self, Port};
 use crate::requests::Requests;
@@ -44,9 +44,11 @@ pub struct NodeConfig {
     pub credentials: Credentials,
     /// Its labels.
     pub labels: Vec<String>,
+    /// The zone that it is in.
+    pub zone: Option<String>,
     /// Its memory budget in bytes; by default [`default_max_memory`].
     pub max_memory: Option<u64>,
-    /// Where it serves Prometheus, as `host:port`.
+    /// Where it serves its metrics and probes, as `host:port`.
     pub metrics: Option<String>,
     /// Where it serves PostgreSQL's clients, as `host:port`.
     pub postgres: Option<String>,
@@ -84,16 +86,16 @@ impl Node {
             return Err(Error::refused(format!("--max-memory must be at least {} MiB", MEMORY_BYTES_MIN >> 20)));
         }
         let scrapes = match &config.metrics {
-            Some(address) => Some((Listener::bind(address).await?, Requests::new(endpoint.io_threads().len()))),
+            Some(address) => Some(Listener::bind(address).await?),
             None => None,
         };
         let listener = match &config.postgres {
             Some(address) => Some(postgres::Listener::bind(address, &config.credentials).await?),
             None => None,
         };
-        let NodeConfig { name, labels, join, .. } = config;
+        let NodeConfig { name, labels, zone, join, .. } = config;
         join.iter().try_for_each(|address| check_address("--join", address))?;
-        let settings = ClusterConfig { name, address, labels, join, memory: memory.clone() };
+        let settings = ClusterConfig { name, address, labels, zone, join, memory: memory.clone() };
         let vital = env.vital.clone();
         let module_files = ModuleFiles::new(env.clone());
         let cluster = Cluster::start(settings, &endpoint, env).await?;
@@ -106,16 +108,14 @@ impl Node {
         let jobs = Jobs::new(services.clone(), &platform, module_files);
         vital.spawn("keeping the deployed jobs", jobs.clone().keep_deployed());
         vital.spawn("running triggers", jobs.clone().run_triggers(endpoint.io_threads().cloned().collect()));
-        let requests = scrapes.as_ref().map(|(_, requests)| requests.clone());
+        let requests = Requests::new(endpoint.io_threads().len(), scrapes.is_some());
         let dispatcher =
             Arc::new(Dispatcher::new(services.clone(), jobs.clone(), config.credentials.expires(), requests));
         let handler: Arc<dyn Handler> = dispatcher.clone();
         let open = |listener| dispatcher.postgres.get_or_init(|| postgres::open(listener, &dispatcher, &endpoint));
         let postgres = listener.map(open).cloned();
-        if let Some((listener, requests)) = scrapes {
-            let endpoint = endpoint.clone();
-            let page = move || metrics::page(&dispatcher, &requests, &endpoint);
-            vital.spawn("serving metrics", listener.serve(page));
+        if let Some(listener) = scrapes {
+            vital.spawn("serving metrics", listener.serve(dispatcher, endpoint.clone()));
         }
         cluster.pool().set_local(cluster.id(), &handler);
         let server = Server { node: cluster.id(), maps: cluster.watch_map(), memory, handler }.run(endpoint.clone());

@@ -18,8 +18,8 @@ mod present {
     use crate::serve::Dispatcher;
 
     pub fn open(listener: Listener, dispatcher: &Dispatcher, endpoint: &Endpoint) -> Arc<Port> {
-        let observer =
-            dispatcher.requests.clone().map(|all| Box::new(move |time, ok| all.add_statement(time, ok)) as _);
+        let requests = dispatcher.requests.clone();
+        let observer = Some(Box::new(move |time, ok| requests.add_statement(time, ok)) as _);
         let (cluster, engine) = (dispatcher.services.cluster.clone(), dispatcher.sql.engine.clone());
         listener.serve(cluster, engine, endpoint.io_threads().cloned().collect(), observer)
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use prometheus_client::encoding::{EncodeMetric, MetricEncoder, NoLabelSet};
@@ -16,13 +16,19 @@ use wasmgrid_net::message::{DataRequest, Request};
 
 const KINDS: [&str; 8] = ["get", "write", "transaction", "scan", "job", "sql", "admin", "peer"];
 const GET: usize = 0;
+/// The kinds before this one are the work of clients.
+const ADMIN: usize = 6;
 /// The buckets double from this, up to 26 s. One more takes all that is slower.
 const FIRST_BUCKET: Duration = Duration::from_micros(25);
 const BUCKETS: usize = 21;
 
 /// How many requests of each kind have ended, how soon, and how many of them in an error. It encodes as their times.
 #[derive(Clone, Debug)]
-pub(crate) struct Requests(Arc<PerThread<[Arc<Counts>; KINDS.len()]>>);
+pub(crate) struct Requests {
+    threads: Arc<PerThread<[Arc<Counts>; KINDS.len()]>>,
+    /// Nothing is timed until somebody may look.
+    is_on: Arc<AtomicBool>,
+}
 
 #[derive(Debug, Default)]
 struct Counts {
@@ -32,13 +38,23 @@ struct Counts {
 }
 
 impl Requests {
-    pub fn new(threads: usize) -> Self {
-        Self(Arc::new(PerThread::new(threads, |_| Default::default())))
+    pub fn new(threads: usize, is_on: bool) -> Self {
+        Self { threads: Arc::new(PerThread::new(threads, |_| Default::default())), is_on: Arc::new(is_on.into()) }
+    }
+
+    /// The bound of each bucket in microseconds, and how many requests of clients it has. They are counted from now on.
+    pub fn traffic(&self) -> Vec<(u64, u64)> {
+        self.is_on.store(true, Relaxed);
+        let count = |at: usize| (0..ADMIN).map(|kind| self.sum(kind, |counts| &counts.buckets[at])).sum();
+        (0..=BUCKETS).map(|at| ((FIRST_BUCKET.as_micros() as u64) << at, count(at))).collect()
     }
 
     /// Counts a request once `reply` has ended it.
     pub fn observe(&self, request: &Request, reply: &mut Reply) {
-        let [get, write, transaction, scan, job, sql, admin, peer] = self.0.mine();
+        if !self.is_on.load(Relaxed) {
+            return;
+        }
+        let [get, write, transaction, scan, job, sql, admin, peer] = self.threads.mine();
         let counts = match request {
             Request::Data(DataRequest::Get { .. } | DataRequest::GetOne(_)) => get,
             Request::Data(
@@ -64,9 +80,12 @@ impl Requests {
 
     /// Counts a get, if `answer` answers it.
     pub fn observe_get(&self, answer: impl FnOnce() -> bool) -> bool {
+        if !self.is_on.load(Relaxed) {
+            return answer();
+        }
         let (start, answered) = (Instant::now(), answer());
         if answered {
-            self.0.mine()[GET].add(start.elapsed(), true);
+            self.threads.mine()[GET].add(start.elapsed(), true);
         }
         answered
     }
@@ -75,7 +94,7 @@ impl Requests {
     #[cfg(feature = "sql")]
     pub fn add_statement(&self, time: Duration, succeeded: bool) {
         let kind = KINDS.iter().position(|kind| *kind == "sql").expect("it is listed");
-        self.0.mine()[kind].add(time, succeeded);
+        self.threads.mine()[kind].add(time, succeeded);
     }
 
     /// The failures so far.
@@ -88,7 +107,7 @@ impl Requests {
     }
 
     fn sum(&self, kind: usize, count: impl Fn(&Counts) -> &AtomicU64) -> u64 {
-        self.0.iter().map(|kinds| count(&kinds[kind]).load(Relaxed)).fold(0, u64::wrapping_add)
+        self.threads.iter().map(|kinds| count(&kinds[kind]).load(Relaxed)).fold(0, u64::wrapping_add)
     }
 }
 

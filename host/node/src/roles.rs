@@ -22,7 +22,9 @@ pub(crate) fn needed(request: &Request) -> Role {
         Request::Transaction(request) => request.role_needed(),
         Request::Peer(_) => Role::Node,
         Request::Admin(request) => match **request {
-            AdminRequest::Map { .. } | AdminRequest::Report | AdminRequest::Copies(_) => Role::Reader,
+            AdminRequest::Map { .. } | AdminRequest::Report | AdminRequest::Traffic | AdminRequest::Copies(_) => {
+                Role::Reader
+            }
             AdminRequest::Identities(..) => Role::Writer,
             AdminRequest::Init
             | AdminRequest::CreateCache(_)

@@ -31,8 +31,7 @@ pub(crate) struct Dispatcher {
     pub sql: Sql,
     pub postgres: OnceLock<Arc<Port>>,
     certificate_expires: i64,
-    /// Counted only for a node that serves metrics.
-    pub requests: Option<Requests>,
+    pub requests: Requests,
 }
 
 impl Services {
@@ -48,7 +47,7 @@ impl Services {
 }
 
 impl Dispatcher {
-    pub fn new(services: Services, jobs: Jobs, certificate_expires: i64, requests: Option<Requests>) -> Self {
+    pub fn new(services: Services, jobs: Jobs, certificate_expires: i64, requests: Requests) -> Self {
         let sql = Sql::new(services.clone());
         Self { jobs, sql, services, certificate_expires, requests, postgres: OnceLock::new() }
     }
@@ -73,17 +72,11 @@ impl Dispatcher {
 
 impl Handler for Dispatcher {
     fn get_at_once(&self, role: Role, get: OneGet<'_>, row: &mut Vec<u8>) -> bool {
-        let mut answer = || role.require(roles::TO_GET).is_ok() && self.services.cluster.try_get(get, row);
-        match &self.requests {
-            Some(requests) => requests.observe_get(answer),
-            None => answer(),
-        }
+        self.requests.observe_get(|| role.require(roles::TO_GET).is_ok() && self.services.cluster.try_get(get, row))
     }
 
     fn handle(&self, request: Request, mut reply: Reply) {
-        if let Some(requests) = &self.requests {
-            requests.observe(&request, &mut reply);
-        }
+        self.requests.observe(&request, &mut reply);
         if let Err(error) = reply.role().require(roles::needed(&request)) {
             return reply.fail(error);
         }
@@ -99,6 +92,9 @@ impl Handler for Dispatcher {
             Request::Sql(request) => self.sql.serve(*request, reply),
             Request::Admin(request) if matches!(*request, AdminRequest::Report) => {
                 reply.finish(Ok(AdminResponse::Report(self.report())));
+            }
+            Request::Admin(request) if matches!(*request, AdminRequest::Traffic) => {
+                reply.finish(Ok(AdminResponse::Traffic(self.requests.traffic())));
             }
             Request::Admin(request) if let AdminRequest::Interrupt(key) = *request => {
                 match self.postgres.get().is_some_and(|port| port.cancel(key)) {

@@ -154,6 +154,7 @@ impl TestCluster {
             data,
             credentials,
             labels: Vec::new(),
+            zone: None,
             max_memory: None,
             metrics: None,
             postgres: None,

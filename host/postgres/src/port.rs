@@ -115,7 +115,10 @@ impl Port {
     /// Stops the statement of the session with this key, and says whether this node has that session.
     pub fn cancel(&self, key: u64) -> bool {
         let remote = self.sessions.lock().get(&key).cloned();
-        remote.inspect(|it| it.is_busy.load(Relaxed).then(|| it.cancel.lock().cancel()).unwrap_or_default()).is_some()
+        if let Some(busy) = remote.as_ref().filter(|it| it.is_busy.load(Relaxed)) {
+            busy.cancel.lock().cancel();
+        }
+        remote.is_some()
     }
 
     /// Accepts no more connections, and ends each as soon as it is between transactions, or else after a while.

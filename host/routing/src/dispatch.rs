@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt, TryStreamExt};
-use wasmgrid_model::{Emitted, Error, ErrorKind, NodeId, Result, Retry, WriteId};
+use wasmgrid_model::{Emitted, Error, ErrorKind, NodeId, Result, Retry, Script, WriteId};
 use wasmgrid_net::message::{
     JobCall, JobInfo, JobPart, JobRequest, JobResponse, LogLine, ModuleHash, Response, RowsTo, unexpected,
 };
@@ -266,9 +266,7 @@ impl Exchange {
                 Some(_) => return Err(unexpected()),
             };
             match response {
-                JobResponse::SendModule => {
-                    Box::pin(self.attempt.call(JobRequest::Module(self.source.to_vec()))).await?;
-                }
+                JobResponse::SendModule => Box::pin(send_module(&self.attempt, &self.source)).await?,
                 JobResponse::Log(line) => {
                     if let Some(on_log) = &self.on_log {
                         on_log(line);
@@ -281,6 +279,16 @@ impl Exchange {
             }
         }
     }
+}
+
+/// Sends a module, or only its script if the node has the rest.
+async fn send_module(attempt: &Attempt, source: &[u8]) -> Result<()> {
+    if let (_, Some(script)) = Script::split(source)
+        && let Response::Done = attempt.call(JobRequest::Script(script.section.to_vec())).await?
+    {
+        return Ok(());
+    }
+    attempt.call(JobRequest::Module(source.to_vec())).await.map(drop)
 }
 
 /// A failure after some rows, of which a writer's show that it has committed.

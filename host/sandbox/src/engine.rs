@@ -110,7 +110,7 @@ impl Engine {
         self.modules.upgrade().inspect(|modules| _ = modules.sweep(true));
     }
 
-    /// Compiles a component, with an export named `reset` if its instances can be put back to their first state.
+    /// Compiles a component, with exports named after `reset` if its instances can be put back to their first state.
     pub fn compile(&self, source: &[u8], reset: &str) -> Result<Component> {
         const BUILD_IT: &str = "`wasmgrid job build` makes one";
         if let Some(component) =

@@ -6,15 +6,16 @@ use std::sync::Arc;
 use wasmgrid_model::{Error, Memory, Reservation, Result};
 use wasmgrid_record::Type;
 use wasmgrid_scope::{Opened, Session};
-use wasmtime::component::{ComponentExportIndex, TypedFunc};
+use wasmtime::component::TypedFunc;
 use wasmtime::{ResourceLimiter, Store, Trap, UpdateDeadline};
 
 use crate::engine::Engine;
+use crate::host::bindings;
 use crate::host::bindings::exports::wasmgrid::job::jobs::Guest;
-use crate::host::bindings::{self, ModulePre};
 use crate::limits::{
     CORE_INSTANCES_MAX, IN_PLACE_GROWTH_BYTES_MAX, MESSAGE_BYTES_MAX, RESULT_BYTES_MAX, TABLE_ELEMENTS_MAX, TABLES_MAX,
 };
+use crate::template::Template;
 use crate::warm::{Image, Pages, Watching};
 use crate::wasi::Io;
 use crate::{Log, Watch, in_place};
@@ -38,7 +39,7 @@ pub(crate) struct Instance {
 
 struct Warm {
     pages: Arc<Pages>,
-    reset: TypedFunc<(bool,), (u32,)>,
+    resets: Vec<TypedFunc<(u32,), (u32,)>>,
     /// Its part of what warm instances may take.
     share: Reservation,
 }
@@ -71,13 +72,8 @@ pub(crate) struct Terms {
 }
 
 impl Instance {
-    /// Instantiates a component for a call on these terms. Without a `reset` it serves no other.
-    pub fn new(
-        engine: &Arc<Engine>,
-        linked: &ModulePre<State>,
-        reset: Option<&ComponentExportIndex>,
-        terms: Terms,
-    ) -> Result<Box<Self>> {
+    /// Instantiates a component for a call on these terms.
+    pub fn new(engine: &Arc<Engine>, template: &Template, terms: Terms) -> Result<Box<Self>> {
         let (of_node, of_guests) = (engine.node_memory.reservation(), engine.guests_memory.reservation());
         let state = State {
             engine: Arc::clone(engine),
@@ -96,14 +92,32 @@ impl Instance {
         store.set_hostcall_fuel(HANDED_BYTES_MAX);
         store.set_epoch_deadline(1);
         store.epoch_deadline_callback(|store| Ok(store.data().check().map(|()| UpdateDeadline::Continue(1))?));
-        let instance = linked.instance_pre().instantiate(&mut store);
+        let instance = template.linked.instance_pre().instantiate(&mut store);
         let pages = Pages::take_last_mapped();
         let instance = instance.map_err(explain_instantiation)?;
         let exports = bindings::Module::new(&mut store, &instance).map_err(explain_instantiation)?;
-        let reset = reset.and_then(|reset| instance.get_typed_func(&mut store, reset).ok());
+        let resets = template.resets.iter().map(|reset| instance.get_typed_func(&mut store, reset).ok());
+        let resets = resets.collect::<Option<Vec<_>>>().filter(|resets| !resets.is_empty());
         let warm =
-            pages.zip(reset).map(|(pages, reset)| Warm { pages, reset, share: engine.warm_memory.reservation() });
+            pages.zip(resets).map(|(pages, resets)| Warm { pages, resets, share: engine.warm_memory.reservation() });
+        match (&template.script, warm.as_ref().zip(template.image.as_ref())) {
+            (None, _) => {}
+            (Some(_), Some((warm, image))) => {
+                let more = (image.size() - warm.pages.first_size()) / WASM_PAGE_BYTES;
+                warm.reset(&mut store, Some(more as u32)).map_err(explain)?;
+                // SAFETY: no guest is running, and the memory is not protected yet.
+                if !unsafe { warm.pages.adopt(image) } {
+                    return Err(Error::refused("its memory did not grow as it had before"));
+                }
+            }
+            (Some((prepare, script)), None) => {
+                let prepare = instance.get_typed_func::<(&[u8],), (Result<(), String>,)>(&mut store, prepare);
+                let (prepared,) = prepare.and_then(|prepare| prepare.call(&mut store, (script,))).map_err(explain)?;
+                prepared.map_err(|message| Error::job_failed(shorten(&message)))?;
+            }
+        }
         if let Some(warm) = &warm {
+            warm.pages.start_here();
             warm.pages.protect().map_err(|error| no_memory(&error))?;
         }
         Ok(Box::new(Self { store, exports, warm }))
@@ -112,7 +126,7 @@ impl Instance {
     /// Its memory, if instances of its module can be kept warm. It must not have been called yet.
     pub fn image(&mut self) -> Option<Image> {
         // SAFETY: a guest runs only within `call`, which also takes `&mut self`.
-        self.warm.as_ref().and_then(|warm| unsafe { warm.pages.image() })
+        self.warm.as_ref().filter(|_| !self.store.data().io.was_used()).and_then(|warm| unsafe { warm.pages.image() })
     }
 
     /// Readies a warm instance for another call.
@@ -133,7 +147,8 @@ impl Instance {
 
     /// The instance in its first state, unless it cannot be put back or warm instances have no room for it.
     pub fn reset(mut self: Box<Self>, image: &Image) -> Option<Box<Self>> {
-        let Warm { pages, reset, share } = self.warm.as_mut()?;
+        let warm = self.warm.as_mut()?;
+        let Warm { pages, share, .. } = warm;
         let state = self.store.data_mut();
         if state.io.was_used() {
             return None;
@@ -147,13 +162,22 @@ impl Instance {
         let bytes = pages.resident_bytes() as u64;
         state.of_guests.set(bytes);
         state.of_node.set(bytes + state.table_bytes);
-        let owed = (bytes + state.table_bytes).max(state.engine.warm_share_min).saturating_sub(share.bytes());
+        let least = state.engine.warm_share_min * pages.weight();
+        let owed = (bytes + state.table_bytes).max(least).saturating_sub(share.bytes());
         if owed > 0 {
             share.grow(owed).ok()?;
         }
         self.store.set_epoch_deadline(u64::from(u32::MAX));
-        let (size,) = reset.call(&mut self.store, (grown,)).ok()?;
-        (size as usize * WASM_PAGE_BYTES == pages.first_size()).then_some(self)
+        let size = warm.reset(&mut self.store, grown.then_some(0)).ok()?;
+        (size == warm.pages.first_size()).then_some(self)
+    }
+}
+
+impl Warm {
+    /// Puts back the globals, grows the memory by so many of Wasm's pages, and gives its size.
+    fn reset(&self, store: &mut Store<State>, growth: Option<u32>) -> wasmtime::Result<usize> {
+        let growth = growth.map_or(0, |pages| pages + 1);
+        self.resets.iter().map(|reset| Ok(reset.call(&mut *store, (growth,))?.0 as usize * WASM_PAGE_BYTES)).sum()
     }
 }
 

@@ -5,6 +5,7 @@
 //! been short, and otherwise on a worker. What a guest may read and write is decided by `wasmgrid_scope`.
 
 mod call;
+mod compiler;
 mod engine;
 mod host;
 mod in_place;
@@ -13,6 +14,7 @@ pub mod limits;
 mod module;
 mod module_folder;
 mod modules;
+mod template;
 mod ticker;
 mod warm;
 mod wasi;
@@ -33,6 +35,7 @@ use wasmgrid_model::{Change, Emitted, Error, Memory, NodeId, Result};
 use wasmgrid_scope::{Held, Read, Scope, Surroundings};
 pub use watch::{Watch, block_on};
 
+use crate::compiler::Interpreters;
 use crate::engine::Engine;
 use crate::limits::{
     COMPILES_MAX, GUESTS_MEMORY_DIVISOR, MODULES_IN_MEMORY_MAX, MODULES_MEMORY_DIVISOR, MODULES_ON_DISK_BYTES_MAX,
@@ -72,6 +75,7 @@ struct Shared {
     engine: OnceLock<Result<Arc<Engine>>>,
     folder: OnceLock<Option<ModuleFolder>>,
     modules: Arc<Modules>,
+    interpreters: Interpreters,
     workers: Workers,
     compiles: Semaphore,
     modules_received: AtomicU64,
@@ -125,6 +129,7 @@ impl Sandbox {
             engine: OnceLock::new(),
             folder: OnceLock::new(),
             modules: Arc::new(Modules::new(MODULES_IN_MEMORY_MAX, config.memory.max() / MODULES_MEMORY_DIVISOR)),
+            interpreters: Interpreters::default(),
             workers: Workers::new(config.cores),
             compiles: Semaphore::new(COMPILES_MAX),
             modules_received: AtomicU64::new(0),
@@ -170,6 +175,12 @@ impl Sandbox {
     pub fn receive(&self, hash: Hash, source: Vec<u8>) {
         self.0.modules_received.fetch_add(1, Relaxed);
         self.prepare(hash, source, None);
+    }
+
+    /// The module that ends with this [`Script`](wasmgrid_model::Script), if the node has its interpreter.
+    pub async fn complete(&self, section: Vec<u8>) -> Result<Option<Vec<u8>>> {
+        let shared = Arc::clone(&self.0);
+        self.0.workers.run(move || workers::step_aside().and_then(|()| shared.complete(&section))).await
     }
 
     /// Runs a job over a scope: on this thread if it has lately been short, and otherwise on a worker.
@@ -250,32 +261,19 @@ impl Sandbox {
         tokio::spawn(async move {
             let (_permit, _memory) = (shared.compiles.acquire().await, memory);
             let theirs = Arc::clone(&shared);
-            claim.deliver(shared.workers.run(move || theirs.build(&hash, source, code)).await);
+            claim.deliver(shared.workers.run(move || theirs.take_in(&hash, source, code)).await);
         });
     }
 }
 
 impl Shared {
-    fn build(&self, hash: &Hash, source: Vec<u8>, code: Option<Vec<u8>>) -> Result<Module> {
+    fn take_in(&self, hash: &Hash, source: Vec<u8>, code: Option<Vec<u8>>) -> Result<Module> {
         workers::step_aside()?;
         let start = || Engine::new(&self.config, &self.guests_memory, &self.modules).map(Arc::new);
         let engine = self.engine.get_or_init(start).clone()?;
         // Only now, because the engine starts a thread, which takes its priority from this one.
         workers::lower_priority()?;
-        let reset = warm::reset_name(hash);
-        // SAFETY: the folder gives out only code that this node signed, and it signs only what the engine compiled.
-        if let Some(component) = code.and_then(|code| unsafe { engine.load(&code) }) {
-            return Module::new(&self.config, engine, &component, &reset, source);
-        }
-        let component = engine.compile(&source, &reset)?;
-        let module = Module::new(&self.config, engine, &component, &reset, source)?;
-        if let Some(folder) = self.folder() {
-            let code = component.serialize().map_err(std::io::Error::other);
-            if let Err(error) = code.and_then(|code| folder.save(hash, module.source(), &code)) {
-                tracing::warn!(%error, "cannot store a module, so it must be sent again after a restart");
-            }
-        }
-        Ok(module)
+        self.build(engine, hash, source.into(), code)
     }
 
     fn folder(&self) -> Option<&ModuleFolder> {

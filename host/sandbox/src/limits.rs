@@ -56,7 +56,7 @@ pub const WIPED_BYTES_MAX: usize = 16 << 20;
 pub const WARM_IDLE_MAX: Duration = Duration::from_secs(10);
 
 /// A component's core instances: the guest's own, and the shims that toolchains add.
-pub const CORE_INSTANCES_MAX: usize = 16;
+pub const CORE_INSTANCES_MAX: usize = 32;
 /// A component's tables.
 pub const TABLES_MAX: usize = 4;
 /// The elements of each.
@@ -73,6 +73,8 @@ pub const MODULE_ARRIVAL_TIME_MAX: Duration = Duration::from_secs(20);
 pub const COMPILE_TIME_MAX: Duration = Duration::from_secs(60);
 /// How long a module may take to list its jobs.
 pub const LIST_TIME_MAX: Duration = Duration::from_secs(5);
+/// The same, for one that first takes in a script.
+pub const PREPARE_TIME_MAX: Duration = Duration::from_secs(30);
 /// Modules that are being compiled at once.
 pub const COMPILES_MAX: usize = 2;
 /// Modules that a node is waiting for or compiling.

@@ -9,15 +9,16 @@ use wasmgrid_model::limits::NAME_BYTES_MAX;
 use wasmgrid_model::{Error, GroupId, Reservation, Result, unknown_name};
 use wasmgrid_record::Type;
 use wasmgrid_scope::Scope;
+use wasmtime::component::Component;
 use wasmtime::component::types::ComponentItem;
-use wasmtime::component::{Component, ComponentExportIndex};
 
+use crate::compiler::Code;
 use crate::engine::Engine;
-use crate::host::bindings::ModulePre;
 use crate::host::bindings::exports::wasmgrid::job::jobs::Job;
 use crate::in_place::{self, Limits, Pace};
-use crate::instance::{Declared, Instance, State, Terms};
-use crate::limits::{JOBS_MAX, LIST_TIME_MAX};
+use crate::instance::{Declared, Instance, Terms};
+use crate::limits::{JOBS_MAX, LIST_TIME_MAX, PREPARE_TIME_MAX};
+use crate::template::Template;
 use crate::warm::{Image, Shelves};
 use crate::{Config, Watch};
 
@@ -29,9 +30,8 @@ const SLICE_TIMES: u32 = 12;
 /// A component that is ready to run.
 pub struct Module {
     pub(crate) engine: Arc<Engine>,
-    linked: ModulePre<State>,
-    /// None if each call needs a new instance.
-    reset: Option<(ComponentExportIndex, Image)>,
+    code: Arc<Code>,
+    template: Template,
     /// Instances that have read whole partitions are kept apart, as they have many more pages to restore.
     shelves: [Shelves; 2],
     source: Arc<[u8]>,
@@ -71,26 +71,16 @@ pub struct Export {
 }
 
 impl Module {
-    pub(crate) fn new(
-        config: &Config,
-        engine: Arc<Engine>,
-        component: &Component,
-        reset: &str,
-        source: Vec<u8>,
-    ) -> Result<Self> {
-        let linked = engine.link(component)?;
-        let reset = component.get_export_index(None, reset).filter(|_| engine.can_keep_warm);
-        let (jobs, declared, image) = inspect(&engine, &linked, reset.as_ref())
-            .map_err(|error| error.context("the component could not list its jobs"))?;
-        let code = component.image_range();
+    pub(crate) fn new(config: &Config, engine: Arc<Engine>, code: Arc<Code>, source: Arc<[u8]>) -> Result<Self> {
+        let mut template = Template::new(&engine, &code, &source)?;
+        let (jobs, declared) = inspect(&engine, &mut template)?;
         let mut memory = engine.node_memory.reservation();
-        memory.grow(
-            (source.len() + code.end.addr() - code.start.addr() + image.as_ref().map_or(0, Image::bytes)) as u64,
-        )?;
+        let own_source = if Arc::ptr_eq(&source, &code.source) { 0 } else { source.len() };
+        memory.grow((own_source + template.image.as_ref().map_or(0, Image::bytes)) as u64)?;
         // Workers and I/O threads both run guests.
         let shelves = [(); 2].map(|()| Shelves::new(2 * config.cores.max(1)));
-        let (exports, reset) = (exports(jobs, declared, imports_emit(component), config)?, reset.zip(image));
-        Ok(Self { engine, linked, reset, shelves, source: source.into(), exports, memory })
+        let exports = exports(jobs, declared, imports_emit(&code.component), config)?;
+        Ok(Self { engine, code, template, shelves, source, exports, memory })
     }
 
     /// The bytes that it was compiled from.
@@ -111,11 +101,11 @@ impl Module {
 
     /// Whether its instances are put back to their first state and used again. If not, each call gets a new one.
     pub fn is_kept_warm(&self) -> bool {
-        self.reset.is_some()
+        self.template.image.is_some()
     }
 
     pub(crate) fn memory_bytes(&self) -> u64 {
-        self.memory.bytes()
+        self.memory.bytes() + self.code.memory.bytes()
     }
 
     /// An instance in its first state.
@@ -124,12 +114,12 @@ impl Module {
             return instance.renew(terms).map(|()| instance);
         }
         in_place::need_worker_this_time()?;
-        Instance::new(&self.engine, &self.linked, self.reset.as_ref().map(|(reset, _)| reset), terms)
+        Instance::new(&self.engine, &self.template, terms)
     }
 
     /// Takes back an instance whose call has returned.
     pub(crate) fn keep_warm(&self, work: Work, instance: Box<Instance>) {
-        if let Some(instance) = self.reset.as_ref().and_then(|(_, image)| instance.reset(image)) {
+        if let Some(instance) = self.template.image.as_ref().and_then(|image| instance.reset(image)) {
             self.shelves(work).put(instance);
         }
     }
@@ -150,22 +140,27 @@ impl Work {
     }
 }
 
-/// A component's jobs, the columns that they declare, and its first memory if it can be kept warm.
-fn inspect(
-    engine: &Arc<Engine>,
-    linked: &ModulePre<State>,
-    reset: Option<&ComponentExportIndex>,
-) -> Result<(Vec<Job>, Declared, Option<Image>)> {
-    let watch = Some(Watch::start(LIST_TIME_MAX, CancellationToken::new()));
+/// A component's jobs, and the columns that they declare. The template gets its image, or loses its resets.
+fn inspect(engine: &Arc<Engine>, template: &mut Template) -> Result<(Vec<Job>, Declared)> {
+    let time_max = if template.script.is_some() { PREPARE_TIME_MAX } else { LIST_TIME_MAX };
+    let watch = Some(Watch::start(time_max, CancellationToken::new()));
     let _ticking = engine.ticker.keep_going();
     let terms = Terms { memory_bytes_max: LIST_MEMORY_BYTES_MAX, watch, ..Terms::default() };
-    let mut instance = Instance::new(engine, linked, reset, terms)?;
-    let image = instance.image();
-    instance.call(|jobs, store| {
+    let unlisted = |error: Error| error.context("the component could not list its jobs");
+    let mut instance = Instance::new(engine, template, terms).map_err(|error| match template.script {
+        Some(_) => error.context("the job could not be loaded"),
+        None => unlisted(error),
+    })?;
+    template.image = instance.image();
+    if template.image.is_none() {
+        template.resets.clear();
+    }
+    let listed = instance.call(|jobs, store| {
         store.data_mut().declared = Some(Declared::new());
         let jobs = jobs.call_list_jobs(&mut *store)?;
-        Ok((jobs, store.data_mut().declared.take().unwrap_or_default(), image))
-    })
+        Ok((jobs, store.data_mut().declared.take().unwrap_or_default()))
+    });
+    listed.map_err(unlisted)
 }
 
 fn imports_emit(component: &Component) -> bool {

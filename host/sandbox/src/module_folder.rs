@@ -16,7 +16,7 @@ use wasmgrid_model::NodeId;
 use crate::Hash;
 
 /// Names the format and its version.
-const MAGIC: &[u8] = b"wasmgrid module 1\n";
+const MAGIC: &[u8] = b"wasmgrid module 2\n";
 const EXTENSION: &str = "module";
 const SECRET_BYTES: usize = 32;
 const TAG_BYTES: usize = 32;

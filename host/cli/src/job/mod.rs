@@ -2,6 +2,7 @@
 
 mod build;
 mod new;
+mod python;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -42,21 +43,24 @@ enum Command {
     New {
         /// A folder that is empty or does not exist; the crate takes its name
         dir: PathBuf,
+        /// Make a job and a test in Python instead
+        #[arg(long)]
+        python: bool,
     },
-    /// Build a crate into an optimised component
+    /// Build a crate or a Python file into a component
     #[command(after_help = "Examples:\n  wasmgrid job build reports --output reports.wasm")]
     Build {
-        /// The crate's folder
+        /// The crate's folder, or the .py file
         #[arg(default_value = ".")]
         dir: PathBuf,
-        /// Where to write the component [default: DIR/target/NAME.wasm]
+        /// Where to write the component [default: DIR/target/NAME.wasm, or beside the .py file]
         #[arg(long, short, value_name = "FILE")]
         output: Option<PathBuf>,
     },
     /// Give a module a name in the cluster, in place of any that had the name
     #[command(after_help = "Examples:\n  wasmgrid job deploy reports --name shop")]
     Deploy {
-        /// A .wasm file, a job crate's folder (built first) or a bundled example
+        /// A .wasm or .py file, a job crate's folder (built first) or a bundled example
         job: String,
         /// What `run` and SQL's CALL will know it by
         #[arg(long)]
@@ -76,7 +80,14 @@ enum Command {
 /// Runs a subcommand of `job`.
 pub async fn run(args: Args, session: &Session) -> Result<()> {
     match args.command {
-        Command::New { dir } => {
+        Command::New { dir, python: true } => {
+            new::create_python(&dir)?;
+            let dir = dir.display();
+            note(format_args!("Made {dir}. Edit jobs.py there, and test it with `pytest`."));
+            note(format_args!("Run it with: wasmgrid run {dir}/jobs.py --cache invoices --broadcast"));
+            Ok(())
+        }
+        Command::New { dir, .. } => {
             new::create(&dir)?;
             let dir = dir.display();
             note(format_args!("Made {dir}. Edit src/lib.rs there, and test it with `cargo test`."));
@@ -84,8 +95,11 @@ pub async fn run(args: Args, session: &Session) -> Result<()> {
             Ok(())
         }
         Command::Build { dir, output } => {
-            let built = build::build(&dir)?;
-            let file = output.unwrap_or_else(|| dir.join("target").join(&built.file_name));
+            let (built, folder) = match python::is_python(&dir) {
+                true => (python::build(&dir)?, dir.with_file_name("")),
+                false => (build::build(&dir)?, dir.join("target")),
+            };
+            let file = output.unwrap_or_else(|| folder.join(&built.file_name));
             write_file(&file, &built.component)?;
             let mut output = session.output(["file", "bytes"]);
             output.row(&[json!(file.display().to_string()), json!(built.component.len())])?;
@@ -130,6 +144,7 @@ fn module(source: &str) -> Result<Module> {
     let path = Path::new(source);
     Ok(match bundled(source) {
         Some(component) if !is_path(source) => Module::from_bytes(component)?,
+        _ if path.is_file() && python::is_python(path) => Module::from_bytes(python::build(path)?.component)?,
         _ if path.is_file() => Module::from_file(path)?,
         _ if path.is_dir() => Module::from_bytes(build::build(path)?.component)?,
         _ => bail!(unknown(source)),

@@ -1,4 +1,4 @@
-//! Making a job crate.
+//! Making a job crate, or its like in Python.
 
 use std::path::Path;
 
@@ -14,8 +14,7 @@ const TAKEN_NAMES: [&str; 8] = ["alloc", "core", "proc_macro", "serde", "serde_j
 
 /// Writes a crate that needs nothing from the repository.
 pub fn create(folder: &Path) -> Result<()> {
-    let unused = !folder.exists() || folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
-    ensure!(unused, "{} exists and is not an empty folder; pick another name", folder.display());
+    check_unused(folder)?;
     let name = crate_name(&std::path::absolute(folder)?.file_name().unwrap_or_default().to_string_lossy());
     let own = [
         ("Cargo.toml", &*include_str!("template/Cargo.toml.in").replace("{name}", &name)),
@@ -26,6 +25,18 @@ pub fn create(folder: &Path) -> Result<()> {
     ];
     own.iter().try_for_each(|(path, text)| write_file(&folder.join(path), text))?;
     VENDORED.iter().try_for_each(|(path, text)| write_file(&folder.join("vendor/wasmgrid").join(path), text))
+}
+
+pub fn create_python(folder: &Path) -> Result<()> {
+    check_unused(folder)?;
+    write_file(&folder.join("jobs.py"), include_str!("template/jobs.py"))?;
+    write_file(&folder.join("test_jobs.py"), include_str!("template/test_jobs.py"))
+}
+
+fn check_unused(folder: &Path) -> Result<()> {
+    let unused = !folder.exists() || folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+    ensure!(unused, "{} exists and is not an empty folder; pick another name", folder.display());
+    Ok(())
 }
 
 /// A name that Cargo accepts, as near to the folder's as can be.

@@ -27,7 +27,7 @@ use crate::session::Session;
   wasmgrid run ./my-jobs:overdue --cache invoices --each-partition --output overdue.parquet
   wasmgrid run ./my-jobs:by_product --cache invoices --each-partition --into sales")]
 pub struct Args {
-    /// A .wasm file, a job crate's folder (built first), a deployed name or a bundled example; name the function if it has several
+    /// A .wasm or .py file, a job crate's folder (built first), a deployed name or a bundled example; name the function if it has several
     #[arg(value_name = "JOB[:FUNCTION]")]
     job: String,
     /// A cache of the group to run over

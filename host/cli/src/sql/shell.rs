@@ -75,7 +75,7 @@ pub async fn run(mut console: Console<'_>) -> Result<()> {
 }
 
 fn history_file() -> Option<PathBuf> {
-    Some(crate::dev::home().ok()?.join("sql_history"))
+    Some(wasmgrid_local::dev::home().ok()?.join("sql_history"))
 }
 
 fn save(editor: &mut Editor<Assistant, FileHistory>, file: &Path) -> Result<()> {

@@ -15,6 +15,8 @@ use wasmgrid_record::{Batch, Column, Type, ValueRef, cells};
 use super::{Call, Compute, Job, Output, Scope};
 use crate::{Grid, QueryRows, QueryStream};
 
+type Batches = BoxStream<'static, Result<Batch>>;
+
 type Outputs = BoxStream<'static, Result<Output<Box<RawValue>>>>;
 
 /// What a `CALL` gives.
@@ -77,7 +79,7 @@ impl Given {
         Ok(Self::Results(results))
     }
 
-    fn into_table(self, job: &JobInfo) -> Result<(Arc<[ColumnDef]>, BoxStream<'static, Result<Batch>>)> {
+    fn into_table(self, job: &JobInfo) -> Result<(Arc<[ColumnDef]>, Batches)> {
         let (columns, batch): (Arc<[ColumnDef]>, _) = match self {
             Self::Rows(first, rest) => {
                 let rows = |output: Output<_>| {

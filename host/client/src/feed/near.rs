@@ -7,10 +7,10 @@ use std::time::Duration;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout_at};
 use wasmgrid_model::{Error, Result};
-use wasmgrid_record::{Key, cells};
+use wasmgrid_record::{Key, Value, ValueError, ValueRef, cells};
 
 use super::keeper::{Keeper, Local, Shared};
-use crate::{Cache, CacheRow};
+use crate::{Cache, CacheRow, UntypedCache};
 
 /// A copy is confirmed this many times within the age that is allowed, but between these bounds.
 const PROBES_PER_AGE: u32 = 4;
@@ -20,7 +20,9 @@ const PROBE_GAP_MAX: Duration = Duration::from_secs(1);
 /// What to copy of a cache. It does nothing until [`open`](Near::open).
 #[must_use = "nothing is copied until `open`"]
 pub struct Near<T> {
-    cache: Cache<T>,
+    cache: UntypedCache,
+    fields: Vec<u16>,
+    read: Read<T>,
     max_age: Duration,
     filter: Option<String>,
 }
@@ -30,7 +32,8 @@ pub struct Near<T> {
 /// A get makes no round trip. It has every write that was acknowledged longer ago than the age that is allowed, or it
 /// fails. A task keeps the copy new until the last clone is dropped, and fetches it afresh if its feed ends.
 pub struct NearCache<T> {
-    cache: Cache<T>,
+    cache: UntypedCache,
+    read: Read<T>,
     max_age: Duration,
     shared: Arc<Shared>,
     _task: Arc<Task>,
@@ -38,14 +41,30 @@ pub struct NearCache<T> {
 
 struct Task(AbortHandle);
 
+type Read<T> = fn(&mut cells::Reader<'_>) -> Result<T, ValueError>;
+
 impl<T: CacheRow> Cache<T> {
     /// A [`NearCache`] that answers from a copy at most this old. The cache must keep its changes.
     pub fn near(&self, max_age: Duration) -> Near<T> {
-        Near { cache: self.clone(), max_age, filter: None }
+        Near {
+            cache: self.untyped().clone(),
+            fields: self.columns().to_vec(),
+            read: T::from_cells,
+            max_age,
+            filter: None,
+        }
     }
 }
 
-impl<T: CacheRow> Near<T> {
+impl UntypedCache {
+    /// As [`Cache::near`]. A row has a value for each of these columns.
+    pub fn near(&self, columns: &[u16], max_age: Duration) -> Near<Vec<Value>> {
+        let read: Read<_> = |cells| cells.map(|cell| cell.map(ValueRef::to_value)).collect();
+        Near { cache: self.clone(), fields: columns.to_vec(), read, max_age, filter: None }
+    }
+}
+
+impl<T> Near<T> {
     /// Only the rows for which this condition in SQL is true. A get finds no others.
     pub fn filter(mut self, condition: impl Into<String>) -> Self {
         self.filter = Some(condition.into());
@@ -54,8 +73,8 @@ impl<T: CacheRow> Near<T> {
 
     /// Copies the rows, and returns once the copy has caught up.
     pub async fn open(self) -> Result<NearCache<T>> {
-        let Self { cache, max_age, filter } = self;
-        let (untyped, fields, shared) = (cache.untyped().clone(), cache.columns().to_vec(), Shared::new());
+        let Self { cache, fields, read, max_age, filter } = self;
+        let (untyped, shared) = (cache.clone(), Shared::new());
         if untyped.schema().has_hidden_key() {
             let name = &untyped.definition().name;
             return Err(Error::refused(format!("`{name}` has no key to get rows by; give it one, or watch it")));
@@ -64,17 +83,17 @@ impl<T: CacheRow> Near<T> {
         let keeper = Keeper { cache: untyped, fields, filter, probe_gap, shared: shared.clone() };
         let fetched = keeper.fetch().await?;
         let task = Arc::new(Task(tokio::spawn(keeper.run(fetched)).abort_handle()));
-        let near = NearCache { cache, max_age, shared, _task: task };
+        let near = NearCache { cache, read, max_age, shared, _task: task };
         near.sync().await.map(|()| near)
     }
 }
 
-impl<T: CacheRow> NearCache<T> {
+impl<T> NearCache<T> {
     /// The row with this key, if the copy has one. It fails with [`Unavailable`](crate::ErrorKind::Unavailable) if the copy is too old.
     pub fn get(&self, key: impl Key) -> Result<Option<T>> {
-        let (key, copy) = (self.cache.untyped().pack_key(&key)?, self.shared.copy.read());
+        let (key, copy) = (self.cache.pack_key(&key)?, self.shared.copy.read());
         let horizon = self.check(&copy)?;
-        let read = |row: &[u8]| T::from_cells(&mut cells::Reader::new(row)).map_err(|error| self.cache.misread(error));
+        let read = |row: &[u8]| (self.read)(&mut cells::Reader::new(row)).map_err(|error| self.cache.misread(error));
         copy.rows.get(&key[..]).filter(|(expiry, _)| Some(*expiry) > horizon).map(|(_, row)| read(row)).transpose()
     }
 
@@ -102,7 +121,7 @@ impl<T: CacheRow> NearCache<T> {
 
     /// Waits until the copy has every write acknowledged before this call, such as the caller's own.
     pub async fn sync(&self) -> Result<()> {
-        let (called, limit) = (Instant::now(), self.cache.untyped().grid.timeout());
+        let (called, limit) = (Instant::now(), self.cache.grid.timeout());
         loop {
             let changed = self.shared.changed.notified();
             {
@@ -135,7 +154,7 @@ impl<T: CacheRow> NearCache<T> {
 
     #[cold]
     fn behind(&self, copy: &Local, state: String) -> Error {
-        let name = &self.cache.untyped().definition().name;
+        let name = &self.cache.definition().name;
         let cause = copy.fault.as_ref().map_or("check `wasmgrid status`", Error::message);
         Error::unavailable(format!("the near cache of `{name}` {state}; get from the cache itself, or wait: {cause}"))
     }
@@ -145,6 +164,7 @@ impl<T> Clone for NearCache<T> {
     fn clone(&self) -> Self {
         Self {
             cache: self.cache.clone(),
+            read: self.read,
             max_age: self.max_age,
             shared: self.shared.clone(),
             _task: self._task.clone(),
@@ -154,13 +174,16 @@ impl<T> Clone for NearCache<T> {
 
 impl<T> fmt::Debug for NearCache<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("NearCache").field("cache", &self.cache).field("max_age", &self.max_age).finish()
+        f.debug_struct("NearCache")
+            .field("cache", &self.cache.definition().name)
+            .field("max_age", &self.max_age)
+            .finish()
     }
 }
 
 impl<T> fmt::Debug for Near<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Near").field("cache", &self.cache).field("filter", &self.filter).finish()
+        f.debug_struct("Near").field("cache", &self.cache.definition().name).field("filter", &self.filter).finish()
     }
 }
 

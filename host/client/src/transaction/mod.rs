@@ -108,23 +108,32 @@ impl Transaction {
 
     /// Writes a new row. If its key exists it fails with [`ErrorKind::AlreadyExists`], and the transaction may go on.
     pub async fn insert<T: CacheRow>(&self, cache: &Cache<T>, row: &T) -> Result<()> {
-        let (untyped, columns) = (cache.untyped(), cache.columns().to_vec());
-        let def = untyped.definition();
-        if untyped.lacks_key(ChangeKind::Insert, &columns) {
-            return self.write(untyped, ChangeKind::Insert, &columns, cache.batch([row])?).await;
+        self.insert_untyped(cache.untyped(), cache.columns(), cache.batch([row])?).await
+    }
+
+    /// As [`Transaction::insert`], for a batch of one row that holds these `columns`.
+    pub async fn insert_untyped(&self, cache: &UntypedCache, columns: &[u16], row: Batch) -> Result<()> {
+        let def = cache.definition();
+        if row.len() != 1 || cache.lacks_key(ChangeKind::Insert, columns) {
+            return self.write(cache, ChangeKind::Insert, columns, row).await;
         }
-        let change = Change { cache: def.id, kind: ChangeKind::Insert, columns, rows: cache.batch([row])? };
+        let change = Change { cache: def.id, kind: ChangeKind::Insert, columns: columns.to_vec(), rows: row };
         change.check(def)?;
         let key = Batch { columns: def.schema.key.iter().filter_map(|&at| change.column(at)).cloned().collect() };
-        if let Some(key) = self.read(untyped, key, &def.schema.key, true).await? {
+        if let Some(key) = self.read(cache, key, &def.schema.key, true).await? {
             return Err(def.key_taken(&key.columns, 0));
         }
-        self.write(untyped, ChangeKind::Put, &change.columns, change.rows).await
+        self.write(cache, ChangeKind::Put, &change.columns, change.rows).await
     }
 
     /// Deletes the row with this key, and returns whether there was one.
     pub async fn delete<T: CacheRow>(&self, cache: &Cache<T>, key: impl Key) -> Result<bool> {
-        let (cache, key) = (cache.untyped(), cache.untyped().keys([&key])?);
+        self.delete_untyped(cache.untyped(), key).await
+    }
+
+    /// As [`Transaction::delete`], for an untyped cache.
+    pub async fn delete_untyped(&self, cache: &UntypedCache, key: impl Key) -> Result<bool> {
+        let key = cache.keys([&key])?;
         let Some(key) = self.read(cache, key, &cache.schema().key, true).await? else { return Ok(false) };
         self.write(cache, ChangeKind::Delete, &cache.schema().key, key).await.map(|()| true)
     }

@@ -1,6 +1,6 @@
 //! Keeps Raft's membership in step with the map: every member a learner, and one, three or five of them voters.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use openraft::async_runtime::WatchReceiver;
@@ -92,13 +92,27 @@ impl Membership {
     }
 }
 
-/// Keeps the voters that can stay, and makes a voter only of a node that is up.
+/// Spreads the voters over the zones, keeps those that can stay, and makes a voter only of a node that is up.
 fn choose_voters(map: &ClusterMap, voters: &BTreeSet<NodeId>, leader: NodeId) -> BTreeSet<NodeId> {
     let mut fit: Vec<&Member> =
         map.members.values().filter(|member| !member.leaving && (member.up || voters.contains(&member.id))).collect();
     fit.sort_by_key(|member| {
         (member.absent, !voters.contains(&member.id), !member.up, member.id != leader, &member.name)
     });
+    let mut earlier = BTreeMap::<_, usize>::new();
+    let mut turns = BTreeMap::new();
+    for member in &fit {
+        let count = earlier.entry(&member.zone).or_default();
+        turns.insert(member.id, std::mem::replace(count, *count + 1));
+    }
+    fit.sort_by_key(|member| (member.absent, turns[&member.id]));
+    // Of five, one zone would have the majority, and of three it has not.
+    if let [a, b, c, _, fifth, ..] = fit[..]
+        && turns[&fifth.id] > 1
+        && [a, b, c].iter().all(|member| member.up && turns[&member.id] == 0)
+    {
+        return [a.id, b.id, c.id].into();
+    }
     let staying = map.members.values().filter(|member| !member.leaving).count();
     let count_among = |nodes: usize| [5, 3, 1].into_iter().find(|&count| count <= nodes);
     match count_among(fit.len()) {
@@ -116,12 +130,18 @@ mod tests {
 
     /// Each letter is a node: `u`p, `d`own, `a`bsent or `l`eaving, and a capital is a voter.
     fn choose(nodes: &str) -> Vec<u64> {
+        choose_in(nodes, "")
+    }
+
+    /// `zones` has a letter for each node too.
+    fn choose_in(nodes: &str, zones: &str) -> Vec<u64> {
         let (mut map, mut voters) = (ClusterMap::default(), BTreeSet::new());
         for (id, letter) in (0..).map(NodeId).zip(nodes.chars()) {
             let is = |states: &str| states.contains(letter.to_ascii_lowercase());
             let member = Member {
                 id,
                 name: id.to_string(),
+                zone: zones.chars().nth(id.0 as usize).map(String::from),
                 up: is("ul"),
                 absent: is("a"),
                 leaving: is("l"),
@@ -145,6 +165,15 @@ mod tests {
         assert_eq!(choose("LUUu"), [1, 2, 3]);
         assert_eq!(choose("UULd"), [0, 1, 2]);
         assert_eq!(choose("UUL"), [0]);
+    }
+
+    #[test]
+    fn no_zone_of_three_has_most_of_the_voters() {
+        assert_eq!(choose_in("UUUu", "aabc"), [0, 2, 3]);
+        assert_eq!(choose_in("UUUUUu", "aaabbc"), [0, 1, 3, 4, 5]);
+        assert_eq!(choose_in("UUuUUU", "aaabbc"), [0, 1, 3, 4, 5]);
+        assert_eq!(choose_in("UUUUU", "aaabc"), [0, 3, 4]);
+        assert_eq!(choose_in("UuuUU", "aaabc"), [0, 3, 4]);
     }
 
     #[test]

@@ -13,6 +13,8 @@ pub enum AdminRequest {
     },
     /// Asks the node about itself. Answered by [`AdminResponse::Report`].
     Report,
+    /// Asks the node about the requests that it has served. Answered by [`AdminResponse::Traffic`].
+    Traffic,
     /// Asks the node about its copies of a group, or of all. Answered by [`AdminResponse::Copies`].
     Copies(Option<GroupId>),
     /// Forms the cluster, unless it is formed already.
@@ -62,6 +64,8 @@ pub enum AdminResponse {
     },
     /// The node's figures.
     Report(NodeReport),
+    /// Rising times in microseconds, each with how many requests of clients took longer than the last and at most that.
+    Traffic(Vec<(u64, u64)>),
     /// The node's copies.
     Copies(Vec<CopyReport>),
     /// The first of the identities.

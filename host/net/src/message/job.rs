@@ -12,7 +12,7 @@ use super::AsOf;
 use crate::Role;
 
 /// The size of a module.
-pub const MODULE_BYTES_MAX: usize = 8 << 20;
+pub const MODULE_BYTES_MAX: usize = 48 << 20;
 /// The size of a call's arguments, as JSON.
 pub const ARGS_BYTES_MAX: usize = 4 << 20;
 /// The longest time limit that a call may ask for.
@@ -26,6 +26,9 @@ pub enum JobRequest {
     Describe(ModuleHash),
     /// The bytes that [`JobResponse::SendModule`] asked for. Answered by `Done`.
     Module(Vec<u8>),
+    /// In place of that, only the module's [`Script`](wasmgrid_model::Script). Answered by `Done`, or by
+    /// [`JobResponse::SendModule`] if the node lacks the interpreter.
+    Script(Vec<u8>),
     /// Has the node compile and store a module that is about to be deployed. Answered by [`JobResponse::Jobs`].
     Keep(ModuleHash),
     /// Asks for a module that the node keeps. Answered by [`JobResponse::Source`].

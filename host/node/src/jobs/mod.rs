@@ -139,6 +139,10 @@ impl Shared {
             JobRequest::Source(hash) => JobResponse::Source(Box::pin(self.source(hash, reply.role())).await?),
             JobRequest::Trial(trigger) => JobResponse::Writes(Box::pin(self.try_trigger(&trigger)).await?),
             JobRequest::Module(source) => return Box::pin(self.receive(source)).await,
+            JobRequest::Script(section) => match Box::pin(self.sandbox.complete(section)).await? {
+                Some(source) => return Box::pin(self.receive(source)).await,
+                None => JobResponse::SendModule,
+            },
             JobRequest::List => JobResponse::Calls(self.services.running()),
             JobRequest::Cancel(id) => {
                 JobResponse::Cancelled(self.services.calls.cancel(id) | self.services.cluster.transactions().cancel(id))

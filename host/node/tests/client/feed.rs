@@ -153,7 +153,8 @@ async fn every_kind_of_write_is_seen_once_and_whole() {
     let (grid, random) = (cluster.grid(), seeded());
     let mut model = Model { items: items(&grid).await, grid, rows: BTreeMap::new(), steps: Vec::new(), random };
     let items = cluster.connect(Role::Reader).await.cache::<Item>("items").await.unwrap();
-    let filters: [(_, fn(&Item) -> bool); 2] = [(None, |_| true), (Some("count < 50"), |row| row.count < Some(50))];
+    type Passes = fn(&Item) -> bool;
+    let filters: [(_, Passes); 2] = [(None, |_| true), (Some("count < 50"), |row| row.count < Some(50))];
     for (filter, pass) in filters.into_iter().filter(|(filter, _)| filter.is_none() || cfg!(feature = "sql")) {
         let watch = || filter.into_iter().fold(items.watch().frequent_positions(), |watch, text| watch.filter(text));
         let (mut events, first) = (watch().initial().start().await.unwrap(), model.steps.len());

@@ -157,6 +157,7 @@ impl Sim {
         self.note(format_args!("start n{node}"));
         self.machines.get_mut(&node).unwrap().seeds = self.seeds();
         let config = NodeConfig {
+            zone: None,
             name: name(node),
             listen: self.address(node).to_string(),
             advertise: None,

@@ -5,7 +5,7 @@
 //! | State | Put back by |
 //! | --- | --- |
 //! | The bytes and the size of its memory | [`Pages`], which learns from the processor which pages are written |
-//! | Globals | A function that [`add_reset`] gives the module |
+//! | Globals | The functions that [`add_reset`] gives the module |
 //! | Tables, segments, resources, and the work of a start function | Nothing: such a module gets no reset, so each of its instances serves one call |
 //! | Open caches, cursors and writes | They are the call's `Session`, and end with it |
 //! | Whatever a trap interrupted, and WASI's streams and timers | Nothing: the instance is dropped |
@@ -17,5 +17,5 @@ mod shelves;
 
 pub(crate) use faults::{Watching, watch_writes};
 pub(crate) use pages::{Image, Mapper, Pages, has_address_space};
-pub(crate) use reset::{add_reset, reset_name};
+pub(crate) use reset::{add_reset, nth_reset, reset_name};
 pub(crate) use shelves::Shelves;

@@ -16,8 +16,11 @@ use wasmtime::{LinearMemory, MemoryCreator, MemoryType};
 
 use crate::limits::{WARM_MEMORY_BYTES_MAX, WIPED_BYTES_MAX};
 
-/// Runs of writable pages. Each costs the kernel two mappings, so past this many all the memory is one run.
-const RUNS_MAX: usize = 12;
+/// A memory may have a run of writable pages for every so many bytes, within these bounds, since each costs the kernel
+/// two mappings. After that the nearest run is stretched. An interpreter writes a little all over its heap.
+const BYTES_PER_RUN: usize = 96 << 10;
+const RUNS_MIN: usize = 12;
+const RUNS_MAX: usize = 128;
 /// After this much restoring the runs are learned anew, so that one large call does not slow the small ones for good.
 const RELEARN_BYTES: usize = 64 << 20;
 
@@ -31,18 +34,19 @@ pub(crate) struct Pages {
     capacity: usize,
     guard: usize,
     page: usize,
-    first_size: usize,
+    first_size: AtomicUsize,
     size: AtomicUsize,
     /// How far the pages past the first size may be resident. They are zero between calls.
     resident: AtomicUsize,
     /// The start and end of each run, all within the first size. They may overlap.
-    runs: [[AtomicUsize; 2]; RUNS_MAX],
+    runs: Box<[[AtomicUsize; 2]]>,
     run_count: AtomicUsize,
     restored_bytes: AtomicUsize,
 }
 
-/// A module's memory as instantiation leaves it. All but these bytes are zero.
+/// A module's memory in its first state. All but these bytes are zero.
 pub(crate) struct Image {
+    size: usize,
     start: usize,
     bytes: Box<[u8]>,
 }
@@ -75,10 +79,10 @@ impl Pages {
             capacity,
             guard,
             page: rustix::param::page_size(),
-            first_size: size,
+            first_size: size.into(),
             size: 0.into(),
             resident: size.into(),
-            runs: Default::default(),
+            runs: (0..(size / BYTES_PER_RUN).clamp(RUNS_MIN, RUNS_MAX)).map(|_| Default::default()).collect(),
             run_count: 0.into(),
             restored_bytes: 0.into(),
         };
@@ -86,14 +90,39 @@ impl Pages {
         Ok(pages)
     }
 
-    /// Its size when it was made.
+    /// Its size in its first state.
     pub fn first_size(&self) -> usize {
-        self.first_size
+        self.first_size.load(Relaxed)
+    }
+
+    /// Makes its size now the first.
+    pub fn start_here(&self) {
+        self.first_size.store(self.size.load(Relaxed), Relaxed);
+        self.resident.store(self.first_size(), Relaxed);
+    }
+
+    /// How many of the smallest memories have as many mappings as it may.
+    pub fn weight(&self) -> u64 {
+        (self.runs.len() / RUNS_MIN) as u64
+    }
+
+    /// Takes the bytes of an image, and says whether it did. It does not if their sizes differ.
+    ///
+    /// # Safety
+    ///
+    /// Its guest must not be running, and it must not be protected.
+    pub unsafe fn adopt(&self, image: &Image) -> bool {
+        let fits = self.size.load(Relaxed) == image.size;
+        if fits {
+            // SAFETY: the caller's promise.
+            unsafe { self.put_back(0..image.size, image) };
+        }
+        fits
     }
 
     /// Whether it is larger than that.
     pub fn has_grown(&self) -> bool {
-        self.size.load(Relaxed) > self.first_size
+        self.size.load(Relaxed) > self.first_size()
     }
 
     /// The most memory that it holds between calls.
@@ -107,15 +136,15 @@ impl Pages {
     ///
     /// Its guest must not be running.
     pub unsafe fn image(&self) -> Option<Image> {
-        if self.first_size > WARM_MEMORY_BYTES_MAX {
+        if self.first_size() > WARM_MEMORY_BYTES_MAX {
             return None;
         }
         // SAFETY: the first size is always readable, and nothing is writing it.
-        let bytes = unsafe { std::slice::from_raw_parts(self.at(0), self.first_size) };
+        let bytes = unsafe { std::slice::from_raw_parts(self.at(0), self.first_size()) };
         let zeros = vec![0; self.page];
         let start = bytes.chunks(self.page).position(|page| page != zeros).unwrap_or(0) * self.page;
         let end = bytes.chunks(self.page).rposition(|page| page != zeros).map_or(0, |last| last + 1) * self.page;
-        Some(Image { start, bytes: bytes[start..end].into() })
+        Some(Image { size: bytes.len(), start, bytes: bytes[start..end].into() })
     }
 
     /// Makes every page fault when it is next written. From now on it may be written only while it is
@@ -123,13 +152,13 @@ impl Pages {
     pub fn protect(&self) -> io::Result<()> {
         self.run_count.store(0, Relaxed);
         self.restored_bytes.store(0, Relaxed);
-        self.allow(0..self.first_size, MprotectFlags::READ)
+        self.allow(0..self.first_size(), MprotectFlags::READ)
     }
 
     /// Makes the page at this address writable, if it is one of the protected. Called from a signal handler.
     pub(super) fn admit_write(&self, address: usize) -> bool {
         let offset = address.wrapping_sub(self.base);
-        if offset >= self.first_size || self.runs().any(|run| run.contains(&offset)) {
+        if offset >= self.first_size() || self.runs().any(|run| run.contains(&offset)) {
             return false;
         }
         let (page, count) = (offset - offset % self.page, self.run_count.load(Relaxed));
@@ -137,10 +166,14 @@ impl Pages {
         let step = |run: &Range<usize>| (run.len() / 2).next_multiple_of(self.page);
         let neighbour = self.runs().enumerate().find(|(_, run)| run.end == page || run.start == page + self.page);
         let (at, run, count) = match neighbour {
-            Some((at, run)) if run.end == page => (at, run.start..(page + step(&run)).min(self.first_size), count),
+            Some((at, run)) if run.end == page => (at, run.start..(page + step(&run)).min(self.first_size()), count),
             Some((at, run)) => (at, run.start.saturating_sub(step(&run))..run.end, count),
-            None if count < RUNS_MAX => (count, page..page + self.page, count + 1),
-            None => (0, 0..self.first_size, 1),
+            None if count < self.runs.len() => (count, page..page + self.page, count + 1),
+            None => {
+                let distance = |(_, run): &(usize, Range<usize>)| run.start.abs_diff(page).min(run.end.abs_diff(page));
+                let Some((at, run)) = self.runs().enumerate().min_by_key(distance) else { return false };
+                (at, run.start.min(page)..run.end.max(page + self.page), count)
+            }
         };
         self.runs[at][0].store(run.start, Relaxed);
         self.runs[at][1].store(run.end, Relaxed);
@@ -159,38 +192,41 @@ impl Pages {
         if bytes > WIPED_BYTES_MAX {
             return false;
         }
-        for run in self.runs() {
-            let within = |offset: usize| offset.clamp(run.start, run.end);
-            let copied = within(image.start)..within(image.start + image.bytes.len());
-            // SAFETY: a run is writable, these three parts divide it, and nothing else is using it.
-            unsafe {
-                self.zero(run.start..copied.start);
-                self.zero(copied.end..run.end);
-                if !copied.is_empty() {
-                    let source = &image.bytes[copied.start - image.start..copied.end - image.start];
-                    self.at(copied.start).copy_from_nonoverlapping(source.as_ptr(), source.len());
-                }
-            }
-        }
+        // SAFETY: a run is writable, and the caller says that nothing is using it.
+        self.runs().for_each(|run| unsafe { self.put_back(run, image) });
         let restored = self.restored_bytes.load(Relaxed) + bytes;
         self.restored_bytes.store(restored, Relaxed);
         // SAFETY: the caller's promise.
         (!self.has_grown() || unsafe { self.shrink() }.is_ok()) && (restored < RELEARN_BYTES || self.protect().is_ok())
     }
 
+    unsafe fn put_back(&self, range: Range<usize>, image: &Image) {
+        let within = |offset: usize| offset.clamp(range.start, range.end);
+        let copied = within(image.start)..within(image.start + image.bytes.len());
+        // SAFETY: these three parts divide the range, which the caller says is writable and unused.
+        unsafe {
+            self.zero(range.start..copied.start);
+            self.zero(copied.end..range.end);
+            if !copied.is_empty() {
+                let source = &image.bytes[copied.start - image.start..copied.end - image.start];
+                self.at(copied.start).copy_from_nonoverlapping(source.as_ptr(), source.len());
+            }
+        }
+    }
+
     /// Puts what it grew by out of reach. The start of that stays resident, which spares the next call its page faults.
     unsafe fn shrink(&self) -> io::Result<()> {
-        let size = self.size.swap(self.first_size, Relaxed);
-        let kept = size.min(self.first_size + WIPED_BYTES_MAX);
+        let size = self.size.swap(self.first_size(), Relaxed);
+        let kept = size.min(self.first_size() + WIPED_BYTES_MAX);
         self.resident.fetch_max(kept, Relaxed);
         // SAFETY: all that it grew by is writable and its own, and the caller says that nothing is using it.
         unsafe {
-            self.zero(self.first_size..kept);
+            self.zero(self.first_size()..kept);
             if kept < size {
                 reserve(self.at(kept).cast(), size - kept, MapFlags::FIXED)?;
             }
         }
-        self.allow(self.first_size..kept, MprotectFlags::empty())
+        self.allow(self.first_size()..kept, MprotectFlags::empty())
     }
 
     fn grow_to(&self, size: usize) -> io::Result<()> {
@@ -233,6 +269,11 @@ impl Drop for Pages {
 }
 
 impl Image {
+    /// The size of the memory.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes.len()
     }

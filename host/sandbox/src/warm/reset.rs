@@ -1,4 +1,4 @@
-//! Gives a component an export that puts back its globals, if they and its memory are all that it can change.
+//! Gives a component exports that put back its globals, if they and its memory are all that it can change.
 
 use wasm_encoder::{
     Alias, Component, ComponentAliasSection, ComponentExportKind, ComponentExportSection, ComponentSectionId,
@@ -30,13 +30,19 @@ struct Core<'a> {
     mutable_globals: Vec<(u32, &'a [u8])>,
 }
 
-/// The name of the export. It has the module's hash in it, so no module can bring a false one of its own.
+/// What the exports' names begin with. It has the module's hash in it, so no module can bring a false one of its own.
 pub(crate) fn reset_name(hash: &Hash) -> String {
     format!("reset-x{}", hex::encode(hash))
 }
 
-/// The component with a function `name(shrunk: bool) -> u32`, which sets each global to its first value, has wasmtime
-/// read the memory's size again if it has `shrunk`, and returns that size. None if that might not be a whole reset.
+/// The name of one of them, from 0.
+pub(crate) fn nth_reset(name: &str, at: usize) -> String {
+    format!("{name}-n{at}")
+}
+
+/// The component with a function `(growth: u32) -> u32` for each core instance that has state, or none if those might
+/// not be a whole reset. Each sets its instance's globals to their first values. The one that has the memory also grows
+/// that by `growth - 1` pages unless `growth` is 0, which has wasmtime read its size again, and returns that size.
 pub(crate) fn add_reset(source: &[u8], name: &str) -> Option<Vec<u8>> {
     let types =
         Validator::new_with_features(UNDERSTOOD).validate_all(source).ok().filter(|_| Parser::is_component(source))?;
@@ -74,18 +80,22 @@ pub(crate) fn add_reset(source: &[u8], name: &str) -> Option<Vec<u8>> {
         component.section(&RawSection { id, data });
     }
     // A module that is imported, aliased or exported takes an index too, and would make those above wrong.
-    let stateful = instances.iter().position(|&stateful| stateful)?;
-    if types.module_count() != modules.len() || instances[stateful + 1..].contains(&true) {
+    if types.module_count() != modules.len() || !instances.contains(&true) {
         return None;
     }
     let types = types.as_ref();
     let (mut aliases, mut function_types) = (ComponentAliasSection::new(), ComponentTypeSection::new());
     let (mut lifts, mut exports) = (wasm_encoder::CanonicalFunctionSection::new(), ComponentExportSection::new());
-    aliases.alias(Alias::CoreInstanceExport { instance: stateful as u32, kind: ExportKind::Func, name });
     let size = ComponentValType::Primitive(PrimitiveValType::U32);
-    function_types.function().params([("shrunk", PrimitiveValType::Bool)]).result(Some(size));
-    lifts.lift(types.function_count(), types.component_type_count(), []);
-    exports.export(name, ComponentExportKind::Func, types.component_function_count(), None);
+    function_types.function().params([("growth", PrimitiveValType::U32)]).result(Some(size));
+    for (at, instance) in
+        (0..).zip((0..).zip(instances).filter_map(|(instance, stateful)| stateful.then_some(instance)))
+    {
+        aliases.alias(Alias::CoreInstanceExport { instance, kind: ExportKind::Func, name });
+        lifts.lift(types.function_count() + at, types.component_type_count(), []);
+        let function = types.component_function_count() + at;
+        exports.export(&*nth_reset(name, at as usize), ComponentExportKind::Func, function, None);
+    }
     component.section(&aliases).section(&function_types).section(&lifts).section(&exports);
     Some(component.finish())
 }
@@ -153,8 +163,12 @@ impl<'a> Core<'a> {
             function.raw(value.iter().copied()).instructions().global_set(*index);
         }
         let mut code = function.instructions();
-        code.local_get(0).if_(wasm_encoder::BlockType::Empty).i32_const(0).memory_grow(0).drop().end();
-        code.memory_size(0).end();
+        if self.has_memory {
+            code.local_get(0).if_(wasm_encoder::BlockType::Empty);
+            code.local_get(0).i32_const(1).i32_sub().memory_grow(0).drop().end().memory_size(0).end();
+        } else {
+            code.i32_const(0).end();
+        }
         function
     }
 }

@@ -130,7 +130,7 @@ impl Import<'_, '_> {
             }
             ("io/poll", "poll") => self.gives(|state, (pollables,): (Vec<Owned>,)| state.poll(&pollables)),
             ("io/streams", _) => self.define_stream(),
-            _ => self.is_missing(),
+            _ => self.refuse(),
         }
     }
 
@@ -152,7 +152,7 @@ impl Import<'_, '_> {
                 self.gives(|state, (stream, bytes): (Owned, Vec<u8>)| state.print(&stream, &bytes).map(|()| DONE))
             }
             "output-stream.flush" | "output-stream.blocking-flush" => self.gives(|_, _: (Owned,)| Ok(DONE)),
-            _ => self.is_missing(),
+            _ => self.refuse(),
         }
     }
 
@@ -167,7 +167,7 @@ impl Import<'_, '_> {
         })
     }
 
-    fn is_missing(self) -> wasmtime::Result<()> {
+    fn refuse(self) -> wasmtime::Result<()> {
         self.fails("of WASI a job has only the clocks, random bytes and output of 0.2: no files or network")
     }
 

@@ -88,7 +88,6 @@ async fn a_module_that_can_change_anything_else_gets_a_new_instance_each_time() 
         own(format!("(table.init $t $e {from}) (elem.drop $e)")),
         own(format!("(memory.init $d {init}) (data.drop $d)")),
         (String::new(), vec![("(;fields;)", "(func $start) (start $start)".to_owned())]),
-        imported(&format!("{counter} (core instance $o (instantiate $c))")),
         (
             String::new(),
             vec![(
@@ -103,10 +102,12 @@ async fn a_module_that_can_change_anything_else_gets_a_new_instance_each_time() 
                (core instance $o (instantiate $c (with "" (instance (export "new" (func $new))))))"#,
         ),
     ];
-    for (hash, (body, changes)) in (0..).zip(cases) {
+    // The globals of a second core instance are put back too.
+    let linked = imported(&format!("{counter} (core instance $o (instantiate $c))"));
+    for (hash, (body, changes)) in (0..).zip([linked].into_iter().chain(cases)) {
         let changes: Vec<_> = changes.iter().map(|(old, new)| (*old, &**new)).collect();
         let module = guest(&sandbox, hash, &body, &changes).await;
-        assert!(!module.is_kept_warm(), "{body}");
+        assert_eq!(module.is_kept_warm(), hash == 0, "{body}");
         for _ in 0..3 {
             assert_eq!(reduce(&sandbox, module.clone(), PATIENT).await.as_deref(), Ok("3"), "{body} {changes:?}");
         }

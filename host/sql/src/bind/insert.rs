@@ -31,6 +31,10 @@ struct Cell {
     generate: Option<Expr>,
 }
 
+/// The plan of the rows with their defaults; the columns that they write; the value of each, followed by whether to
+/// generate one for each of the last list.
+type Completed = (Plan, Vec<u16>, Vec<Column>, Vec<u16>);
+
 impl Cell {
     /// With no value, one is generated.
     fn new(cache: &CacheDef, position: u16, value: Option<Expr>) -> Self {
@@ -125,9 +129,7 @@ impl Binder<'_> {
         (Plan::new(Op::Values(columns, rows), []), cells)
     }
 
-    /// The plan of the rows with their defaults; the columns that they write; the value of each, followed by whether
-    /// to generate one for each of the last list.
-    fn completed(&mut self, cache: &CacheDef, given: Given) -> Result<(Plan, Vec<u16>, Vec<Column>, Vec<u16>)> {
+    fn completed(&mut self, cache: &CacheDef, given: Given) -> Result<Completed> {
         let (schema, Given { mut cells, plan, found }) = (&cache.schema, given);
         for at in schema.stored() {
             let column = schema.column(at);

@@ -27,7 +27,7 @@ const VIEWS: [(&str, Kind, &str); 9] = [
         Kind::Jobs,
         "job_name text, function_name text, writes bool, reduces bool, module_hash text, module_bytes int",
     ),
-    ("nodes", Kind::Nodes, "node_id text, node_name text, address text, state text, labels text"),
+    ("nodes", Kind::Nodes, "node_id text, node_name text, address text, state text, labels text, zone text"),
     (
         "partition_states",
         Kind::Copies,
@@ -144,7 +144,14 @@ impl Rows {
 
     fn nodes(&mut self, map: &ClusterMap) -> Result<()> {
         map.members.values().try_for_each(|node| {
-            self.push(&[&node.id.to_string(), &node.name, &node.address, &node.state(), &node.labels.join(",")])
+            self.push(&[
+                &node.id.to_string(),
+                &node.name,
+                &node.address,
+                &node.state(),
+                &node.labels.join(","),
+                &node.zone,
+            ])
         })
     }
 

@@ -75,10 +75,11 @@ impl Definer<'_> {
     }
 }
 
-/// The columns, constraints and settings, and whether it has a query. Any other clause is refused.
-fn plain_parts(
-    mut table: ast::CreateTable,
-) -> Result<(Vec<ast::ColumnDef>, Vec<ast::TableConstraint>, Vec<SqlOption>, bool)> {
+/// The columns, constraints and settings, and whether it has a query.
+type Parts = (Vec<ast::ColumnDef>, Vec<ast::TableConstraint>, Vec<SqlOption>, bool);
+
+/// Any other clause is refused.
+fn plain_parts(mut table: ast::CreateTable) -> Result<Parts> {
     refuse_any(&[
         (table.temporary, "TEMPORARY"),
         (table.or_replace, "OR REPLACE, for a table,"),

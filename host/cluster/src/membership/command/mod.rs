@@ -232,7 +232,9 @@ fn leave(map: &mut ClusterMap, node: NodeId) -> Result<()> {
 /// Changes a member, then places every group again if that could matter.
 fn change_member(map: &mut ClusterMap, node: NodeId, change: impl FnOnce(&mut Member)) -> Result<()> {
     let member = map.members.get_mut(&node).ok_or_else(was_removed)?;
-    let placed_by = |member: &Member| (member.absent, member.leaving, member.labels.clone(), member.address.clone());
+    let placed_by = |member: &Member| {
+        (member.absent, member.leaving, member.labels.clone(), member.address.clone(), member.zone.clone())
+    };
     let before = placed_by(member);
     change(member);
     if placed_by(member) != before {
@@ -311,7 +313,10 @@ fn replace_unreachable(map: &mut ClusterMap, at: PartitionId, node: NodeId) -> R
     let load = |id: &NodeId| group.partitions.iter().filter(|owners| owners.wanted.contains(id)).count();
     let others =
         candidates(group, &map.members).into_iter().filter(|other| other.up && !owners.wanted.contains(&other.id));
-    if let Some(other) = others.map(|other| other.id).min_by_key(load)
+    let zone = |id: &NodeId| map.members.get(id).and_then(|member| member.zone.as_ref());
+    let doubles =
+        |id: &NodeId| zone(id).is_some() && owners.wanted.iter().any(|it| *it != node && zone(it) == zone(id));
+    if let Some(other) = others.map(|other| other.id).min_by_key(|id| (doubles(id), load(id)))
         && owners.wanted.contains(&node)
         && !owners.in_sync.contains(&node)
     {

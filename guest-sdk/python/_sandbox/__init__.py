@@ -1,0 +1,1 @@
+"""The parts that exist only within the interpreter that a node runs."""
