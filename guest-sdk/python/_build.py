@@ -96,7 +96,9 @@ def _package(name: str, places: list[Path], is_own: bool) -> dict[str, bytes]:
         if path.is_file() and path.suffix not in (".pyc", ".pyi")
     }
     native = {path for path in paths if path.endswith(NATIVE_SUFFIXES)}
-    kept = {inner: path for inner, path in paths.items() if inner not in native and (path.suffix == ".py" or not is_own)}
+    kept = {
+        inner: path for inner, path in paths.items() if inner not in native and (path.suffix == ".py" or not is_own)
+    }
     if native and not is_own and sum(path.stat().st_size for path in kept.values()) > MIXED_PACKAGE_BYTES_MAX:
         return {f"{name}.native": b""}
     marks = {re.sub(r"\.[^/]*$", ".native", path): b"" for path in native}

@@ -49,7 +49,9 @@ def parse_type(text: str) -> Type:
     if found := re.fullmatch(r"decimal\((\d\d?), ?(\d\d?)\)", text):
         return Type(DECIMAL, int(found[1]), int(found[2]))
     if text not in NAMES or NAMES.index(text) in (NULL, DECIMAL):
-        raise Refused(f"{text!r} is not a type; use bool, int, float, decimal(p,s), text, bytes, date, timestamp or uuid")
+        raise Refused(
+            f"{text!r} is not a type; use bool, int, float, decimal(p,s), text, bytes, date, timestamp or uuid"
+        )
     return Type(NAMES.index(text))
 
 
@@ -58,7 +60,9 @@ def code_of(kind: type) -> int:
     if code is None:
         code = next((code for base, code in _CODES.items() if issubclass(kind, base)), None)
     if code is None:
-        raise Refused(f"no column holds a {kind.__name__}; use bool, int, float, Decimal, str, bytes, date, datetime or UUID")
+        raise Refused(
+            f"no column holds a {kind.__name__}; use bool, int, float, Decimal, str, bytes, date, datetime or UUID"
+        )
     return code
 
 

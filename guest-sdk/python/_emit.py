@@ -27,7 +27,9 @@ class Emitter:
         else:
             self._names = self._names or tuple(row)
             if row.keys() != set(self._names):
-                raise Refused(f"its rows have the columns ({', '.join(self._names)}), but it emitted ({', '.join(row)})")
+                raise Refused(
+                    f"its rows have the columns ({', '.join(self._names)}), but it emitted ({', '.join(row)})"
+                )
             self._rows.append(tuple(row[name] for name in self._names))
         if len(self._rows) >= BATCH_ROWS:
             self.flush()

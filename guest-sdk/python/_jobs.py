@@ -20,7 +20,12 @@ class Job:
     """A function that `job` has marked. Its arguments and results here are JSON."""
 
     def __init__(
-        self, function: Function, writes: bool, reduce: Function | None, finish: Function | None, emits: Mapping[str, str]
+        self,
+        function: Function,
+        writes: bool,
+        reduce: Function | None,
+        finish: Function | None,
+        emits: Mapping[str, str],
     ) -> None:
         self.name = function.__name__
         self.__doc__ = function.__doc__

@@ -86,7 +86,9 @@ class Grid:
             raise Refused("several affinity keys are for a job that writes; call this one once for each key")
         return self._call(job, cache, [(keys, [])], args)
 
-    def _call(self, job: Job, cache: str, scopes: list[tuple[Sequence[object], Sequence[int]]], args: object) -> Results:
+    def _call(
+        self, job: Job, cache: str, scopes: list[tuple[Sequence[object], Sequence[int]]], args: object
+    ) -> Results:
         results = Results(job, dumps(args), [], [])
         for keys, partitions in scopes:
             run = self._grid.begin(cache, list(keys), list(partitions), job.writes, list(job.emits.items()))

@@ -2,7 +2,7 @@
 
 from datetime import date
 from itertools import accumulate, pairwise, repeat
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
 from wit_world.imports import types
@@ -37,7 +37,7 @@ def read(column: types.Column) -> list[Any]:
         halves = iter(layout.value)
         values = [((high ^ _HALF >> 1) << 64 | low) - _UUID_ZERO for low, high in zip(halves, halves, strict=True)]
     else:
-        values = layout.value
+        values = cast(list[Any], layout.value)
     if code == DECIMAL:
         values = list(map(WIDE.scaleb, values, repeat(WIDE.create_decimal(-column.ty.scale))))
     elif code == DATE:
@@ -63,7 +63,9 @@ def _spans(offsets: list[int], data: str | bytes) -> list[Any]:
 def write(ty: tuple[int, int, int], values: list[Any]) -> types.Column:
     """`ty` is that of every value but the nulls. A decimal has the most digits."""
     nulls = sum(1 << at for at, value in enumerate(values) if value is None)
-    return types.Column(types.ColumnType(*ty), nulls.to_bytes((nulls.bit_length() + 7) // 8, "little"), _layout(ty, values))
+    return types.Column(
+        types.ColumnType(*ty), nulls.to_bytes((nulls.bit_length() + 7) // 8, "little"), _layout(ty, values)
+    )
 
 
 def _layout(ty: tuple[int, int, int], values: list[Any]) -> types.Values:

@@ -90,6 +90,9 @@ def _describe(error: BaseException) -> str:
     for frame, number in list(traceback.walk_tb(error.__traceback__))[-_FRAMES_MAX:]:
         code = frame.f_code
         if source := _importers[0].lines(code.co_filename):
-            lines += [f'  File "{code.co_filename}", line {number}, in {code.co_name}', f"    {source[number - 1].strip()}"]
+            lines += [
+                f'  File "{code.co_filename}", line {number}, in {code.co_name}',
+                f"    {source[number - 1].strip()}",
+            ]
     cause = error.__cause__ and f"\nCaused by {''.join(traceback.format_exception_only(error.__cause__)).strip()}"
     return "\n".join(lines if len(lines) > 2 else lines[:1]) + (cause or "")

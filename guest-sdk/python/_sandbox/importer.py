@@ -12,7 +12,18 @@ from types import ModuleType
 # An empty file that stands for a native module or package, which was left out.
 NATIVE = ".native"
 # Of the standard library: what needs a screen, a terminal, processes or tools that a job lacks.
-_LEFT_OUT = {"_pyrepl", "curses", "ensurepip", "idlelib", "pydoc_data", "site-packages", "test", "tkinter", "turtledemo", "venv"}
+_LEFT_OUT = {
+    "_pyrepl",
+    "curses",
+    "ensurepip",
+    "idlelib",
+    "pydoc_data",
+    "site-packages",
+    "test",
+    "tkinter",
+    "turtledemo",
+    "venv",
+}
 
 
 def pack_standard_library() -> bytes:

@@ -38,9 +38,16 @@
  * @returns {Promise<Response>}
  */
 export async function post(name, body, signal) {
-  const request = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body), signal };
+  const request = {
+    method: "POST",
+    headers: { "Content-Type": "application/json" },
+    body: JSON.stringify(body),
+    signal,
+  };
   const response = await fetch(`api/${name}`, request).catch(() => {
-    throw new Error(signal?.aborted ? "Stopped. A write may have applied." : "`wasmgrid console` does not answer; start it again.");
+    throw new Error(
+      signal?.aborted ? "Stopped. A write may have applied." : "`wasmgrid console` does not answer; start it again.",
+    );
   });
   if (response.ok) return response;
   const isJson = response.headers.get("Content-Type") === "application/json";

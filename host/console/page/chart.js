@@ -25,7 +25,12 @@ export function meter(share, tone = "") {
 export function spark(span, ...lines) {
   const top = Math.max(1, ...lines.flat().map(([, value]) => value ?? 0));
   const svg = document.createElementNS(SVG, "svg");
-  for (const [name, value] of Object.entries({ class: "spark", viewBox: `0 -4 ${span} 106`, preserveAspectRatio: "none", "aria-hidden": "true" })) {
+  for (const [name, value] of Object.entries({
+    class: "spark",
+    viewBox: `0 -4 ${span} 106`,
+    preserveAspectRatio: "none",
+    "aria-hidden": "true",
+  })) {
     svg.setAttribute(name, value);
   }
   for (const line of lines) {
@@ -69,7 +74,11 @@ export function chart({ columns, rows }) {
   const cells = shown.flatMap((row, number) => {
     const value = values[number] ?? 0;
     const label = at > 0 ? (row[0] ?? "null") : String(number + 1);
-    return [h("span", "", label), meter(Math.abs(value) / top, value < 0 ? "bad" : ""), h("span", "number", row[at] ?? "null")];
+    return [
+      h("span", "", label),
+      meter(Math.abs(value) / top, value < 0 ? "bad" : ""),
+      h("span", "number", row[at] ?? "null"),
+    ];
   });
   const caption = `${columns[at]?.name}${at > 0 ? ` by ${columns[0]?.name}` : ""}${rows.length > BARS_MAX ? `, the first ${BARS_MAX}` : ""}`;
   return h("div", "stack", h("p", "quiet", caption), h("div", "chart", ...cells));

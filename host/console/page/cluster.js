@@ -35,8 +35,15 @@ function nodeCard(node, span) {
   return h(
     "section",
     node.state === "down" ? "card bad" : "card",
-    h("div", "row", h("h2", "", node.name), stateBadge(node.state), node.leader && badge("leads Raft"),
-      node.zone && badge(`zone ${node.zone}`), h("span", "quiet grow number", node.address)),
+    h(
+      "div",
+      "row",
+      h("h2", "", node.name),
+      stateBadge(node.state),
+      node.leader && badge("leads Raft"),
+      node.zone && badge(`zone ${node.zone}`),
+      h("span", "quiet grow number", node.address),
+    ),
     figures([
       ["Primaries", whole(node.primaries)],
       ["Backups", whole(node.backups)],

@@ -51,7 +51,8 @@ export const card = (title, ...children) => h("section", "card", h("h2", "", tit
 export const badge = (text, tone = "") => h("span", `badge ${tone}`, text);
 
 /** @param {string} state */
-export const stateBadge = (state) => badge(state, { up: "good", running: "good", down: "bad", failing: "bad" }[state] ?? "warn");
+export const stateBadge = (state) =>
+  badge(state, { up: "good", running: "good", down: "bad", failing: "bad" }[state] ?? "warn");
 
 /** @param {[string, string][]} pairs */
 export const figures = (pairs) =>
@@ -75,7 +76,11 @@ export const isNumeric = (column) => /^(int|float|decimal)/.test(column.type);
 /** @param {import("./api.js").Table} result */
 export function resultTable({ columns, rows }) {
   const cells = rows.map((row) => row.map((cell) => cell ?? h("i", "quiet", "null")));
-  return table(columns.map((column) => column.name), cells, columns.map(isNumeric));
+  return table(
+    columns.map((column) => column.name),
+    cells,
+    columns.map(isNumeric),
+  );
 }
 
 /** @param {number | null} count */
@@ -97,7 +102,11 @@ export function bytes(count) {
 /** @param {number | null} micros */
 export function time(micros) {
   if (micros === null) return "–";
-  return micros < 1e3 ? `${micros} µs` : micros < 1e6 ? `${(micros / 1e3).toFixed(1)} ms` : `${(micros / 1e6).toFixed(1)} s`;
+  return micros < 1e3
+    ? `${micros} µs`
+    : micros < 1e6
+      ? `${(micros / 1e3).toFixed(1)} ms`
+      : `${(micros / 1e6).toFixed(1)} s`;
 }
 
 /**

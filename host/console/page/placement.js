@@ -16,7 +16,12 @@ export function placement() {
   const [key, verdict, view] = [h("span", "row"), h("p", { role: "status" }), h("div", "stack")];
   const finder = form(locate, h("label", "", "Cache", cache), key, h("button", "", "Find key"));
   const legend = Object.entries(KINDS).map(([kind, text]) => h("span", "quiet", h("span", `cell ${kind}`), ` ${text}`));
-  const root = h("div", "stack", h("div", "card", h("div", "row ends", finder, h("span", "grow"), ...legend), verdict), view);
+  const root = h(
+    "div",
+    "stack",
+    h("div", "card", h("div", "row ends", finder, h("span", "grow"), ...legend), verdict),
+    view,
+  );
   let [chosen, found] = ["", -1];
   /** @type {{ at: number, partitions: import("./api.js").Partition[] } | undefined} */
   let before;
@@ -26,7 +31,10 @@ export function placement() {
       const values = [...key.querySelectorAll("input")].map((input) => input.value);
       const { partition, primary, backups } = await ask("locate", { cache: cache.value, key: values });
       found = partition;
-      fill(verdict, `Partition ${partition}: primary on ${primary ?? "no node"}, backups on ${backups.join(" and ") || "no node"}.`);
+      fill(
+        verdict,
+        `Partition ${partition}: primary on ${primary ?? "no node"}, backups on ${backups.join(" and ") || "no node"}.`,
+      );
     } catch (error) {
       found = -1;
       fill(verdict, failure(error));
@@ -38,23 +46,41 @@ export function placement() {
     offer(cache, names);
     if (names.includes(chosen) && cache.value !== chosen) cache.value = chosen;
     const name = cache.value;
-    if (!name) return fill(view, h("p", "quiet", "There is no cache yet. Make one under SQL, or with `wasmgrid load`."));
+    if (!name)
+      return fill(view, h("p", "quiet", "There is no cache yet. Make one under SQL, or with `wasmgrid load`."));
     const { key: columns, nodes, partitions } = await ask("placement", { cache: name });
     if (name !== cache.value) return;
     fill(key, ...columns.map((column) => h("label", "", column, h("input", { size: 12, required: true }))));
     const seconds = (performance.now() - (before?.at ?? 0)) / 1000;
     const uses = partitions.map((now, at) => {
       const old = before?.partitions[at];
-      return old?.uses != null && now.uses !== null && old.inSync[0] === now.inSync[0] ? Math.max(0, now.uses - old.uses) / seconds : 0;
+      return old?.uses != null && now.uses !== null && old.inSync[0] === now.inSync[0]
+        ? Math.max(0, now.uses - old.uses) / seconds
+        : 0;
     });
     before = { at: performance.now(), partitions };
     const isWhole = partitions.every((it) => it.rows !== null);
     fill(
       view,
-      h("div", "cards", ...nodes.toSorted((a, b) => a.name.localeCompare(b.name, "en", { numeric: true })).map((node) => nodeCard(node, partitions, found))),
-      h("div", "cards",
-        spread("Rows in each partition", "skewed", partitions.map((it) => it.rows ?? 0), ROWS_MIN, isWhole),
-        spread("Snapshots and commits a second", "hot", uses, USES_MIN, isWhole)),
+      h(
+        "div",
+        "cards",
+        ...nodes
+          .toSorted((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }))
+          .map((node) => nodeCard(node, partitions, found)),
+      ),
+      h(
+        "div",
+        "cards",
+        spread(
+          "Rows in each partition",
+          "skewed",
+          partitions.map((it) => it.rows ?? 0),
+          ROWS_MIN,
+          isWhole,
+        ),
+        spread("Snapshots and commits a second", "hot", uses, USES_MIN, isWhole),
+      ),
     );
   }
 
@@ -81,12 +107,22 @@ function nodeCard({ name, zone, state }, partitions, found) {
   });
   const count = (/** @type {string} */ kind) => whole(kinds.filter((it) => it === kind).length);
   const cells = kinds.map((kind, at) =>
-    h("span", { className: `cell ${kind ?? ""} ${kind && at === found ? "found" : ""}`, title: `Partition ${at}: ${kind ? KINDS[kind] : "elsewhere"}` }));
+    h("span", {
+      className: `cell ${kind ?? ""} ${kind && at === found ? "found" : ""}`,
+      title: `Partition ${at}: ${kind ? KINDS[kind] : "elsewhere"}`,
+    }),
+  );
   return h(
     "section",
     state === "down" ? "card bad" : "card",
-    h("div", "row", h("h2", "", name), stateBadge(state), zone && badge(`zone ${zone}`),
-      h("span", "quiet grow number", `${count("primary")} primary, ${count("backup")} backup`)),
+    h(
+      "div",
+      "row",
+      h("h2", "", name),
+      stateBadge(state),
+      zone && badge(`zone ${zone}`),
+      h("span", "quiet grow number", `${count("primary")} primary, ${count("backup")} backup`),
+    ),
     h("div", "cells", ...cells),
   );
 }
@@ -104,6 +140,11 @@ function spread(title, word, values, least, isWhole) {
   const standsOut = (/** @type {number} */ at) => (values[at] ?? 0) >= Math.max(least, TIMES_MEAN * mean);
   const [most, marked] = [Math.max(...values), [...values.keys()].filter(standsOut)];
   const list = marked.slice(0, 8).join(", ") + (marked.length > 8 ? "…" : "");
-  const caption = h("p", "row", h("span", "quiet", `Mean ${whole(mean)}, most ${whole(most)}`), list && badge(`${word}: ${list}`, "warn"));
+  const caption = h(
+    "p",
+    "row",
+    h("span", "quiet", `Mean ${whole(mean)}, most ${whole(most)}`),
+    list && badge(`${word}: ${list}`, "warn"),
+  );
   return card(title, bars(values, standsOut), caption);
 }

@@ -9,12 +9,28 @@ const HISTORY_MAX = 50;
 
 /** @returns {import("./api.js").Screen} */
 export function sql() {
-  const editor = h("textarea", { rows: 7, spellcheck: false, ariaLabel: "SQL", placeholder: "select * from sys.caches" });
+  const editor = h("textarea", {
+    rows: 7,
+    spellcheck: false,
+    ariaLabel: "SQL",
+    placeholder: "select * from sys.caches",
+  });
   const stop = h("button", { disabled: true, onclick: () => running?.abort() }, "Stop");
   const [earlier, result] = [h("div", "list"), h("div", "stack")];
-  const buttons = h("div", "row", h("button", { className: "main", onclick: () => run("") }, "Run"),
-    h("button", { onclick: () => run("explain ") }, "Explain"), stop, h("span", "quiet", "Ctrl+Enter runs"));
-  const root = h("div", "split", card("History", earlier), h("div", "stack", h("div", "card", editor, buttons), result));
+  const buttons = h(
+    "div",
+    "row",
+    h("button", { className: "main", onclick: () => run("") }, "Run"),
+    h("button", { onclick: () => run("explain ") }, "Explain"),
+    stop,
+    h("span", "quiet", "Ctrl+Enter runs"),
+  );
+  const root = h(
+    "div",
+    "split",
+    card("History", earlier),
+    h("div", "stack", h("div", "card", editor, buttons), result),
+  );
   /** @type {AbortController | undefined} */
   let running;
   /**
@@ -66,7 +82,12 @@ function outcome(text, { table, command, changed, notices, micros }) {
   if (table.columns.length === 1 && isPlan(lines)) return card("Plan", plan(lines));
   const count = `${table.cut ? "the first " : ""}${counted(changed ?? table.rows.length, "row")}`;
   const hasRows = table.columns.length > 0;
-  const summary = h("p", { className: "grow", role: "status" }, h("b", "", command), `${hasRows || changed !== null ? `: ${count}` : ""} in ${time(micros)}`);
+  const summary = h(
+    "p",
+    { className: "grow", role: "status" },
+    h("b", "", command),
+    `${hasRows || changed !== null ? `: ${count}` : ""} in ${time(micros)}`,
+  );
   const [view, trouble] = [h("div", ""), h("div", "stack")];
   const tabs = Object.entries({ Table: resultTable, Chart: chart }).map(([name, draw]) => {
     const choose = () => {
@@ -77,10 +98,20 @@ function outcome(text, { table, command, changed, notices, micros }) {
     const tab = h("button", { onclick: choose }, name);
     return tab;
   });
-  const save = h("button", { onclick: () => download(text).catch((error) => fill(trouble, failure(error))) }, "Download CSV");
+  const save = h(
+    "button",
+    { onclick: () => download(text).catch((error) => fill(trouble, failure(error))) },
+    "Download CSV",
+  );
   if (hasRows) tabs[0]?.click();
-  return h("section", "card", h("div", "row", summary, ...(hasRows ? tabs : []), hasRows && command === "SELECT" && save),
-    ...notices.map((notice) => h("p", "quiet", notice)), trouble, hasRows && view);
+  return h(
+    "section",
+    "card",
+    h("div", "row", summary, ...(hasRows ? tabs : []), hasRows && command === "SELECT" && save),
+    ...notices.map((notice) => h("p", "quiet", notice)),
+    trouble,
+    hasRows && view,
+  );
 }
 
 /**

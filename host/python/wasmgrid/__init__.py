@@ -5,11 +5,78 @@ from os import PathLike
 from typing import Any
 
 from . import _native
-from ._native import Admin, AsyncAdmin, AsyncCache, AsyncCall, AsyncCompute, AsyncGrid, AsyncNearCache, AsyncSnapshot, AsyncTransaction, Cache, Call, Compute, Grid, Job, Module, NearCache, Snapshot, Table, Transaction
+from ._native import (
+    Admin,
+    AsyncAdmin,
+    AsyncCache,
+    AsyncCall,
+    AsyncCompute,
+    AsyncGrid,
+    AsyncNearCache,
+    AsyncSnapshot,
+    AsyncTransaction,
+    Cache,
+    Call,
+    Compute,
+    Grid,
+    Job,
+    Module,
+    NearCache,
+    Snapshot,
+    Table,
+    Transaction,
+)
 from ._streams import AsyncRows, AsyncStream, Row, Rows, Stream, Verdict
-from .guest.errors import AlreadyExists, Conflict, Error, JobFailed, NotFound, OutcomeUnknown, Partial, Refused, Unavailable
+from .guest.errors import (
+    AlreadyExists,
+    Conflict,
+    Error,
+    JobFailed,
+    NotFound,
+    OutcomeUnknown,
+    Partial,
+    Refused,
+    Unavailable,
+)
 
-__all__ = ['Admin', 'AlreadyExists', 'AsyncAdmin', 'AsyncCache', 'AsyncCall', 'AsyncCompute', 'AsyncGrid', 'AsyncNearCache', 'AsyncRows', 'AsyncSnapshot', 'AsyncStream', 'AsyncTransaction', 'Cache', 'Call', 'Compute', 'Conflict', 'Error', 'Grid', 'Job', 'JobFailed', 'Module', 'NearCache', 'NotFound', 'OutcomeUnknown', 'Partial', 'Refused', 'Row', 'Rows', 'Snapshot', 'Stream', 'Table', 'Transaction', 'Unavailable', 'Verdict', 'connect', 'connect_async']
+__all__ = [
+    "Admin",
+    "AlreadyExists",
+    "AsyncAdmin",
+    "AsyncCache",
+    "AsyncCall",
+    "AsyncCompute",
+    "AsyncGrid",
+    "AsyncNearCache",
+    "AsyncRows",
+    "AsyncSnapshot",
+    "AsyncStream",
+    "AsyncTransaction",
+    "Cache",
+    "Call",
+    "Compute",
+    "Conflict",
+    "Error",
+    "Grid",
+    "Job",
+    "JobFailed",
+    "Module",
+    "NearCache",
+    "NotFound",
+    "OutcomeUnknown",
+    "Partial",
+    "Refused",
+    "Row",
+    "Rows",
+    "Snapshot",
+    "Stream",
+    "Table",
+    "Transaction",
+    "Unavailable",
+    "Verdict",
+    "connect",
+    "connect_async",
+]
 
 
 def connect(
@@ -43,8 +110,9 @@ class connect_async:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> AsyncGrid:
-        self._grid: AsyncGrid = await _native.open(*self._arguments, True)
-        return self._grid
+        grid: AsyncGrid = await _native.open(*self._arguments, True)
+        self._close = grid.close
+        return grid
 
     async def __aexit__(self, *failure: object) -> None:
-        await self._grid.close()
+        await self._close()
