@@ -81,3 +81,7 @@ pub fn quick() -> Criterion {
     let criterion = Criterion::default().sample_size(10).nresamples(1000);
     criterion.warm_up_time(Duration::from_millis(200)).measurement_time(Duration::from_millis(800))
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

@@ -91,9 +91,6 @@ class Context:
     def sql(self, query: str, *parameters: object) -> list[Row]:
         """Runs a statement over the scope, with values for `$1`, `$2` and so on."""
         names, first = self._host.sql(query, encode(parameters))
-        if len(set(names)) < len(names):
-            self._host.close(first[1])
-            raise Refused(f"the result has two columns of one name ({', '.join(names)}); rename one with AS")
         return list(_rows([name or "count" for name in names], _pages(self._host, first)))
 
     def emit(self, row: Mapping[str, Any]) -> None:

@@ -55,7 +55,7 @@ class Emitter:
         if INT in codes and (FLOAT in codes or self._declared.get(name) == Type(FLOAT)):
             column[:] = map(as_float, column)
             codes = {code_of(kind) for kind in set(map(type, column))} - {NULL}
-        if codes == {INT} and max(map(abs, filter(None, column)), default=0) >= 2**63:
+        if codes == {INT} and not all(-(2**63) <= value < 2**63 for value in filter(None, column)):
             return Type(DECIMAL, DIGITS_MAX, 0)
         if codes - {INT} == {DECIMAL}:
             least = self._declared[name].scale if name in self._declared else SCALE_DEFAULT

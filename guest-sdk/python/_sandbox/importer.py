@@ -28,7 +28,7 @@ _LEFT_OUT = {
 
 def pack_standard_library() -> bytes:
     """For the build, while its files are there."""
-    root, packed = os.path.dirname(os.__file__), io.BytesIO()
+    root, packed = os.path.dirname(importlib.__path__[0]), io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
         for folder, folders, files in os.walk(root):
             folders[:] = [name for name in folders if name not in _LEFT_OUT]

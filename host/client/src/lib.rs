@@ -87,8 +87,9 @@ pub use wasmgrid_store::Segment;
 
 /// Bytes for an id. They are the system's, as two programs may seed a generator of their own alike.
 fn random_bytes<const N: usize>() -> [u8; N] {
-    let random = ring::rand::generate(&ring::rand::SystemRandom::new());
-    random.expect("TLS has used the system's random source").expose()
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("TLS has used the system's random source");
+    bytes
 }
 
 #[cfg(doctest)]

@@ -17,7 +17,7 @@
  *   cache: { columns: (Column & { marks: string[] })[], group: string, partitions: number, backups: number | null,
  *     memoryOnly: boolean, lifetimes: [string, string][], rows: number | null, groupBytes: number | null },
  *   placement: { group: string, key: string[], nodes: Member[], partitions: Partition[] },
- *   locate: { partition: number, primary: string | null, backups: string[] },
+ *   locate: { partition: number },
  *   rows: Outcome,
  *   sql: Outcome,
  *   jobs: {

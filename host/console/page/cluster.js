@@ -47,7 +47,7 @@ function nodeCard(node, span) {
     figures([
       ["Primaries", whole(node.primaries)],
       ["Backups", whole(node.backups)],
-      ["Moving", whole(node.pending)],
+      ["Pending", whole(node.pending)],
       ["Disk left", bytes(node.diskRoom)],
     ]),
     caption("Memory", memory ? `${bytes(memory[0])} of ${bytes(memory[1])}` : "–"),

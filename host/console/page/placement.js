@@ -29,16 +29,19 @@ export function placement() {
   async function locate() {
     try {
       const values = [...key.querySelectorAll("input")].map((input) => input.value);
-      const { partition, primary, backups } = await ask("locate", { cache: cache.value, key: values });
-      found = partition;
-      fill(
-        verdict,
-        `Partition ${partition}: primary on ${primary ?? "no node"}, backups on ${backups.join(" and ") || "no node"}.`,
-      );
+      found = (await ask("locate", { cache: cache.value, key: values })).partition;
+      tellOwners();
     } catch (error) {
       found = -1;
       fill(verdict, failure(error));
     }
+  }
+
+  function tellOwners() {
+    const owners = before?.partitions[found]?.inSync;
+    if (!owners) return;
+    const backups = owners.slice(1).join(" and ") || "no node";
+    fill(verdict, `Partition ${found}: primary on ${owners[0] ?? "no node"}, backups on ${backups}.`);
   }
 
   async function refresh() {
@@ -50,7 +53,7 @@ export function placement() {
       return fill(view, h("p", "quiet", "There is no cache yet. Make one under SQL, or with `wasmgrid load`."));
     const { key: columns, nodes, partitions } = await ask("placement", { cache: name });
     if (name !== cache.value) return;
-    fill(key, ...columns.map((column) => h("label", "", column, h("input", { size: 12, required: true }))));
+    if (key.textContent !== columns.join("")) fill(key, ...columns.map((column) => h("label", "", column, h("input", { size: 12, required: true }))));
     const seconds = (performance.now() - (before?.at ?? 0)) / 1000;
     const uses = partitions.map((now, at) => {
       const old = before?.partitions[at];
@@ -59,6 +62,7 @@ export function placement() {
         : 0;
     });
     before = { at: performance.now(), partitions };
+    tellOwners();
     const isWhole = partitions.every((it) => it.rows !== null);
     fill(
       view,

@@ -98,7 +98,7 @@ pub async fn locate(shared: State, Json(Located { cache, key }): Json<Located>) 
     let key =
         columns.zip(&key).map(|(column, text)| parse_value(column.ty, text).map_err(|it| it.context(&column.name)));
     let owners = cache.locate(&key.collect::<Result<Vec<_>>>()?)?;
-    Ok(Json(json!({ "partition": owners.partition(), "primary": owners.primary(), "backups": owners.backups() })))
+    Ok(Json(json!({ "partition": owners.partition() })))
 }
 
 fn names<'a>(map: &'a ClusterMap, nodes: &[NodeId]) -> Vec<&'a str> {

@@ -345,7 +345,10 @@ async fn only_certificates_of_one_authority_connect() {
     assert!(issue_certificates(fixture.certs.path()).unwrap().renewed);
     fixture.pool().call(fixture.target(), get(1)).await.unwrap();
     for file in std::fs::read_dir(&fixture.certs).unwrap() {
-        assert_eq!(file.unwrap().metadata().unwrap().permissions().mode() & 0o777, 0o600);
+        let file = file.unwrap();
+        let has_key = std::fs::read_to_string(file.path()).unwrap().contains("PRIVATE KEY");
+        assert_eq!(has_key, file.file_name() != crate::ROOT_FILE);
+        assert!(!has_key || file.metadata().unwrap().permissions().mode() & 0o777 == 0o600);
     }
 }
 

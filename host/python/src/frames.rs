@@ -8,7 +8,7 @@ use arrow_cast::{CastOptions, cast_with_options};
 use arrow_schema::{ArrowError, DataType, TimeUnit};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use wasmgrid_client::{Batch, CacheDef, Column, Error, Result, Type, ValueRef};
+use wasmgrid_client::{Batch, CacheDef, Column, Error, Result, Type, Uuid, ValueRef};
 use wasmgrid_store::arrow;
 
 use crate::driver::refuse;
@@ -100,16 +100,19 @@ fn convert(array: &dyn Array, ty: Type) -> Result<Column> {
         return arrow::from_array(array, ty);
     }
     let (cells, mut column) = (arrow::from_array(array, own)?, Column::with_capacity(ty, array.len()));
-    (0..cells.len()).try_for_each(|row| column.push(whole_as(cells.get(row), ty)))?;
+    (0..cells.len()).try_for_each(|row| column.push(exactly_as(cells.get(row), ty)))?;
     Ok(column)
 }
 
-/// pandas keeps ints as floats once one is null.
-fn whole_as(value: ValueRef<'_>, ty: Type) -> ValueRef<'_> {
+/// pandas keeps ints as floats once one is null, and Polars keeps uuids as bytes.
+fn exactly_as(value: ValueRef<'_>, ty: Type) -> ValueRef<'_> {
     match (value, ty) {
         (ValueRef::Int(whole), Type::Float) if whole.unsigned_abs() <= FLOAT_WHOLE_MAX => ValueRef::Float(whole as f64),
         (ValueRef::Float(it), Type::Int) if it.fract() == 0.0 && it.abs() < FLOAT_WHOLE_MAX as f64 => {
             ValueRef::Int(it as i64)
+        }
+        (ValueRef::Bytes(bytes), Type::Uuid) => {
+            bytes.try_into().map_or(value, |it| ValueRef::Uuid(Uuid::from_bytes(it)))
         }
         _ => value,
     }

@@ -11,7 +11,7 @@ use pyo3::types::{PyCapsule, PyDict, PyIterator, PyList};
 use wasmgrid_client::{Batch, ColumnDef, Query, QueryRows, Result, Type};
 use wasmgrid_store::arrow;
 
-use crate::driver::{Later, raise, refuse};
+use crate::driver::{Later, raise};
 use crate::frames::CAPSULE;
 use crate::rows::Names;
 
@@ -61,11 +61,7 @@ impl Table {
     }
 
     fn to_list<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
-        let names = self.names();
-        if let Some(at) = (1..names.len()).find(|&at| names[..at].contains(&names[at])) {
-            return Err(refuse(format!("the result has two columns `{}`; rename one with AS", names[at])));
-        }
-        let (names, list) = (Names::new(py, names), PyList::empty(py));
+        let (names, list) = (Names::new(py, self.names()), PyList::empty(py));
         self.batches.iter().try_for_each(|rows| names.append(&list, rows).and_then(|()| py.check_signals()))?;
         Ok(list)
     }

@@ -64,7 +64,7 @@ def test_results_reach_reduce_as_they_are(
     assert compute.broadcast("trials:residues", {"n": 1}) == [[0, 4]]
     assert decimal.Decimal(compute.each_partition("trials:total")) == TOTAL
     assert sum(sum(part["result"].values()) for part in compute.call("trials:residues").parts()) == 10
-    assert compute.affinity_call(7, "trials:query", "select id + $1 as twice from kinds") == [{"twice": 14}]
+    assert compute.affinity_call(7, "trials:query", "select id + $1 as n, id as n from kinds") == [{"n": 14, "n_2": 7}]
     assert json.loads(str(*grid.sql("call trials.residues('kinds', args => '{\"n\": 1}')").to_list()[0].values())) == [
         [0, 4]
     ]

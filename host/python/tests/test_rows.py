@@ -111,8 +111,7 @@ def test_conditions_and_errors(grid: wasmgrid.Grid, kinds: wasmgrid.Cache) -> No
         grid.cache("kind")
     with pytest.raises(wasmgrid.Refused, match="other columns"):
         kinds.put_all([{"id": 2, "i": 1}, {"id": 3, "f": 1.0}])
-    with pytest.raises(wasmgrid.Refused, match="two columns"):
-        grid.sql("select 1 as a, 2 as a").to_list()
+    assert [list(row.values()) for row in grid.sql("select 1 as a, 2 as a")] == [[1, 2]]
     assert grid.sql("update kinds set i = $1", 6).rows_changed == 1
     assert kinds.delete_if(1, {"i": 6})
     assert (kinds.delete(1), kinds.delete_all([1, 2])) == (False, 0)

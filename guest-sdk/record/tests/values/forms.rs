@@ -65,11 +65,11 @@ fn calendar_parts_agree_with_the_text() {
 
 #[test]
 fn only_real_types_have_codes() {
-    for name in ["bool", "int", "float", "decimal(12,2)", "text", "bytes", "date", "timestamp"] {
+    for name in ["bool", "int", "float", "decimal(12,2)", "text", "bytes", "date", "timestamp", "uuid"] {
         let ty: Type = name.parse().unwrap();
         assert_eq!(Type::from_codes(ty.codes()), Ok(ty));
     }
-    for codes in [(0, 0, 0), (9, 0, 0), (2, 1, 0), (4, 39, 0), (4, 2, 3)] {
+    for codes in [(0, 0, 0), (10, 0, 0), (2, 1, 0), (4, 39, 0), (4, 2, 3)] {
         assert!(Type::from_codes(codes).is_err(), "{codes:?}");
     }
 }

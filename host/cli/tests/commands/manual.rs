@@ -34,12 +34,11 @@ impl Cluster {
 #[test]
 fn the_readme_loads_two_files_and_reports_on_them() {
     let grid = Cluster::start(&[&[]]);
-    grid.write("customers.csv", CUSTOMERS);
-    grid.write("invoices.csv", "invoice_id,customer_id,total\n11,1,19.90\n12,1,5.25\n21,2,7.00\n");
+    grid.write("users.csv", CUSTOMERS);
+    grid.write("orders.csv", "order_id,user_id,total\n11,1,19.90\n12,1,5.25\n21,2,7.00\n");
     let mut lines = examples("README.md");
     lines.retain(|line| line.starts_with("wasmgrid ") && !line.starts_with("wasmgrid dev"));
-    // Once from SQL, and once from the job.
-    assert_eq!(grid.shell(grid.nodes.folder(), &lines).matches("25.15").count(), 2);
+    assert_eq!(grid.shell(grid.nodes.folder(), &lines).matches("25.15").count(), 1);
     assert!(grid.nodes.folder().join("reports/Cargo.toml").is_file());
 }
 

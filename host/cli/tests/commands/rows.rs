@@ -55,7 +55,7 @@ fn bad_input_names_its_cause_and_changes_nothing() {
         (1, "put invoices {}", "`id`"),
         (2, "put invoices [1]", "JSON object"),
         (1, "cache create invoices --columns 'id int' --key id", "already"),
-        (1, "cache create t --columns 'id integer' --key id", "not a type"),
+        (1, "cache create t --columns 'id number' --key id", "not a type"),
         (1, "cache create t --columns 'id int' --key id --partitions 0", "partitions"),
         (2, "cache create t --key id", "--columns"),
         (2, "cache recover invoices", "--accept-data-loss"),

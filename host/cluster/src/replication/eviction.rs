@@ -16,11 +16,12 @@ use wasmgrid_store::{Cold, DAWN, Partition, Snapshot};
 
 use super::Replication;
 use super::driver::LocalCopy;
-use super::sweeper::{PARTITIONS_AT_ONCE, Remover};
+use super::sweeper::Remover;
 use crate::storage::Urgency;
 
 /// The least share of its rows that a partition gives up in its turn.
 const STEP_SHARE: f64 = 1.0 / 16.0;
+const PARTITIONS_AT_ONCE: usize = 8;
 const BUSY_INTERVAL: Duration = Duration::from_millis(5);
 const IDLE_INTERVAL: Duration = Duration::from_millis(100);
 /// An entry takes a quarter of what a partition gives up, within these.
@@ -167,7 +168,8 @@ impl Turns {
             self.next = (self.next + 1) % parts.len();
             let part = &parts[self.next];
             let owed = self.owed.entry(part.copy.at).or_default();
-            *owed += step * part.rows as f64;
+            // What rounding has left after a large step is no reason for another.
+            *owed += step.min((bytes - freed) as f64 / part.bytes.max(1) as f64).max(STEP_SHARE) * part.rows as f64;
             let count = owed.floor() as u64;
             *owed = owed.fract();
             counts[self.next] += count as usize;

@@ -14,12 +14,13 @@ use super::driver::{Driven, LocalCopy};
 use super::replica::{Keys, TurnId, Write};
 
 const SWEEP_INTERVAL: Duration = Duration::from_millis(500);
-pub(super) const PARTITIONS_AT_ONCE: usize = 8;
+/// Their entries come together, and a request waits for them all.
+const PARTITIONS_AT_ONCE: usize = 3;
 /// The rows of an entry, and the pause after it, by how long a sweep has lasted. A long one must hurry.
 const PACES: [(Duration, usize, Duration); 3] = [
-    (Duration::ZERO, 256, Duration::from_millis(6)),
-    (Duration::from_secs(3), 2048, Duration::from_millis(2)),
-    (Duration::from_secs(5), 16_384, Duration::ZERO),
+    (Duration::ZERO, 128, Duration::from_millis(4)),
+    (Duration::from_secs(6), 4096, Duration::from_millis(2)),
+    (Duration::from_secs(7), 16_384, Duration::ZERO),
 ];
 /// How long a removal waits for rows that are being written, while other writers of those wait behind it.
 const TURN_WAIT_MAX: Duration = Duration::from_millis(20);

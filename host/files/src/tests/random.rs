@@ -83,11 +83,11 @@ fn no_exported_text_starts_as_a_formula() {
     let (mut reader, mut input, mut cell, mut column) = (csv_core::Reader::new(), &file[..], [0; 256], 0);
     while !input.is_empty() {
         let (_, read, written) = reader.read_field(input, &mut cell);
-        let is_text = matches!(column % 11, 6 | 7);
+        let is_text = matches!(column % 12, 6 | 7);
         assert!(!is_text || !cell[..written].first().is_some_and(|first| b"=+-@\t\r".contains(first)));
         (input, column) = (&input[read..], column + 1);
     }
-    assert_eq!(column, 3001 * 11);
+    assert_eq!(column, 3001 * 12);
 }
 
 #[test]

@@ -62,7 +62,7 @@ async fn a_wrong_call_is_refused_with_the_cause() {
     assert_fails(compute.affinity_run(1, &top, &wrong).await, ErrorKind::JobFailed, "arguments: n: ");
     let junk = Module::from_bytes(&b"junk"[..]).unwrap().only_job();
     assert_fails(compute.affinity_run(1, &junk, &()).await, ErrorKind::Refused, "component");
-    assert_fails(Module::from_bytes(vec![0; 9 << 20]), ErrorKind::Refused, "8 MiB");
+    assert_fails(Module::from_bytes(vec![0; 49 << 20]), ErrorKind::Refused, "48 MiB");
 }
 
 #[tokio::test]

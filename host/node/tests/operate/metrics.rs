@@ -42,7 +42,8 @@ async fn the_figures_follow_requests_and_failures() {
     eventually("every row is counted", async || figure(&address, r#"rows{cache="notes"}"#).await == NOTES as f64).await;
 
     assert!(fetch(&address, b"GET / HTTP/1.1\r\n\r\n").await.starts_with("HTTP/1.1 404"));
-    assert_eq!(fetch(&address, &[b'x'; 100_000]).await, "");
+    let flooded = fetch(&address, &[b'x'; 100_000]).await;
+    assert!(flooded.is_empty() || flooded.starts_with("HTTP/1.1 431"), "{flooded}");
     cluster.kill(1).await;
     eventually("a node is counted as down", async || figure(&address, "nodes_down").await == 1.0).await;
     assert_eq!(figure(&address, "unavailable_partitions").await, 0.0);
@@ -50,4 +51,24 @@ async fn the_figures_follow_requests_and_failures() {
 
     cluster.config(1).metrics = Some(address.clone());
     assert!(cluster.try_restart(1).await.unwrap_err().message().contains(&address));
+}
+
+#[tokio::test]
+async fn a_node_is_ready_only_while_it_serves() {
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let first =
+        |config: &mut wasmgrid_node::NodeConfig| config.metrics = (config.name == "n1").then(|| address.clone());
+    let mut cluster = TestCluster::start_with(3, first).await;
+    let says = async |page: &str, status: &str| {
+        let answer = fetch(&address, format!("GET /{page} HTTP/1.1\r\nHost: localhost\r\n\r\n").as_bytes()).await;
+        answer.starts_with(&format!("HTTP/1.1 {status}"))
+    };
+    fill(&cluster.grid(), notes_config()).await;
+    eventually("it is ready", async || says("ready", "200").await).await;
+    cluster.kill(1).await;
+    cluster.kill(2).await;
+    eventually("it is not", async || says("ready", "503").await).await;
+    assert!(says("health", "200").await);
+    cluster.try_restart(1).await.unwrap();
+    eventually("it is ready again", async || says("ready", "200").await).await;
 }

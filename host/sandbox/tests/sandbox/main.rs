@@ -169,7 +169,7 @@ async fn what_is_not_a_module_of_jobs_is_refused_with_the_cause() {
         (with("(;fields;)", "(table 100001 funcref)"), "past a limit"),
         (with("(;fields;)", &"(table 1 funcref)".repeat(5)), "past a limit"),
         (
-            with("(;after;)", &format!("(core module $e) {}", "(core instance (instantiate $e))".repeat(16))),
+            with("(;after;)", &format!("(core module $e) {}", "(core instance (instantiate $e))".repeat(32))),
             "past a limit",
         ),
         (component(4, "", "3"), "marks 4"),

@@ -106,7 +106,9 @@ impl Binder<'_> {
             ("version", []) => Expr::text(concat!("PostgreSQL 15.0 (wasmgrid ", env!("CARGO_PKG_VERSION"), ")")),
             ("statement_timestamp", []) => {
                 self.assumed.is_for_one_use = true;
-                Expr::Constant(Constant::Micros(now_micros()), SqlType::TimestampTz)
+                // A transaction may go by the cluster's time, or begin after its first statement is bound.
+                let bound = Expr::Constant(Constant::Micros(now_micros()), SqlType::TimestampTz);
+                call("greatest", vec![call("now", Vec::new())?, bound])?
             }
             ("current_setting", [name]) => self.setting(name, None, Some(Sought::Setting))?,
             ("current_setting", [name, may_lack]) => {

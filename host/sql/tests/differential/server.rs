@@ -57,7 +57,12 @@ impl Server {
         if folder.metadata().unwrap().uid() == NOBODY {
             command.uid(NOBODY).gid(NOBODY);
         }
-        command.current_dir(folder).env("PGDATA", folder.join("data")).stdin(Stdio::null()).stdout(Stdio::null());
+        command
+            .current_dir(folder)
+            .env("HOME", folder)
+            .env("PGDATA", folder.join("data"))
+            .stdin(Stdio::null())
+            .stdout(Stdio::null());
         command
     }
 }

@@ -8,6 +8,16 @@ use crate::{answer, batch, failure, fill, spec};
 const BY_KEY: &str = "select item, 100 / x from items where owner = $1 order by item";
 
 #[tokio::test]
+async fn rows_that_every_node_has_count_once() {
+    let cluster = TestCluster::start(3).await;
+    let grid = cluster.grid();
+    fill(&grid, &spec("items", "id int", "id"), (0..20).map(|id| id.to_string())).await;
+    for _ in 0..40 {
+        assert_eq!(answer(grid.sql("select count(*) from (select id from items union all select 1) t")).await, ["21"]);
+    }
+}
+
+#[tokio::test]
 async fn a_repeated_query_sees_each_write_and_any_size_of_result() {
     let cluster = TestCluster::start(3).await;
     let (grid, items) = (cluster.grid(), spec("items", "owner int, item int, x int", "owner,item"));

@@ -21,8 +21,8 @@ const RESULT_BYTES_MAX: usize = 64 << 10;
 
 /// All the rows that a plan reads.
 pub enum OnlyLane {
-    /// With no other lane, an exchange has nowhere to move them.
-    Snapshots(Vec<(GroupId, Snapshot)>),
+    /// With no other lane, an exchange has nowhere to move them. One of the nodes that run a stage is the first.
+    Snapshots { all: Vec<(GroupId, Snapshot)>, is_first: bool },
     /// What each node gave for the plan's one stage.
     Received(Vec<Chunk>),
 }
@@ -36,9 +36,13 @@ impl OnlyLane {
 #[async_trait]
 impl Site for OnlyLane {
     fn table(&self, cache: &Arc<CacheDef>, _: Option<usize>) -> Result<LocalTable> {
-        let Self::Snapshots(all) = self else { return Err(too_slow()) };
+        let Self::Snapshots { all, .. } = self else { return Err(too_slow()) };
         let snapshots = all.iter().filter(|(group, _)| *group == cache.group).map(|(_, it)| it.clone()).collect();
         Ok(LocalTable { cache: cache.clone(), snapshots, affinity: Vec::new() })
+    }
+
+    fn is_first(&self) -> bool {
+        !matches!(self, Self::Snapshots { is_first: false, .. })
     }
 
     async fn receive<'a>(&self, exchange: &'a Exchange, stage: &'a Plan, env: &Env) -> Result<Rows<'a>> {

@@ -22,7 +22,7 @@ pub fn from_partition(engine: &Engine, plan: &Planned, ask: &Ask) -> Option<Chun
         Wanted { partitions: &[at], key: key.as_ref().filter(|_| is_sole).map(Value::as_ref), replicated: &[] };
     let pinned = cluster.pin_as_of(ask.as_of, wanted).now_or_never()?.ok()?.pop()?;
     let (budget, lane) = (Budget::new(cluster.memory(), ask.caller.memory_bytes), vec![(at.group, pinned.rows)]);
-    result(plan, &OnlyLane::Snapshots(lane).env(budget, ask.parameters.clone(), ask.now_micros))
+    result(plan, &OnlyLane::Snapshots { all: lane, is_first: true }.env(budget, ask.parameters.clone(), ask.now_micros))
 }
 
 /// The one partition that a quick plan reads in this run, and an affinity key that it names there.

@@ -75,7 +75,8 @@ async fn own_rows(engine: &Engine, terms: &SqlTerms, plan: &Plan) -> Result<Chun
     let partitions = &terms.nodes.iter().find(|(node, _)| *node == cluster.id()).ok_or_else(too_slow)?.1;
     let pinned = cluster.pin_as_of(terms.as_of, Wanted { partitions, replicated, ..Wanted::default() }).await?;
     let groups = partitions.iter().map(|at| at.group).chain(replicated.iter().copied());
-    let lane = OnlyLane::Snapshots(groups.zip(pinned.into_iter().map(|pinned| pinned.rows)).collect());
+    let all = groups.zip(pinned.into_iter().map(|pinned| pinned.rows)).collect();
+    let lane = OnlyLane::Snapshots { all, is_first: terms.nodes[0].0 == cluster.id() };
     let env = lane.env(Budget::new(cluster.memory(), terms.memory_bytes), unpack(&terms.parameters)?, terms.now_micros);
     let exchange = plan.nodes().find(|node| matches!(node.op, Op::Exchange(_)));
     exchange.and_then(|exchange| rows(&exchange.inputs[0], &env)).ok_or_else(too_slow)
