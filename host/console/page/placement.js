@@ -53,7 +53,8 @@ export function placement() {
       return fill(view, h("p", "quiet", "There is no cache yet. Make one under SQL, or with `wasmgrid load`."));
     const { key: columns, nodes, partitions } = await ask("placement", { cache: name });
     if (name !== cache.value) return;
-    if (key.textContent !== columns.join("")) fill(key, ...columns.map((column) => h("label", "", column, h("input", { size: 12, required: true }))));
+    if (key.textContent !== columns.join(""))
+      fill(key, ...columns.map((column) => h("label", "", column, h("input", { size: 12, required: true }))));
     const seconds = (performance.now() - (before?.at ?? 0)) / 1000;
     const uses = partitions.map((now, at) => {
       const old = before?.partitions[at];

@@ -74,6 +74,10 @@ impl Processes {
         command.args(["node", "--name", name, "--listen", &node.address, "--join", &self.addresses().join(",")]);
         command.arg("--data").arg(self.folder.join(name));
         command.arg("--credentials").arg(super::credentials_file(&self.folder, Role::Node)).args(&node.flags);
+        // Settings that the shell has for some other node could open these to the network.
+        for setting in ["ADVERTISE", "METRICS", "POSTGRES", "LABEL", "ZONE"] {
+            command.env_remove(format!("WASMGRID_{setting}"));
+        }
         // In a group of its own: on Ctrl-C all nodes would otherwise try to hand their partitions to each other.
         command.process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
         let child = command.spawn().map_err(failed(&format!("run {}", self.binary.display())))?;

@@ -140,3 +140,19 @@ def test_imports(nodes: Nodes, tmp_path: Path, source: str, said: str) -> None:
 def test_a_new_project_passes_its_own_test(nodes: Nodes, tmp_path: Path) -> None:
     nodes.run("job", "new", "--python", tmp_path / "reports")
     subprocess.run([sys.executable, "-m", "pytest", "--quiet"], cwd=tmp_path / "reports", check=True, timeout=120)
+
+
+@pytest.mark.usefixtures("compute")
+def test_an_edit_sends_only_the_sources(grid: wasmgrid.Grid, tmp_path: Path) -> None:
+    def run(value: int) -> None:
+        file.write_text(f"from wasmgrid.guest import job\n@job(reduce=max)\ndef f(cx): return {value}")
+        assert grid.compute("kinds").broadcast(wasmgrid.Module(file).job()) == value
+
+    def loopback_bytes() -> int:
+        return int(Path("/proc/net/dev").read_text().partition(" lo:")[2].split()[0])
+
+    file = tmp_path / "edited.py"
+    run(1)
+    before = loopback_bytes()
+    run(2)
+    assert loopback_bytes() - before < 15 << 20

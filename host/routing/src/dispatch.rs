@@ -16,7 +16,7 @@ use crate::fan_out::CUT_OFF;
 use crate::{Attempt, Piece, Policy, Route, Router};
 
 /// How long a node may take to fetch and compile a module. It gives up sooner by itself.
-const MODULE_PATIENCE: Duration = Duration::from_secs(90);
+const MODULE_PATIENCE: Duration = Duration::from_secs(210);
 /// How long it may take to send one.
 const FETCH_PATIENCE: Duration = Duration::from_secs(20);
 

@@ -55,16 +55,17 @@ impl Shared {
         Ok(module)
     }
 
-    /// The module that ends with this script, if the node has its interpreter.
-    pub(crate) fn complete(&self, section: &[u8]) -> Result<Option<Vec<u8>>> {
+    /// The module that ends with this script, and its hash, if the node has its interpreter and it is not too large.
+    pub(crate) fn complete(&self, section: &[u8], bytes_max: usize) -> Result<Option<(Hash, Vec<u8>)>> {
         let hash = Script::read(section).ok_or_else(|| Error::refused("the script is damaged"))?.interpreter;
         let stored = || Some(self.folder()?.load(&hash)?.source.into());
         let interpreter = self.interpreters.find(&hash).map(|code| code.source.clone()).or_else(stored);
-        Ok(interpreter.map(|interpreter| [&interpreter, section].concat()))
+        let module = interpreter.filter(|it| it.len() + section.len() <= bytes_max).map(|it| [&it, section].concat());
+        Ok(module.map(|module| (hash_of(&module), module)))
     }
 
     fn interpreter(&self, engine: &Engine, source: &[u8], hash: &Hash) -> Result<Arc<Code>> {
-        if digest(&SHA256, source).as_ref() != hash {
+        if hash_of(source) != *hash {
             return Err(Error::refused("the module's script is for another interpreter than it has; build it again"));
         }
         if let Some(code) = self.interpreters.find(hash) {
@@ -81,6 +82,10 @@ impl Shared {
         self.interpreters.known.lock().push(Arc::downgrade(&code));
         Ok(code)
     }
+}
+
+fn hash_of(source: &[u8]) -> Hash {
+    digest(&SHA256, source).as_ref().try_into().expect("SHA-256 has 32 bytes")
 }
 
 /// Also tells whether it had to compile.

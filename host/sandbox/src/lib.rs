@@ -78,6 +78,7 @@ struct Shared {
     interpreters: Interpreters,
     workers: Workers,
     compiles: Semaphore,
+    completions: Arc<Semaphore>,
     modules_received: AtomicU64,
 }
 
@@ -132,6 +133,7 @@ impl Sandbox {
             interpreters: Interpreters::default(),
             workers: Workers::new(config.cores),
             compiles: Semaphore::new(COMPILES_MAX),
+            completions: Semaphore::new(COMPILES_MAX).into(),
             modules_received: AtomicU64::new(0),
             config,
         }))
@@ -177,10 +179,17 @@ impl Sandbox {
         self.prepare(hash, source, None);
     }
 
-    /// The module that ends with this [`Script`](wasmgrid_model::Script), if the node has its interpreter.
-    pub async fn complete(&self, section: Vec<u8>) -> Result<Option<Vec<u8>>> {
-        let shared = Arc::clone(&self.0);
-        self.0.workers.run(move || workers::step_aside().and_then(|()| shared.complete(&section))).await
+    /// As [`Sandbox::receive`], for the module of at most `bytes_max` that ends with this
+    /// [`Script`](wasmgrid_model::Script). Says whether the node has its interpreter.
+    pub async fn receive_script(&self, section: Vec<u8>, bytes_max: usize) -> Result<bool> {
+        // A short request makes a large module, so few are made at once, even if their callers go away.
+        let (permit, sandbox) = (Arc::clone(&self.0.completions).acquire_owned().await, self.clone());
+        let complete = move || {
+            workers::step_aside()?;
+            Ok((sandbox.0.complete(&section, bytes_max)?, permit))
+        };
+        let (module, _permit) = self.0.workers.run(complete).await?;
+        Ok(module.map(|(hash, source)| self.receive(hash, source)).is_some())
     }
 
     /// Runs a job over a scope: on this thread if it has lately been short, and otherwise on a worker.

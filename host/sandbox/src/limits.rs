@@ -70,7 +70,7 @@ pub const CALLER_STALL_MAX: Duration = Duration::from_secs(600);
 /// How long a node waits for a module that it has asked for.
 pub const MODULE_ARRIVAL_TIME_MAX: Duration = Duration::from_secs(20);
 /// How long calls wait for a module to compile.
-pub const COMPILE_TIME_MAX: Duration = Duration::from_secs(60);
+pub const COMPILE_TIME_MAX: Duration = Duration::from_secs(180);
 /// How long a module may take to list its jobs.
 pub const LIST_TIME_MAX: Duration = Duration::from_secs(5);
 /// The same, for one that first takes in a script.

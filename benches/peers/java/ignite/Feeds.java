@@ -1,5 +1,6 @@
 package ignite;
 
+import java.util.BitSet;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicLong;
@@ -27,6 +28,8 @@ final class Feeds {
     /** The seconds from the start of a load into a new cache until the listener has had every customer. */
     static double watchedLoad(Ignite client, long count) {
         IgniteCache<Long, Customer> cache = client.createCache(Rows.<Long, Customer>partitioned(WATCHED));
+        // An event may come twice.
+        BitSet known = new BitSet();
         AtomicLong seen = new AtomicLong();
         AtomicLong idSum = new AtomicLong();
         CompletableFuture<Long> done = new CompletableFuture<>();
@@ -35,8 +38,14 @@ final class Feeds {
             long some = 0;
             long ids = 0;
             for (CacheEntryEvent<? extends Long, ? extends Customer> event : events) {
-                some++;
-                ids += event.getValue() == null ? 0 : event.getKey();
+                int id = Math.toIntExact(event.getKey());
+                boolean isNew;
+                synchronized (known) {
+                    isNew = !known.get(id);
+                    known.set(id);
+                }
+                some += isNew ? 1 : 0;
+                ids += isNew && event.getValue() != null ? id : 0;
             }
             idSum.addAndGet(ids);
             if (seen.addAndGet(some) >= count) {

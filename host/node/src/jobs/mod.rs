@@ -20,7 +20,7 @@ use wasmgrid_cluster::storage::ModuleFiles;
 use wasmgrid_model::{Emitted, Enlisted, Error, ErrorKind, GroupId, Result};
 use wasmgrid_net::Reply;
 use wasmgrid_net::message::{
-    AsOf, CallKind, JobCall, JobInfo, JobRequest, JobResponse, LogLine, ModuleHash, Origin, Response,
+    AsOf, CallKind, JobCall, JobInfo, JobRequest, JobResponse, LogLine, MODULE_BYTES_MAX, ModuleHash, Origin, Response,
 };
 use wasmgrid_sandbox::limits::SHORT_TIME;
 use wasmgrid_sandbox::{Config, Export, LocalCall, Log, Module, Sandbox, Watch};
@@ -139,10 +139,12 @@ impl Shared {
             JobRequest::Source(hash) => JobResponse::Source(Box::pin(self.source(hash, reply.role())).await?),
             JobRequest::Trial(trigger) => JobResponse::Writes(Box::pin(self.try_trigger(&trigger)).await?),
             JobRequest::Module(source) => return Box::pin(self.receive(source)).await,
-            JobRequest::Script(section) => match Box::pin(self.sandbox.complete(section)).await? {
-                Some(source) => return Box::pin(self.receive(source)).await,
-                None => JobResponse::SendModule,
-            },
+            JobRequest::Script(section) => {
+                match Box::pin(self.sandbox.receive_script(section, MODULE_BYTES_MAX)).await? {
+                    true => return Ok(Response::Done),
+                    false => JobResponse::SendModule,
+                }
+            }
             JobRequest::List => JobResponse::Calls(self.services.running()),
             JobRequest::Cancel(id) => {
                 JobResponse::Cancelled(self.services.calls.cancel(id) | self.services.cluster.transactions().cancel(id))
