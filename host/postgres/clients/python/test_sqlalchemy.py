@@ -84,7 +84,9 @@ def test_reflection_finds_what_was_declared(engine: sa.Engine) -> None:
         ("tier", "TEXT", "'basic'::text"),
     ]
     assert [it["name"] for it in found.get_columns("authors") if it["nullable"]] == ["rating"]
-    assert (found.get_columns("books")[1].get("identity") or {}).get("start") == 10
+    identity = found.get_columns("books")[1]["identity"]
+    assert identity is not None
+    assert identity["start"] == 10
     assert found.get_pk_constraint("books")["constrained_columns"] == ["author_id", "number"]
     [reference] = found.get_foreign_keys("books")
     assert (reference["referred_table"], reference["referred_columns"]) == ("authors", ["id"])
@@ -102,7 +104,7 @@ def test_pandas_writes_and_reads_a_frame(engine: sa.Engine) -> None:
             "Unit Price": [0.5, None, 2.25],
             "name": ["a", None, "é"],
             "sold": [True, False, True],
-            "at": pd.to_datetime(["2024-01-01 10:00", "2024-02-29 00:00", None]),
+            "at": pd.to_datetime(pd.Series(["2024-01-01 10:00", "2024-02-29 00:00", None])),
         }
     )
     frame.to_sql("frames", engine)
