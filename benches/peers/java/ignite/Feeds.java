@@ -21,7 +21,7 @@ final class Feeds {
     /** By default Ignite sends each event by itself. */
     private static final int PAGE_EVENTS = 4096;
     private static final long PAGE_MILLIS_MAX = 10;
-    private static final long STALL_SECONDS_MAX = 120;
+    private static final long STALL_SECONDS_MAX = 60;
 
     private Feeds() {}
 
@@ -55,6 +55,8 @@ final class Feeds {
         QueryCursor<?> cursor = cache.query(query);
         long began = System.nanoTime();
         try (IgniteDataStreamer<Long, Customer> streamer = client.dataStreamer(WATCHED)) {
+            // Without it, the listener never hears of some rows.
+            streamer.allowOverwrite(true);
             streamer.perNodeBufferSize(Driver.STREAMER_BUFFER_ROWS);
             Threads.each(Threads.CORES, thread -> {
                 for (long id = 1 + thread; id <= count; id += Threads.CORES) {
