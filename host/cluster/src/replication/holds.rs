@@ -34,6 +34,8 @@ pub(super) struct View {
     pub last: (u64, u64),
     /// The first expiry that a later entry has overwritten. A snapshot past that would miss a row that lives on.
     pub renewed: i64,
+    /// The last expiry of a row that has been swept out of it. A snapshot before that would miss a row that was there.
+    pub swept: i64,
 }
 
 /// Keeps views until it is dropped.
@@ -226,6 +228,7 @@ mod tests {
             prepared: Vec::new(),
             last: (1, seq),
             renewed: i64::MAX,
+            swept: i64::MIN,
         }
     }
 

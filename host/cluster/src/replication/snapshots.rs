@@ -190,10 +190,10 @@ impl Replication {
         let mut newest = own.iter().chain(&copies).map(|(_, newest)| *newest).max().unwrap_or_default();
         let mut pinned = Vec::with_capacity(own.len() + copies.len());
         for ((at, key), (view, _)) in keys.zip(own.into_iter().chain(copies)) {
-            let Some(View { rows, prepared, last, renewed }) = view else {
+            let Some(View { rows, prepared, last, renewed, swept }) = view else {
                 return Ok((Err(self.not_kept(at)), newest));
             };
-            if let Some(cause) = is_out_of_time(&rows, renewed, time) {
+            if let Some(cause) = is_out_of_time(&rows, renewed, swept, time) {
                 let error = Error::unavailable(format!("{cause} as the read began; run it again"));
                 return Ok((Err(error.with_retry(Retry::Anew)), newest));
             }
@@ -339,9 +339,11 @@ impl Replication {
 }
 
 /// Why a snapshot of this time cannot tell which of these rows have expired.
-fn is_out_of_time(rows: &Snapshot, renewed: i64, time: i64) -> Option<&'static str> {
+fn is_out_of_time(rows: &Snapshot, renewed: i64, swept: i64, time: i64) -> Option<&'static str> {
     match time {
         DAWN if rows.expires() => Some("a node had yet to hear the cluster's time"),
+        // Its primary did not know of the reader: it lost the hold, or was never asked for one.
+        _ if swept > time && rows.expires() => Some("expired rows were swept away"),
         _ => (renewed <= time).then_some("a row was renewed in the moment of its expiry"),
     }
 }

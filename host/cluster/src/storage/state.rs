@@ -20,6 +20,8 @@ pub(crate) struct State {
     pub last: (u64, u64),
     /// How many entries in a row were batches of a load, since its store last had upkeep.
     pub loads: u32,
+    /// No row that expires later has been swept away. An image does not tell it, so there the horizon stands in.
+    pub swept: i64,
 }
 
 /// A [`State`] at one moment, for a checkpoint or another node.
@@ -37,7 +39,8 @@ impl State {
     pub fn new(memory: &Memory, caches: &[Arc<CacheDef>]) -> Self {
         let (store, kept, (answers, transactions)) =
             (Arc::new(Partition::new(memory)), Kept::new(memory), Default::default());
-        let mut state = Self { store, answers, transactions, kept, due: Due::default(), last: (0, 0), loads: 0 };
+        let due = Due::default();
+        let mut state = Self { store, answers, transactions, kept, due, last: (0, 0), loads: 0, swept: DAWN };
         state.set_caches(caches);
         state
     }
@@ -83,6 +86,9 @@ impl State {
             EntryKind::Listed { .. } => {}
             EntryKind::Lapse { until, changes } => {
                 store.reach_horizon(*until);
+                if !changes.is_empty() {
+                    self.swept = self.swept.max(*until);
+                }
                 self.kept.apply(store, changes, origin);
             }
             EntryKind::Forget(ids) => ids.iter().for_each(|&id| self.transactions.forget(id)),
@@ -114,6 +120,7 @@ impl State {
     pub fn restore(&mut self, last: (u64, u64), answers: &[u8], transactions: &[u8]) -> Result<()> {
         let (answers, horizon) = Answers::decode(answers)?;
         self.store.reach_horizon(horizon.try_into().map_or(DAWN, i64::from_le_bytes));
+        self.swept = self.store.horizon();
         let (transactions, due) = Transactions::decode(transactions)?;
         self.due.restore(due)?;
         (self.answers, self.transactions) = (answers, transactions);

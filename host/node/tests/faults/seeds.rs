@@ -55,6 +55,12 @@ fn a_seed_replays_exactly() {
     assert_ne!(first, second);
 }
 
+/// A node restarts and sweeps expired rows, while a reader that it told the time still waits for a paused node.
+#[test]
+fn a_snapshot_misses_no_row_that_was_swept_after_its_time() {
+    assert!(run_apart(995).is_some());
+}
+
 /// `None` if the run failed, and has printed its journal.
 fn run_apart(seed: u64) -> Option<Summary> {
     let mut command = Command::new(env::current_exe().unwrap());

@@ -80,6 +80,7 @@ impl Replica {
             prepared: prepared.cloned().collect(),
             last: self.state.last,
             renewed: NEVER,
+            swept: self.state.swept,
         }
     }
 
