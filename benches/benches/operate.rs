@@ -1,6 +1,6 @@
-//! What a node costs when idle, crowded and overloaded, and what a broadcast costs as the cluster grows.
+//! What a node costs when idle, crowded and overloaded, and what things cost as the cluster or its catalog grows.
 //!
-//! It prints its figures. Name `idle`, `overload` or `scale` to run only those parts.
+//! It prints its figures. Name `idle`, `overload`, `scale` or `catalog` to run only those parts.
 
 use std::cell::Cell;
 use std::io::{Read, Write};
@@ -42,6 +42,9 @@ async fn main() -> Result<()> {
     }
     if wanted("scale") {
         scale().await?;
+    }
+    if wanted("catalog") {
+        catalog().await?;
     }
     Ok(())
 }
@@ -125,8 +128,9 @@ async fn overload() -> Result<()> {
 /// One cluster, grown by nodes that join.
 async fn scale() -> Result<()> {
     const CUSTOMERS: i64 = 10_000;
+    const SIZES: [usize; 5] = [3, 10, 25, 50, 100];
     let free = |_| TcpListener::bind("127.0.0.1:0").expect("a free port");
-    let held: Vec<TcpListener> = (0..25).map(free).collect();
+    let held: Vec<TcpListener> = (0..SIZES[SIZES.len() - 1]).map(free).collect();
     let pages: Vec<String> = held.into_iter().map(|port| port.local_addr().expect("it is bound").to_string()).collect();
     let flags: Vec<[&str; 2]> = pages.iter().map(|page| ["--metrics", page]).collect();
     let mut cluster = LocalCluster::start_with(binary(), &[&flags[0], &flags[1], &flags[2]]).await?;
@@ -136,7 +140,7 @@ async fn scale() -> Result<()> {
     workload::load(&grid, 1..=CUSTOMERS).await?;
 
     println!("nodes  settled in  per broadcast: ms  to client B  between nodes B  requests  idle: kB/s  worst % core");
-    for count in [3, 10, 25] {
+    for count in SIZES {
         let start = Instant::now();
         for flags in &flags[cluster.running()..count] {
             cluster.add_node(flags)?;
@@ -169,8 +173,12 @@ async fn broadcasts(grid: &Grid, nodes: &[Process], pages: &[String], wanted: &[
             sum(r#"wasmgrid_request_seconds_count{kind="job"}"#),
         )
     };
+    // By then a node has hung up on those that it no longer calls, if they are many.
+    sleep(Duration::from_secs(if nodes.len() > 16 { 41 } else { 0 })).await;
     let (rest, percent, before) = (totals(), idle_percent(nodes, Duration::from_secs(3)).await, totals());
     let idle_rate = (before.1 - rest.1) / (before.0 - rest.0).as_secs_f64();
+    stream::iter(0..4 * nodes.len()).for_each(|_| call()).await;
+    let before = totals();
     let (received, start) = (grid.bytes_received(), Instant::now());
     stream::iter(0..CALLS).for_each(|_| call()).await;
     let (time, received, after) = (start.elapsed(), grid.bytes_received() - received, totals());
@@ -178,6 +186,38 @@ async fn broadcasts(grid: &Grid, nodes: &[Process], pages: &[String], wanted: &[
     let [ms, received, between, requests] =
         [time.as_secs_f64() * 1e3, received as f64, between, after.2 - before.2].map(|total| total / f64::from(CALLS));
     println!("  {ms:17.2}  {received:11.0}  {between:15.0}  {requests:8.1}  {:10.1}  {percent:12.2}", idle_rate / 1e3);
+    Ok(())
+}
+
+/// A thousand caches with the default settings and a few rows each.
+async fn catalog() -> Result<()> {
+    const CACHES: usize = 1000;
+    let (cluster, folder) = (LocalCluster::start(binary(), 4).await?, tempfile::tempdir().expect("a folder"));
+    let (grid, start) = (cluster.grid(), Instant::now());
+    let mut caches = Vec::new();
+    for number in 0..CACHES {
+        caches.push(grid.create::<Blob>(CacheConfig::new(format!("c{number}"))).await?);
+    }
+    println!("creating {CACHES} caches one by one: {:.2?}", start.elapsed());
+    let received = grid.bytes_received();
+    grid.create::<Blob>(CacheConfig::new("last")).await?;
+    let last = grid.bytes_received() - received;
+    let whole = cluster.connect(Role::Reader).await?.bytes_received();
+    println!("one more brings the client {last} bytes, and connecting {whole}");
+    for cache in &caches {
+        cache.put(&Blob { id: 1, body: "x".into() }).await?;
+    }
+    let time = |cluster: &LocalCluster, arguments: &[&str]| {
+        let start = Instant::now();
+        let output = cluster.command(Role::Admin).current_dir(&folder).args(arguments).output().expect("it starts");
+        assert!(output.status.success(), "{output:?}");
+        println!("{}: {:.2?}", arguments[0], start.elapsed());
+    };
+    time(&cluster, &["backup", "backup"]);
+    drop((caches, cluster));
+    let cluster = LocalCluster::start(binary(), 4).await?;
+    time(&cluster, &["restore", "backup"]);
+    time(&cluster, &["remove-node", "n4"]);
     Ok(())
 }
 

@@ -78,18 +78,20 @@ impl Args {
 
 pub async fn run(args: Args, session: &Session) -> Result<()> {
     start_log(&args.log, args.log_format)?;
+    // An orchestrator sets a variable that has no value to nothing.
+    let given = |value: Option<String>| value.filter(|value| !value.is_empty());
     let config = NodeConfig {
         name: args.name,
         listen: args.listen,
-        advertise: args.advertise,
-        join: args.join.iter().map(|address| address.trim().to_owned()).collect(),
+        advertise: given(args.advertise),
+        join: args.join.iter().filter_map(|address| given(Some(address.trim().to_owned()))).collect(),
         data: args.data,
         credentials: session.own_credentials()?,
-        labels: args.label,
-        zone: args.zone,
+        labels: args.label.into_iter().filter_map(|label| given(Some(label))).collect(),
+        zone: given(args.zone),
         max_memory: args.max_memory.map(|size| size.as_u64()),
-        metrics: args.metrics,
-        postgres: args.postgres,
+        metrics: given(args.metrics),
+        postgres: given(args.postgres),
         io_threads: args.io_threads,
     };
     let mut stop = std::pin::pin!(stop_requested()?);

@@ -11,7 +11,7 @@ use crate::session::Session;
 pub async fn run(session: &Session) -> Result<()> {
     let grid = session.connect().await?;
     let nodes = grid.status().await?;
-    print(&nodes, session)?;
+    print(&nodes, grid.map().version, session)?;
     let health = grid.health(&nodes, &session.cluster()?.1)?;
     health.problems.iter().for_each(note);
     if health.problems.is_empty() && session.format == Format::Table {
@@ -20,7 +20,7 @@ pub async fn run(session: &Session) -> Result<()> {
     Ok(())
 }
 
-fn print(nodes: &[NodeStatus], session: &Session) -> Result<()> {
+fn print(nodes: &[NodeStatus], cluster_version: u32, session: &Session) -> Result<()> {
     let names = ["name", "address", "state", "primary_partitions", "backup_partitions", "pending_copies"];
     let for_people = session.format == Format::Table;
     let more: &[&str] = match for_people {
@@ -32,6 +32,8 @@ fn print(nodes: &[NodeStatus], session: &Session) -> Result<()> {
             "disk_room_bytes",
             "raft_leader",
             "clock_ahead_micros",
+            "version",
+            "cluster_version",
             "labels",
             "zone",
         ],
@@ -51,6 +53,8 @@ fn print(nodes: &[NodeStatus], session: &Session) -> Result<()> {
                 json!(report.map(|report| report.disk_room_bytes)),
                 json!(report.map(|report| report.leader)),
                 json!(report.and_then(|report| report.clock_ahead_micros)),
+                json!(member.version),
+                json!(cluster_version),
                 json!(member.labels),
             ]);
         }

@@ -41,6 +41,7 @@ impl Grid {
                 "Copies are being made or moved ({pending} to go). Wait for that before stopping a node."
             ));
         }
+        problems.extend(upgrade_problem(nodes, map.version));
         problems.extend(expiry("The certificate of this client", credentials.expires(), now));
         let summary = problems.first().cloned().unwrap_or_else(|| {
             let advice = if nodes.len() < 3 { " It takes three nodes to survive the loss of one." } else { "" };
@@ -87,6 +88,18 @@ fn node_problems(node: &NodeStatus, now: i64) -> Vec<String> {
         ));
     }
     problems
+}
+
+fn upgrade_problem(nodes: &[NodeStatus], version: u32) -> Option<String> {
+    let newest = nodes.iter().map(|node| node.member.version).max().filter(|&newest| newest > version)?;
+    let behind: Vec<&str> = nodes.iter().filter(|it| it.member.version < newest).map(|it| &*it.member.name).collect();
+    (!behind.is_empty()).then(|| {
+        format!(
+            "An upgrade to version {newest} is under way, and has yet to reach {}. The cluster keeps to version \
+             {version} until it has.",
+            behind.join(", ")
+        )
+    })
 }
 
 fn lacking_jobs(node: &NodeStatus, map: &ClusterMap) -> Option<String> {

@@ -5,6 +5,9 @@ use wasmgrid_net::message::AdminRequest;
 
 use crate::{Grid, UntypedCache};
 
+/// A node takes up one step on an I/O thread, so that must not be long.
+const CREATED_AT_ONCE: usize = 64;
+
 /// Creates caches that others can open only after [`finish`](Self::finish), and then all at once.
 ///
 /// If it is dropped before that, its caches stay behind, closed, until they are dropped or
@@ -35,12 +38,24 @@ impl Grid {
 impl Restore {
     /// Creates a cache, and gives the only handle to it. Parents come before their children.
     pub async fn create(&mut self, spec: &CacheSpec) -> Result<UntypedCache> {
-        self.take(RestoreStep::Create(spec.clone().into())).await?;
-        let map = self.grid.refresh().await?;
-        let own = map.find_cache(&spec.name).filter(|cache| map.restoring.get(&cache.id) == Some(&self.id));
-        let cache = own.ok_or_else(|| Error::not_found("it was dropped at once, perhaps by another restore"))?;
-        self.caches.push(cache.id);
-        self.grid.open_untyped(cache.clone())
+        Ok(self.create_all(std::slice::from_ref(spec)).await?.remove(0))
+    }
+
+    /// The same for many, in few steps.
+    pub async fn create_all(&mut self, specs: &[CacheSpec]) -> Result<Vec<UntypedCache>> {
+        let mut caches = Vec::new();
+        for specs in specs.chunks(CREATED_AT_ONCE) {
+            self.take(RestoreStep::Create(specs.to_vec())).await?;
+            let map = self.grid.refresh().await?;
+            for CacheSpec { name, .. } in specs {
+                let own = map.find_cache(name).filter(|cache| map.restoring.get(&cache.id) == Some(&self.id));
+                let lost = || Error::not_found(format!("`{name}` was dropped at once, perhaps by another restore"));
+                let cache = own.ok_or_else(lost)?;
+                self.caches.push(cache.id);
+                caches.push(self.grid.open_untyped(cache.clone())?);
+            }
+        }
+        Ok(caches)
     }
 
     /// Lets its caches be opened.

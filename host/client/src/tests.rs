@@ -33,7 +33,8 @@ impl Handler for StandIn {
             Request::Admin(admin) if let AdminRequest::Map { known } = *admin => {
                 self.asked.fetch_add(1, Relaxed);
                 let map = ClusterMap::clone(&self.maps.borrow());
-                let (cluster, map) = (map.cluster, (map.index > known).then(|| Box::new(map)));
+                let (cluster, map) =
+                    (map.cluster, (map.index > known).then(|| wasmgrid_model::MapUpdate::Whole(Box::new(map))));
                 reply.finish(Ok(AdminResponse::Map { cluster, map, leased: true, time: CLUSTER_TIME }));
             }
             request => drop(self.requests.send((self.node, request, reply))),

@@ -135,6 +135,11 @@ impl LocalCluster {
         self.processes.start(name)
     }
 
+    /// Has every later start and command use another build of `wasmgrid`.
+    pub fn use_binary(&mut self, binary: impl AsRef<Path>) {
+        self.processes.binary = binary.as_ref().into();
+    }
+
     /// Starts one more node with these further flags, and returns its name. It does not wait for it to be up.
     pub fn add_node(&mut self, flags: &[&str]) -> Result<String> {
         let node = next_node(&self.processes.nodes, flags)?;

@@ -15,26 +15,33 @@ pub struct Caches {
     /// In lower case, and made when first needed. Every call of a job looks names up, on both sides.
     #[serde(skip)]
     #[rkyv(with = rkyv::with::Skip)]
-    by_name: OnceLock<Arc<BTreeMap<String, CacheId>>>,
+    by_name: OnceLock<Arc<BTreeMap<Arc<str>, CacheId>>>,
 }
 
 impl Caches {
     /// Adds a cache whose name is free, or replaces the one with its id.
     pub fn insert(&mut self, cache: Arc<CacheDef>) {
+        self.remove(cache.id);
+        if let Some(by_name) = self.by_name.get_mut() {
+            Arc::make_mut(by_name).insert(cache.name.to_ascii_lowercase().into(), cache.id);
+        }
         self.by_id.insert(cache.id, cache);
-        self.by_name.take();
     }
 
     /// Removes a cache, if it is there.
     pub fn remove(&mut self, id: CacheId) {
-        self.by_id.remove(&id);
-        self.by_name.take();
+        // Where caches swap names in one change, another may have taken this one's already.
+        if let Some(name) = self.by_id.remove(&id).map(|cache| cache.name.to_ascii_lowercase())
+            && let Some(by_name) = self.by_name.get_mut().filter(|by_name| by_name.get(&*name) == Some(&id))
+        {
+            Arc::make_mut(by_name).remove(&*name);
+        }
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<&Arc<CacheDef>> {
-        let named = |cache: &Arc<CacheDef>| (cache.name.to_ascii_lowercase(), cache.id);
+        let named = |cache: &Arc<CacheDef>| (cache.name.to_ascii_lowercase().into(), cache.id);
         let by_name = self.by_name.get_or_init(|| Arc::new(self.by_id.values().map(named).collect()));
-        self.by_id.get(by_name.get(name).or_else(|| by_name.get(&name.to_ascii_lowercase()))?)
+        self.by_id.get(by_name.get(name).or_else(|| by_name.get(&*name.to_ascii_lowercase()))?)
     }
 }
 
@@ -85,5 +92,7 @@ mod tests {
         assert_eq!(id_of(&caches, "orders"), None);
         caches.insert(cache(2, "orders"));
         assert_eq!((id_of(&caches, "orders"), id_of(&caches, "lines")), (Some(2), None));
+        [cache(3, "lines"), cache(2, "LINES"), cache(3, "orders")].into_iter().for_each(|it| caches.insert(it));
+        assert_eq!((id_of(&caches, "orders"), id_of(&caches, "lines")), (Some(3), Some(2)));
     }
 }

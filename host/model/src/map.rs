@@ -29,6 +29,9 @@ pub struct ClusterMap {
     pub cluster: u64,
     /// The index of the last Raft entry applied. A higher one is a newer map.
     pub index: u64,
+    /// The [version](crate::VERSION) that every node has, and so the newest whose messages and files may be used.
+    #[serde(default)]
+    pub version: u32,
     /// The nodes.
     pub members: BTreeMap<NodeId, Member>,
     /// Nodes that were removed, and may not return.
@@ -92,6 +95,9 @@ pub struct Member {
     /// The zone that it is in.
     #[serde(default)]
     pub zone: Option<String>,
+    /// The [version](crate::VERSION) of its build.
+    #[serde(default)]
+    pub version: u32,
     /// Rises with each of its starts.
     pub incarnation: u64,
     /// Whether it may hold a lease.

@@ -7,8 +7,8 @@ use crate::{CacheDef, CacheId, CacheSpec, ClusterMap, Error, Result};
 /// What a restore asks of the catalog. Each is harmless to repeat.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub enum RestoreStep {
-    /// Creates a cache that cannot be opened yet. Its parent may be another of this restore.
-    Create(Box<CacheSpec>),
+    /// Creates caches that cannot be opened yet, all or none. A parent may be an earlier one of this restore.
+    Create(Vec<CacheSpec>),
     /// Lets these caches be opened, all at once, unless one has been dropped.
     Finish(Vec<CacheId>),
     /// Drops the caches that the restore has created, unless it has finished.

@@ -14,7 +14,7 @@ use ring::hmac;
 use rustls::server::WebPkiClientVerifier;
 use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
-use wasmgrid_model::{Error, LogicalClock, PerThread, Result};
+use wasmgrid_model::{Error, LogicalClock, PerThread, Result, VERSION, versions_spoken};
 
 use crate::authority::NODE_NAME;
 use crate::port::{self, Aim, Ids};
@@ -23,8 +23,6 @@ use crate::{Credentials, Role, threads};
 
 /// The most I/O threads that a node can have.
 pub const IO_THREADS_MAX: usize = 64;
-/// Names the layout of the messages, which rkyv cannot evolve.
-const PROTOCOL: &str = "wasmgrid/2";
 /// The system's resolver turns to its second name server after 5 s.
 const LOOKUP_TIME_MAX: Duration = Duration::from_secs(12);
 const CONNECT_TIME_MAX: Duration = Duration::from_secs(2);
@@ -233,7 +231,8 @@ pub(crate) fn tls_refusal(address: &str, error: &ConnectionError) -> Option<Erro
     TLS_ALERTS.contains(&code).then(|| {
         Error::refused(if code == NO_APPLICATION_PROTOCOL {
             format!(
-                "the node at {address} does not speak this protocol version ({PROTOCOL}); run one release on both sides"
+                "the node at {address} does not speak this protocol version (wasmgrid/{VERSION}); run one release on \
+                 both sides, or two that follow each other"
             )
         } else {
             format!(
@@ -283,12 +282,13 @@ fn configs(
 ) -> Result<(quinn::ClientConfig, quinn::ServerConfig), Box<dyn std::error::Error>> {
     let (provider, roots) = (crate::credentials::provider(), credentials.roots()?);
     let chain = vec![credentials.certificate.clone()];
+    let protocols: Vec<Vec<u8>> = versions_spoken().map(|version| format!("wasmgrid/{version}").into()).collect();
 
     let mut tls = rustls::ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_root_certificates(roots.clone())
         .with_client_auth_cert(chain.clone(), credentials.key.clone_key())?;
-    tls.alpn_protocols = vec![PROTOCOL.into()];
+    tls.alpn_protocols = protocols.clone();
     tls.resumption = rustls::client::Resumption::disabled();
     let mut client = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls)?));
     // No cap across streams on this side: an answer that its caller is slow to read must not stall the others.
@@ -300,7 +300,7 @@ fn configs(
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_client_cert_verifier(WebPkiClientVerifier::builder_with_provider(roots, provider).build()?)
         .with_single_cert(chain, credentials.key.clone_key())?;
-    tls.alpn_protocols = vec![PROTOCOL.into()];
+    tls.alpn_protocols = protocols;
     tls.send_tls13_tickets = 0;
     let mut server = quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls)?));
     let mut serving = transport();

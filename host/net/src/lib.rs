@@ -34,3 +34,5 @@ pub use wasmgrid_model::Role;
 
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod wire;

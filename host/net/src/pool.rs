@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
+use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -17,6 +18,10 @@ use crate::{Endpoint, Handler, Reply, Responses, StreamChoice};
 
 /// A client has a connection to each node for every two threads of its runtime, up to this many.
 const CLIENT_CONNECTIONS_MAX: usize = 8;
+/// A node that calls more nodes than this hangs up on those that it has not called for a while. Keeping every pair's
+/// connections alive would take traffic by the square of the nodes.
+const IDLE_LINKS_MAX: usize = 16;
+const IDLE_TIME_MIN: Duration = Duration::from_secs(20);
 
 /// Calls nodes, connecting when needed. Clones share their connections.
 ///
@@ -49,12 +54,15 @@ struct Shared {
 struct Set {
     from: Station,
     aim: Aim,
-    slots: Mutex<HashMap<String, Slot>>,
+    slots: Arc<Slots>,
 }
+
+type Slots = Mutex<HashMap<String, Slot>>;
 
 struct Slot {
     node: NodeId,
     incarnation: u64,
+    was_used: bool,
     link: Arc<SetOnce<Result<Arc<Link>>>>,
 }
 
@@ -95,6 +103,9 @@ impl Pool {
     }
 
     fn of(endpoint: &Endpoint, sets: PerThread<Set>) -> Self {
+        for set in sets.iter().filter(|_| endpoint.accepts) {
+            set.from.runtime.spawn(drop_idle_links(Arc::downgrade(&set.slots)));
+        }
         let (newest_index, local) = Default::default();
         Self(Arc::new(Shared { endpoint: endpoint.clone(), sets, newest_index, local }))
     }
@@ -211,7 +222,8 @@ impl Pool {
         }
         let link = Arc::new(SetOnce::new());
         let address = target.address.to_owned();
-        slots.insert(address.clone(), Slot { node: target.node, incarnation: target.incarnation, link: link.clone() });
+        let Target { node, incarnation, .. } = target;
+        slots.insert(address.clone(), Slot { node, incarnation, was_used: true, link: link.clone() });
         // In a task of its own, so that a caller who gives up does not undo the handshake.
         let (endpoint, newest_index, done) = (self.0.endpoint.clone(), self.0.newest_index.clone(), link.clone());
         let (from, aim) = (set.from.clone(), set.aim);
@@ -228,7 +240,7 @@ impl Pool {
 
 impl Set {
     fn new(from: &Station, aim: Aim) -> Self {
-        Self { from: from.clone(), aim, slots: Mutex::default() }
+        Self { from: from.clone(), aim, slots: Arc::default() }
     }
 }
 
@@ -238,8 +250,23 @@ impl Slot {
         if self.node == NodeId::ANY || self.incarnation == 0 {
             (self.node, self.incarnation) = (target.node, target.incarnation);
         }
+        self.was_used = true;
         let outlived = target.incarnation != 0 && (self.node != target.node || self.incarnation < target.incarnation);
         (!outlived).then_some(&self.link)
+    }
+}
+
+/// A link closes once the calls that are under way on it have ended.
+async fn drop_idle_links(slots: Weak<Slots>) {
+    loop {
+        tokio::time::sleep(IDLE_TIME_MIN).await;
+        let Some(slots) = slots.upgrade() else { return };
+        let mut slots = slots.lock();
+        let are_few = slots.len() <= IDLE_LINKS_MAX;
+        let mut idle: Vec<_> = slots.extract_if(|_, slot| !std::mem::take(&mut slot.was_used) && !are_few).collect();
+        drop(slots);
+        // They close in one order, so that a simulation repeats.
+        idle.sort_by(|(a, _), (b, _)| a.cmp(b));
     }
 }
 

@@ -46,7 +46,7 @@ fn map(cluster: &Cluster, known: u64) -> Result<AdminResponse> {
     if map.cluster == 0 {
         return Err(wasmgrid_cluster::Membership::not_formed());
     }
-    let newer = (map.index > known).then(|| Box::new((*map).clone()));
+    let newer = cluster.membership().update(known, &map);
     Ok(AdminResponse::Map { cluster: map.cluster, map: newer, leased, time: cluster.clock().wall_micros() })
 }
 

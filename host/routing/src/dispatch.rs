@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt, TryStreamExt};
-use wasmgrid_model::{Emitted, Error, ErrorKind, NodeId, Result, Retry, Script, WriteId};
+use wasmgrid_model::{Emitted, Error, ErrorKind, NodeId, PartitionId, Result, Retry, Script, WriteId};
 use wasmgrid_net::message::{
     JobCall, JobInfo, JobPart, JobRequest, JobResponse, LogLine, ModuleHash, Response, RowsTo, unexpected,
 };
@@ -110,26 +110,32 @@ impl Dispatch {
         self.writes || self.call.loads()
     }
 
-    /// Runs the job over every partition of a group that has `partitions`, and yields rows and results as they come.
-    pub fn cover(self, partitions: u32, each: bool, reduce: bool) -> BoxStream<'static, Result<Yield>> {
+    /// Runs the job over these partitions of its group, and yields rows and results as they come.
+    pub fn cover(self, partitions: Vec<u32>, each: bool, reduce: bool) -> BoxStream<'static, Result<Yield>> {
         // Unreduced results can be many, so a slow reader must be able to hold the node back.
         let stream = if each && !reduce { StreamChoice::Own } else { self.stream() };
-        let (router, group, policy, only_loads) =
-            (self.router.clone(), self.call.group, self.policy(), self.only_loads());
+        let relays = reduce && !self.changes();
+        let router = if relays { self.router.relaying() } else { self.router.clone() };
+        let (group, policy, only_loads) = (self.call.group, self.policy(), self.only_loads());
         let attempt = move |attempt: Attempt, partitions: Vec<u32>| {
             let (write, call) =
                 (self.write_id(attempt.write_id()), JobCall { as_of: attempt.as_of(), ..self.call.clone() });
-            let request = JobRequest::Cover { call, partitions, each, write, reduce };
+            let leads =
+                |&at: &u32| attempt.map.primary(PartitionId::new(group, at)).is_ok_and(|it| it.id == attempt.node);
+            let request = match relays && !partitions.iter().all(leads) {
+                true => JobRequest::Relay { call, partitions, each },
+                false => JobRequest::Cover { call, partitions, each, write, reduce },
+            };
             let (source, on_log) = (self.source.clone(), self.on_log.clone());
             stream::once(async move { Exchange::open(attempt, request, stream, &source, &on_log).await })
                 .map_ok(Exchange::pieces)
                 .try_flatten()
         };
         if !only_loads {
-            return router.fan_out_at_once(group, 0..partitions, policy, attempt);
+            return router.fan_out_at_once(group, partitions, policy, attempt);
         }
         let start = async move {
-            Ok::<_, Error>(router.at_snapshot().await?.at_most_once().fan_out(group, 0..partitions, policy, attempt))
+            Ok::<_, Error>(router.at_snapshot().await?.at_most_once().fan_out(group, partitions, policy, attempt))
         };
         stream::once(start).try_flatten().boxed()
     }

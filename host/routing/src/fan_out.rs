@@ -13,7 +13,7 @@ use wasmgrid_net::message::unexpected;
 use crate::attempt::Patience;
 use crate::tries::Tries;
 use crate::write_ids::Stamp;
-use crate::{Attempt, Policy, Router};
+use crate::{Attempt, Policy, Router, relays};
 
 /// The different causes that one error spells out.
 const CAUSES_SHOWN_MAX: usize = 4;
@@ -167,6 +167,10 @@ impl<T: Send + 'static> FanOut<T> {
                 Ok(member) => shares.entry((member.id, self.slots[&number].tries.stamp)).or_default().push(number),
                 Err(error) => self.fail(number, error),
             }
+        }
+        let mut shares = Vec::from_iter(shares);
+        if self.router.relays {
+            shares = relays::gather(shares, |node| self.router.pool().is_local(node));
         }
         for ((node, stamp), partitions) in shares {
             self.legs_started += 1;

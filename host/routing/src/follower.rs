@@ -8,7 +8,7 @@ use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
-use wasmgrid_model::{ClusterMap, Error, ErrorKind, NodeId, Result};
+use wasmgrid_model::{ClusterMap, Error, ErrorKind, MapUpdate, NodeId, Result};
 use wasmgrid_net::message::{AdminRequest, AdminResponse, Response, unexpected};
 use wasmgrid_net::{Pool, Target};
 
@@ -47,7 +47,7 @@ struct Polls {
 /// One node's answer.
 struct MapAnswer {
     cluster: u64,
-    map: Option<Box<ClusterMap>>,
+    map: Option<MapUpdate>,
     leased: bool,
     time: u64,
 }
@@ -160,14 +160,14 @@ impl Follower {
         }
         (polls.unanswered_since, polls.foreign) = (None, None);
         self.ids.set_time(view.time);
-        if let Some(new) = view.map.filter(|new| new.index > old.index) {
+        if let Some(new) = view.map.and_then(|update| update.apply(&old)) {
             // Nothing else tells a connection that its other end has died.
             for was in old.members.values().filter(|was| was.up) {
                 if new.members.get(&was.id).is_none_or(|now| !now.up || now.incarnation != was.incarnation) {
                     self.pool.reset(&was.address);
                 }
             }
-            self.maps.send_replace(Arc::from(new));
+            self.maps.send_replace(Arc::new(new));
         }
         Ok(view.leased)
     }

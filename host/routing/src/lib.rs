@@ -22,6 +22,7 @@ mod fan_out;
 mod follower;
 mod moment;
 mod nodes;
+mod relays;
 mod retry;
 mod router;
 mod subscription;

@@ -25,6 +25,8 @@ pub struct Router {
     pub(crate) moment: Option<Arc<Moment>>,
     /// Whether a write that went unanswered may be sent again.
     pub(crate) repeats_writes: bool,
+    /// Whether a fan-out over many nodes gives a few of them the others' partitions too.
+    pub(crate) relays: bool,
 }
 
 pub(crate) struct Shared {
@@ -98,6 +100,11 @@ impl Router {
         Self { repeats_writes: false, ..self.clone() }
     }
 
+    /// The same router, for a read whose results any node can merge.
+    pub(crate) fn relaying(&self) -> Self {
+        Self { relays: true, ..self.clone() }
+    }
+
     /// How long each request is tried.
     pub fn timeout(&self) -> Duration {
         self.timeout
@@ -152,6 +159,7 @@ impl Router {
             progress: None,
             moment: None,
             repeats_writes: true,
+            relays: false,
         }
     }
 }

@@ -119,10 +119,8 @@ fn check_names(specs: &[&CacheSpec], map: &ClusterMap) -> Result<()> {
 
 /// Creates all the caches before it loads any, so that a refusal comes early. Each parent is loaded before its children.
 async fn fill(restore: &mut Restore, backup: &Backup, numbers: &[usize]) -> Result<()> {
-    let mut caches = Vec::new();
-    for Entry { cache, .. } in numbers.iter().map(|&number| &backup.entries()[number]) {
-        caches.push(restore.create(cache).await.with_context(|| format!("cannot restore `{}`", cache.name))?);
-    }
+    let specs: Vec<CacheSpec> = numbers.iter().map(|&number| backup.entries()[number].cache.clone()).collect();
+    let caches = restore.create_all(&specs).await?;
     let bar = progress(None, "Restoring");
     for (&number, cache) in numbers.iter().zip(caches) {
         let mut reader = backup.read_cache(number)?;

@@ -122,7 +122,7 @@ impl Call {
         let (each, count, key) = (self.each(), place.group.partition_count(), place.key.clone());
         match place.partition {
             Some(at) => dispatch.send_for_rows(place.route(), move |call, write| run(call, write, at, &key, reduce)),
-            None if !reduce => dispatch.cover(count, each, false),
+            None if !reduce => dispatch.cover((0..count).collect(), each, false),
             None => {
                 let coordinate = move |call, write| JobRequest::Coordinate { call, each, write, list_nodes: true };
                 let cover_all = move |yielded| match yielded {

@@ -14,7 +14,7 @@ use super::Membership;
 use super::command::Command;
 use super::propose::PROPOSE_TIME_MAX;
 use crate::peer::ask;
-use crate::storage::Urgency;
+use crate::storage::{Identity, Urgency};
 
 const HELLO_TIME_MAX: Duration = Duration::from_secs(3);
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
@@ -154,9 +154,26 @@ impl Membership {
         if *identity.cluster.get_or_insert(cluster) != cluster {
             return Err(Error::refused(format!("node `{}` has joined another cluster", self.name())));
         }
-        let (saved, volume) = (identity.clone(), self.0.env.volume.clone());
-        self.0.env.run(Urgency::Now, move || saved.save(&*volume)).await?;
+        self.save(identity.clone()).await?;
         let _ = self.0.bound.set(cluster);
         Ok(())
+    }
+
+    /// Keeps the cluster's version in the first file that a node reads, so that an earlier release stops there.
+    pub(super) async fn note_versions(self) {
+        let (mut maps, mut noted) = (self.watch_applied(), self.0.identity.lock().await.version);
+        while let Ok(version) = maps.wait_for(|map| map.version > noted).await.map(|map| map.version) {
+            tracing::info!(version, "every node has this version");
+            let mut identity = self.0.identity.lock().await;
+            (identity.version, noted) = (version, version);
+            if let Err(error) = self.save(identity.clone()).await {
+                tracing::warn!("the cluster's version will be noted at the next start: {error}");
+            }
+        }
+    }
+
+    async fn save(&self, identity: Identity) -> Result<()> {
+        let volume = self.0.env.volume.clone();
+        self.0.env.run(Urgency::Now, move || identity.save(&*volume)).await
     }
 }

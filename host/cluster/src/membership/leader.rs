@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;
+use openraft::raft::linearizable_read::LinearizerOption;
 use wasmgrid_model::{ClusterMap, NodeId, Result};
-use wasmgrid_net::message::{ClockReading, Lease, Room};
+use wasmgrid_net::message::{Edition, Lease, Renewal, Room};
 
 use super::Membership;
 use super::command::{Command, was_removed};
@@ -20,6 +20,9 @@ const DOWN_TIME_MAX: Duration = Duration::from_secs(10);
 /// A leader that was itself held up this long cannot blame others for their silence.
 const STALL_TIME_MAX: Duration = Duration::from_millis(500);
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+/// Heartbeats that are brought forward go to at most one node in this time, after a first burst.
+const HASTE_TIME_PER_NODE: Duration = Duration::from_millis(1);
+const HASTE_BURST: Duration = Duration::from_millis(50);
 
 /// What a leader has observed in one term. It is told the time and does no I/O.
 #[derive(Default)]
@@ -28,6 +31,10 @@ pub(super) struct Silences {
     checked: Duration,
     nodes: BTreeMap<NodeId, Heard>,
     tight: BTreeMap<NodeId, Room>,
+    /// How often `tight` has changed.
+    tight_changes: u64,
+    /// When the heartbeats that urgent renewals have brought forward will have been paid for.
+    hastened_until: Duration,
 }
 
 struct Heard {
@@ -50,11 +57,24 @@ impl Silences {
     /// Notes a renewal's arrival, and says whether it may be granted.
     fn hear(&mut self, now: Duration, term: u64, node: NodeId, room: Room) -> bool {
         self.enter(term);
-        note_if_tight(&mut self.tight, node, room);
+        self.tight_changes += u64::from(note_if_tight(&mut self.tight, node, room));
         self.nodes.get_mut(&node).is_none_or(|heard| {
             heard.since = now;
             !heard.condemned
         })
+    }
+
+    fn may_hasten(&mut self, now: Duration) -> bool {
+        let may = self.hastened_until <= now + HASTE_BURST;
+        if may {
+            self.hastened_until = self.hastened_until.max(now) + HASTE_TIME_PER_NODE * self.nodes.len() as u32;
+        }
+        may
+    }
+
+    fn tight_since(&self, known: Edition) -> Option<(Edition, Vec<(NodeId, Room)>)> {
+        let edition = (self.term, self.tight_changes);
+        (edition != known).then(|| (edition, self.tight.iter().map(|(&node, &room)| (node, room)).collect()))
     }
 
     /// What to propose about silent nodes. Call [`Self::settled`] once each has succeeded or failed for good.
@@ -90,24 +110,30 @@ impl Silences {
 }
 
 impl Membership {
-    pub(super) async fn grant(&self, node: NodeId, room: Room, clock: ClockReading) -> Result<Lease> {
-        let term = self.leading_term().ok_or_else(no_leader)?;
-        if !self.0.silences.lock().hear(self.clock().now(), term, node, room) {
+    /// Grants a lease once a majority has answered a heartbeat that left after the request came. All the renewals that
+    /// wait share Raft's next one, since a heartbeat goes to every node.
+    pub(super) async fn grant(&self, Renewal { node, room, clock, is_urgent, tight_known }: Renewal) -> Result<Lease> {
+        let (term, arrived) = (self.leading_term().ok_or_else(no_leader)?, self.clock().now());
+        if !self.0.silences.lock().hear(arrived, term, node, room) {
             return Ok(Lease::Down);
         }
-        let map = self.0.committed.borrow().clone();
-        let time = self.0.clocks.lock().hear(self.clock().now(), node, clock, &map);
-        self.0.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(|_| no_leader())?;
+        self.0.clocks.lock().hear(arrived, node, clock);
+        let hastens = is_urgent && self.0.silences.lock().may_hasten(arrived);
+        let confirmed = self.0.raft.ensure_linearizable(LinearizerOption::new(Some(Duration::ZERO), hastens));
+        confirmed.await.map_err(|_| no_leader())?;
         // In a later term another leader may have come between, and the arrival is not on record.
         if self.leading_term() != Some(term) {
             return Err(no_leader());
         }
-        let map = self.0.committed.borrow().clone();
+        let (map, now) = (self.0.committed.borrow().clone(), self.clock().now());
         if map.removed.contains(&node) {
             return Err(was_removed());
         }
-        let tight = self.0.silences.lock().tight.iter().map(|(&node, &room)| (node, room)).collect();
-        Ok(if map.is_up(node) { Lease::Granted { index: map.index, tight, time } } else { Lease::Down })
+        if !map.is_up(node) {
+            return Ok(Lease::Down);
+        }
+        let (tight, time) = (self.0.silences.lock().tight_since(tight_known), self.0.clocks.lock().give(now, &map));
+        Ok(Lease::Granted { index: map.index, tight, held_micros: (now - arrived).as_micros() as u64, time })
     }
 
     pub(super) async fn watch_silences(self) {
@@ -140,7 +166,7 @@ impl Membership {
         }
     }
 
-    fn leading_term(&self) -> Option<u64> {
+    pub(super) fn leading_term(&self) -> Option<u64> {
         let metrics = self.0.raft.server_metrics();
         let metrics = metrics.borrow_watched();
         (metrics.state.is_leader() && metrics.current_leader == Some(self.id().0))

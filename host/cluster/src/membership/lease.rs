@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use wasmgrid_model::{ErrorKind, NodeId, Result};
-use wasmgrid_net::message::{self, PeerRequest, PeerResponse, Room, unexpected};
+use wasmgrid_net::message::{self, Edition, PeerRequest, PeerResponse, Renewal, Room, unexpected};
 
 use super::Membership;
 use super::command::Command;
@@ -17,6 +17,8 @@ use crate::peer::ask;
 const RENEW_INTERVAL: Duration = Duration::from_millis(200);
 /// Counted from when the node asked, and a tenth shorter than the leader's patience, to allow for clock drift.
 const LEASE_TIME: Duration = Duration::from_millis(1800);
+/// With less of its lease left, a node has missed a renewal.
+const URGENT_TIME: Duration = Duration::from_millis(1200);
 /// How far its map may trail the leader's while a node keeps its lease. Taking a change up costs a few syncs.
 pub(super) const LAG_TIME_MAX: Duration = Duration::from_secs(6);
 /// With this much room a node can take nearly any write, so nobody needs telling.
@@ -30,6 +32,8 @@ pub(super) struct Lease {
     given_up: AtomicBool,
     /// The other nodes that are short of room.
     tight: Mutex<BTreeMap<NodeId, Room>>,
+    /// Those that the leader last told of. What backups say goes only into `tight`, until the next renewal.
+    told: Mutex<(Edition, Vec<(NodeId, Room)>)>,
     /// Whether there are any, which spares writes the lock.
     any_tight: AtomicBool,
 }
@@ -55,6 +59,14 @@ impl Lease {
         let mut tight = self.tight.lock();
         change(&mut tight);
         self.any_tight.store(!tight.is_empty(), SeqCst);
+    }
+
+    fn hear_tight(&self, news: Option<(Edition, Vec<(NodeId, Room)>)>) {
+        let mut told = self.told.lock();
+        if let Some(news) = news {
+            *told = news;
+        }
+        self.change_tight(|tight| *tight = told.1.iter().copied().collect());
     }
 
     fn until(&self) -> Duration {
@@ -98,27 +110,30 @@ impl Membership {
                     this.fail(error);
                 }
             });
-            sleep(if self.is_leased() { RENEW_INTERVAL } else { RENEW_INTERVAL / 4 }).await;
+            sleep(if self.is_urgent() { RENEW_INTERVAL / 4 } else { RENEW_INTERVAL }).await;
         }
     }
 
+    fn is_urgent(&self) -> bool {
+        self.0.lease.until() < self.clock().now() + URGENT_TIME
+    }
+
     async fn renew_once(&self, room: Room) -> Result<()> {
-        let (asked, node, clock) = (self.clock().now(), self.id(), self.read_clock());
+        let (asked, node, tight_known) = (self.clock().now(), self.id(), self.0.lease.told.lock().0);
+        let renewal = Renewal { node, room, clock: self.read_clock(), is_urgent: self.is_urgent(), tight_known };
         let leader = self.leader().and_then(|leader| self.0.addresses.of(leader)).ok_or_else(no_leader)?;
         let answer = if leader.node == node {
-            self.grant(node, room, clock).await?
+            self.grant(renewal).await?
         } else {
-            match ask(&self.0.control_pool, leader.target(), PeerRequest::Renew { node, room, clock }, LEASE_TIME / 2)
-                .await?
-            {
+            match ask(&self.0.control_pool, leader.target(), PeerRequest::Renew(renewal), LEASE_TIME / 2).await? {
                 Some(PeerResponse::Lease(answer)) => answer,
                 _ => return Err(unexpected()),
             }
         };
         match answer {
-            message::Lease::Granted { index, tight, time } => {
-                self.set_time(asked, time);
-                self.0.lease.change_tight(|known| *known = tight.into_iter().collect());
+            message::Lease::Granted { index, tight, held_micros, time } => {
+                self.set_time(asked + Duration::from_micros(held_micros), time);
+                self.0.lease.hear_tight(tight);
                 self.0.lease.prolong(self.clock().now(), asked);
                 self.reach(index).await;
                 self.0.lease.begin(asked);
@@ -137,17 +152,20 @@ impl Membership {
 
     pub(crate) fn note_room(&self, node: NodeId, room: Room) {
         if is_tight(room) || self.0.lease.any_tight.load(SeqCst) {
-            self.0.lease.change_tight(|tight| note_if_tight(tight, node, room));
+            self.0.lease.change_tight(|tight| _ = note_if_tight(tight, node, room));
         }
     }
 }
 
-pub(super) fn note_if_tight(tight: &mut BTreeMap<NodeId, Room>, node: NodeId, room: Room) {
-    if is_tight(room) {
-        tight.insert(node, room);
-    } else {
-        tight.remove(&node);
+/// Says whether that is news. How much there is of what is ample is none.
+pub(super) fn note_if_tight(tight: &mut BTreeMap<NodeId, Room>, node: NodeId, room: Room) -> bool {
+    if !is_tight(room) {
+        return tight.remove(&node).is_some();
     }
+    let [memory_bytes, disk_bytes, delete_bytes] =
+        [room.memory_bytes, room.disk_bytes, room.delete_bytes].map(|it| if it < AMPLE_BYTES { it } else { u64::MAX });
+    let room = Room { memory_bytes, disk_bytes, delete_bytes };
+    tight.insert(node, room) != Some(room)
 }
 
 fn is_tight(room: Room) -> bool {

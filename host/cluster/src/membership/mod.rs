@@ -3,6 +3,7 @@
 mod addresses;
 mod admin;
 mod command;
+mod decide;
 mod forming;
 mod identities;
 mod leader;
@@ -11,6 +12,7 @@ mod patience;
 mod propose;
 mod published;
 mod raft;
+mod recent;
 mod time;
 mod voters;
 
@@ -20,19 +22,21 @@ use std::time::Duration;
 use openraft::async_runtime::WatchReceiver;
 use tokio::sync::{Notify, SetOnce, watch};
 use tokio::time::timeout;
-use wasmgrid_model::{ClusterMap, Error, Member, NodeId, Result};
+use wasmgrid_model::{ClusterMap, Error, MapUpdate, Member, NodeId, Result, VERSION, check_version};
 use wasmgrid_net::message::{PeerRequest, PeerResponse, Response, unexpected};
 use wasmgrid_net::{Endpoint, Pool, Reply};
 
 use self::addresses::Addresses;
 pub(crate) use self::command::{Command, Owners};
 use self::command::{next_incarnation, was_removed};
+use self::decide::Agenda;
 use self::leader::Silences;
 use self::lease::Lease;
 use self::patience::with_signs_of_life;
 pub(crate) use self::propose::PROPOSE_TIME_MAX;
 use self::published::Published;
 use self::raft::{Raft, Started};
+use self::recent::Recent;
 use self::time::{Clocks, Time};
 use crate::storage::{Identity, Urgency};
 use crate::{Clock, Env};
@@ -67,6 +71,8 @@ struct Parts {
     stored: watch::Receiver<Arc<ClusterMap>>,
     /// The map as the copies have taken it up, which is the one that requests go by.
     maps: Published,
+    recent: Recent,
+    agenda: Agenda,
     lease: Lease,
     silences: parking_lot::Mutex<Silences>,
     time: Time,
@@ -85,9 +91,9 @@ impl Membership {
     ) -> Result<Self> {
         me.check()?;
         let identity = next_identity(&env, &me.name).await?;
-        (me.id, me.incarnation) = (identity.node, identity.incarnation);
+        (me.id, me.incarnation, me.version) = (identity.node, identity.incarnation, VERSION);
         let (fresh, control_pool) = (identity.cluster.is_none(), Pool::control(endpoint));
-        let Started { raft, committed, stored, voting, addresses } =
+        let Started { raft, committed, stored, recent, voting, addresses } =
             raft::start(&me, &env, fresh, control_pool.clone()).await?;
         let map = stored.borrow().clone();
         Ok(Self(Arc::new(Parts {
@@ -105,6 +111,8 @@ impl Membership {
             committed,
             stored,
             maps: Published::new(map, endpoint.io_threads().len()),
+            recent,
+            agenda: Agenda::default(),
             lease: Lease::default(),
             silences: Default::default(),
             time: Time::default(),
@@ -116,6 +124,8 @@ impl Membership {
     /// Starts the work that it does whenever it leads Raft, or cannot find the leader.
     pub(crate) fn spawn_duties(&self) {
         let vital = &self.0.env.vital;
+        vital.spawn("deciding changes", self.clone().keep_deciding());
+        vital.spawn("noting the version", self.clone().note_versions());
         vital.spawn("watching for silent nodes", self.clone().watch_silences());
         vital.spawn("choosing the voters", self.clone().keep_voters());
         vital.spawn("exchanging addresses", self.clone().exchange_addresses());
@@ -141,6 +151,11 @@ impl Membership {
 
     pub(crate) fn watch_map(&self) -> watch::Receiver<Arc<ClusterMap>> {
         self.0.maps.subscribe()
+    }
+
+    /// What brings a client's map with the index `known` up to `map`, if that is newer.
+    pub fn update(&self, known: u64, map: &ClusterMap) -> Option<MapUpdate> {
+        self.0.recent.update(known, map)
     }
 
     /// Returns once the map is this new.
@@ -189,9 +204,7 @@ impl Membership {
                 let index = Box::pin(self.serve_proposal(&command, forward));
                 PeerResponse::Applied(with_signs_of_life(reply, index).await?).into()
             }
-            PeerRequest::Renew { node, room, clock } => {
-                PeerResponse::Lease(self.grant(node, room, clock).await?).into()
-            }
+            PeerRequest::Renew(renewal) => PeerResponse::Lease(self.grant(renewal).await?).into(),
             _ => return Err(unexpected()),
         })
     }
@@ -260,8 +273,9 @@ async fn next_identity(env: &Env, name: &str) -> Result<Identity> {
     let (volume, name, new_id) = (env.volume.clone(), name.to_owned(), NodeId(fastrand::u64(1..)));
     let salt = fastrand::u32(..);
     let work = move || {
-        let new = || Identity { node: new_id, name: name.clone(), cluster: None, incarnation: 0 };
+        let new = || Identity { node: new_id, name: name.clone(), cluster: None, incarnation: 0, version: 0 };
         let mut identity = Identity::load(&*volume)?.unwrap_or_else(new);
+        check_version(VERSION, identity.version)?;
         if identity.name != name && identity.cluster.is_some() {
             return Err(Error::refused(format!(
                 "the data folder {} belongs to node `{}`; start it under that name, or give `{name}` its own folder",

@@ -74,15 +74,6 @@ impl Membership {
         if forward { self.propose_to_leader(&command, json).await } else { self.commit_while_leading(command).await }
     }
 
-    /// Commits a command as the leader, however long that takes.
-    pub(super) async fn commit(&self, command: Command) -> Result<u64> {
-        if !self.is_leader() {
-            return Err(no_leader());
-        }
-        let written = self.0.raft.client_write(command).await.map_err(|error| Error::unanswered(error.to_string()))?;
-        written.data.map(|()| written.log_id.index)
-    }
-
     /// Commits a command as the leader, however slow the disks are, unless most voters stop answering.
     async fn commit_while_leading(&self, command: Command) -> Result<u64> {
         let majority_lost = async {

@@ -40,9 +40,12 @@ impl Default for Time {
 }
 
 impl Clocks {
-    /// Takes a node's reading, and gives the cluster's time.
-    pub fn hear(&mut self, now: Duration, node: NodeId, reading: ClockReading, map: &ClusterMap) -> TimeGiven {
+    pub fn hear(&mut self, now: Duration, node: NodeId, reading: ClockReading) {
         self.0.insert(node, (now, reading));
+    }
+
+    /// The cluster's time.
+    pub fn give(&mut self, now: Duration, map: &ClusterMap) -> TimeGiven {
         self.0.retain(|_, (heard, _)| now.saturating_sub(*heard) < READING_AGE_MAX);
         let sorted = |time: fn(&ClockReading) -> Option<i64>| {
             let by_now = |(heard, it): &(Duration, _)| Some(time(it)? + micros(now.saturating_sub(*heard)));
@@ -99,13 +102,13 @@ impl Membership {
         ClockReading { own, running: self.running_time(), floor }
     }
 
-    /// Takes the leader's answer to what was `asked` then.
+    /// Takes the leader's answer, which it gave after `asked`.
     pub(super) fn set_time(&self, asked: Duration, TimeGiven { time, floor }: TimeGiven) {
         self.reach_time(floor);
         let Some(time) = time else { return };
         let (now, own) = (micros(self.clock().now()), self.clock().wall_micros() as i64);
         // The leader gave it at some moment between the question and the answer.
-        let (least, most) = (time - now, time - micros(asked));
+        let (least, most) = (time - now, time - micros(asked).min(now));
         let is_trusted =
             (least - TRUSTED_MICROS..=most.min(least + TRUSTED_MICROS) + TRUSTED_MICROS).contains(&(own - now));
         let offset = if is_trusted { own - now } else { self.0.time.offset.load(SeqCst).clamp(least, most) };

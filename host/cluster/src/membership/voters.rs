@@ -59,8 +59,10 @@ impl Membership {
         let (voters, settled) = self.voters();
         let chosen = choose_voters(map, &voters, self.id());
         let gone = |node: &&u64| !map.members.contains_key(&NodeId(**node)) && !voters.contains(&NodeId(**node));
-        let outcome = if let Some(new) = map.members.values().find(|member| !known.contains(&member.id.0)) {
-            raft.add_learner(new.id.0, BasicNode::new(&new.address), false).await
+        let new = map.members.values().filter(|member| !known.contains(&member.id.0));
+        let new: BTreeMap<u64, BasicNode> = new.map(|member| (member.id.0, BasicNode::new(&member.address))).collect();
+        let outcome = if !new.is_empty() {
+            raft.change_membership(ChangeMembers::AddNodes(new), true).await
         } else if !settled || chosen != voters {
             if !chosen.contains(&self.id()) && settled {
                 self.pass_raft_lead().await;

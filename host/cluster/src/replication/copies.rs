@@ -1,12 +1,12 @@
 //! The copies on this node, kept in step with the map.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
-use wasmgrid_model::{Assignment, CacheDef, ClusterMap, Group, GroupId, NodeId, PartitionId};
+use wasmgrid_model::{Assignment, CacheDef, ClusterMap, Group, GroupId, NodeId, PartitionId, differing};
 use wasmgrid_net::message::CopyReport;
 
 use super::Replication;
@@ -106,21 +106,30 @@ impl Replication {
         }
     }
 
+    /// Only the groups that have changed are looked at, unless the members have.
     fn reconcile(&self, old: &ClusterMap, map: &ClusterMap) {
-        let (old_caches, caches) = (caches_by_group(old), caches_by_group(map));
-        for (id, group) in &map.groups {
-            let same =
-                old.groups.get(id).is_some_and(|old| Arc::ptr_eq(old, group)) && old_caches.get(id) == caches.get(id);
-            // Which nodes are up, or stopping, is what a primary steers by.
-            if !same || old.members != map.members {
-                for (number, owners) in (0..).zip(&group.partitions) {
-                    self.reconcile_copy(PartitionId::new(*id, number), group, owners, &caches[id], map);
-                }
+        let group_of = |(id, new): (_, Option<&Arc<CacheDef>>)| new.or(old.caches.get(id)).map(|cache| cache.group);
+        let mut changed: BTreeSet<GroupId> = differing(&old.caches, &map.caches).filter_map(group_of).collect();
+        changed.extend(differing(&old.groups, &map.groups).map(|(id, _)| id));
+        // Which nodes are up, or stopping, is what a primary steers by.
+        if old.members != map.members {
+            changed.extend(map.groups.keys());
+        }
+        let mut caches = BTreeMap::<_, Vec<_>>::new();
+        for cache in map.caches.values().filter(|cache| changed.contains(&cache.group)) {
+            caches.entry(cache.group).or_default().push(cache.clone());
+        }
+        for (id, caches) in &caches {
+            let group = &map.groups[id];
+            for (number, owners) in (0..).zip(&group.partitions) {
+                self.reconcile_copy(PartitionId::new(*id, number), group, owners, caches, map);
             }
         }
-        self.copies_where(|copy| !map.groups.contains_key(&copy.at.group))
-            .iter()
-            .for_each(|copy| self.remove_copy(copy));
+        // At a start, the disk may have copies of groups that no map here has known.
+        if old.index == 0 || changed.len() > caches.len() {
+            let dropped = self.copies_where(|copy| !map.groups.contains_key(&copy.at.group));
+            dropped.iter().for_each(|copy| self.remove_copy(copy));
+        }
     }
 
     fn reconcile_copy(
@@ -170,12 +179,6 @@ impl Replication {
         self.0.copies.shard(copy.at).write().remove(&copy.at);
         self.drive(copy, |driven| driven.replica.retire(self.clock().now()));
     }
-}
-
-fn caches_by_group(map: &ClusterMap) -> BTreeMap<GroupId, Vec<Arc<CacheDef>>> {
-    let mut groups = BTreeMap::<_, Vec<_>>::new();
-    map.caches.values().for_each(|cache| groups.entry(cache.group).or_default().push(cache.clone()));
-    groups
 }
 
 fn log_members(old: &ClusterMap, map: &ClusterMap) {

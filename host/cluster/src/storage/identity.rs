@@ -22,6 +22,9 @@ pub struct Identity {
     pub cluster: Option<u64>,
     /// How many times it has started.
     pub incarnation: u64,
+    /// The cluster's version, as far as it has heard.
+    #[serde(default)]
+    pub version: u32,
 }
 
 impl Identity {

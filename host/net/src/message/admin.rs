@@ -1,7 +1,7 @@
 //! The map, the catalog and the cluster.
 
 pub use wasmgrid_model::Alteration;
-use wasmgrid_model::{CacheId, CacheSpec, ClusterMap, Definition, GroupId, NodeId, PartitionId, RestoreStep};
+use wasmgrid_model::{CacheId, CacheSpec, Definition, GroupId, MapUpdate, NodeId, PartitionId, RestoreStep};
 
 /// A request that any node can serve. Changes are answered by `Done`, once every node that is up has applied them.
 #[derive(Clone, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
@@ -55,8 +55,8 @@ pub enum AdminResponse {
     Map {
         /// The cluster's id.
         cluster: u64,
-        /// The map, if it is newer than the caller's.
-        map: Option<Box<ClusterMap>>,
+        /// What is new since the caller's map, if anything.
+        map: Option<MapUpdate>,
         /// Whether the node holds a lease. Without one, its map may be old.
         leased: bool,
         /// The node's time, in microseconds since 1970.

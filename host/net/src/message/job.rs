@@ -91,6 +91,16 @@ pub enum JobRequest {
     List,
     /// Stops a call on this node. Answered by [`JobResponse::Cancelled`].
     Cancel(CallId),
+    /// Asks a node to get a reader's results from the primaries of these partitions, and to reduce them without the
+    /// job's `finish`. Answered by one [`JobResponse::Part`].
+    Relay {
+        /// What to run.
+        call: JobCall,
+        /// The partitions.
+        partitions: Vec<u32>,
+        /// Whether each partition is a scope of its own.
+        each: bool,
+    },
 }
 
 /// The answer to a [`JobRequest`].
@@ -234,6 +244,7 @@ impl JobRequest {
             Self::Run { call, .. }
             | Self::RunOver { call, .. }
             | Self::Cover { call, .. }
+            | Self::Relay { call, .. }
             | Self::Coordinate { call, .. } => Some(call),
             _ => None,
         }

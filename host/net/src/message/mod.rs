@@ -1,4 +1,8 @@
-//! Everything that travels between processes. Changing any of it needs a new protocol version.
+//! Everything that travels between processes.
+//!
+//! The release before must read it all, and rkyv's layout cannot change. So a release only adds variants, boxed and at
+//! the end, and raises [`VERSION`](wasmgrid_model::VERSION). It sends a new request once the map has that version, and
+//! a new answer only to a new request. `wire.txt` holds it to that.
 
 mod admin;
 mod data;

@@ -28,14 +28,7 @@ pub enum PeerRequest {
         forward: bool,
     },
     /// Asks the leader for a lease. Answered by [`PeerResponse::Lease`].
-    Renew {
-        /// Who asks.
-        node: NodeId,
-        /// Its room.
-        room: Room,
-        /// Its clock.
-        clock: ClockReading,
-    },
+    Renew(Renewal),
     /// Does nothing, which shows that the receiver has reached the sender's map.
     Ping,
     /// Entries for backups. Answered by [`PeerResponse::Held`].
@@ -151,6 +144,24 @@ impl Location {
     }
 }
 
+/// A node's request for a lease.
+#[derive(Clone, Copy, Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct Renewal {
+    /// Who asks.
+    pub node: NodeId,
+    /// Its room.
+    pub room: Room,
+    /// Its clock.
+    pub clock: ClockReading,
+    /// Whether its lease has run out, or soon will.
+    pub is_urgent: bool,
+    /// The edition of the list of tight nodes that it has.
+    pub tight_known: Edition,
+}
+
+/// A leader's term, and how often its list of the nodes that are short of room has changed in that.
+pub type Edition = (u64, u64);
+
 /// The leader's answer to a renewal.
 #[derive(Debug, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 pub enum Lease {
@@ -158,8 +169,10 @@ pub enum Lease {
     Granted {
         /// The leader's read index.
         index: u64,
-        /// The nodes that are short of room.
-        tight: Vec<(NodeId, Room)>,
+        /// The nodes that are short of room, unless the node has that list.
+        tight: Option<(Edition, Vec<(NodeId, Room)>)>,
+        /// How long the leader held the request before it read the time.
+        held_micros: u64,
         /// The cluster's time.
         time: TimeGiven,
     },

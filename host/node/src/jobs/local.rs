@@ -70,10 +70,7 @@ impl Running<'_> {
         write: Option<WriteId>,
         reduce: bool,
     ) -> Result<()> {
-        if numbers.is_empty() || !numbers.is_sorted_by(|a, b| a < b) {
-            return Err(Error::refused("a request lists one or more partitions, in rising order"));
-        }
-        self.services.cluster.map().group(self.group)?.assignment(numbers[numbers.len() - 1])?;
+        self.check_partitions(&numbers)?;
         match write {
             Some(id) if each => self.write_each(numbers, id).await,
             Some(_) => Err(Error::refused(format!(
@@ -89,6 +86,13 @@ impl Running<'_> {
                 Ok(())
             }
         }
+    }
+
+    pub(super) fn check_partitions(&self, numbers: &[u32]) -> Result<()> {
+        if numbers.is_empty() || !numbers.is_sorted_by(|a, b| a < b) {
+            return Err(Error::refused("a request lists one or more partitions, in rising order"));
+        }
+        self.services.cluster.map().group(self.group)?.assignment(numbers[numbers.len() - 1]).map(drop)
     }
 
     /// Returns the results that it has not sent: a merged one, or those whose rows may not be in their cache yet.

@@ -130,6 +130,10 @@ impl Shared {
                 let running = self.start(&call, write.is_some(), reply, lines.clone()).await?;
                 JobResponse::Part(Box::pin(running.coordinate(call, each, write, list_nodes, lines)).await?)
             }
+            JobRequest::Relay { call, partitions, each } => {
+                let running = self.start(&call, false, reply, lines.clone()).await?;
+                JobResponse::Part(Box::pin(running.relay(call, partitions, each, lines)).await?)
+            }
             JobRequest::Describe(hash) => {
                 JobResponse::Jobs(self.module(hash, Origin::Caller, reply).await?.exports().iter().map(info).collect())
             }

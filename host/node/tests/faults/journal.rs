@@ -24,7 +24,8 @@ thread_local! {
 pub fn begin() {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
-        let filter = EnvFilter::try_from_env("WASMGRID_LOG").unwrap_or_else(|_| "off,wasmgrid=info".into());
+        let filter = EnvFilter::try_from_env("WASMGRID_LOG")
+            .unwrap_or_else(|_| "off,wasmgrid=info,wasmgrid_node::merges=debug".into());
         let format = tracing_subscriber::fmt().without_time().with_ansi(false).with_target(false);
         format.with_env_filter(filter).with_writer(|| Lines).init();
         // tokio would swallow the panic of a node's task.

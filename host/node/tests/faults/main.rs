@@ -13,6 +13,7 @@ mod dealings;
 mod entropy;
 mod expiry;
 mod feed;
+mod fleet;
 mod history;
 mod journal;
 mod leases;

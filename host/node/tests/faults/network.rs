@@ -45,6 +45,8 @@ struct Wires {
     counter: u64,
     /// Of every packet that was sent.
     digest: DefaultHasher,
+    /// The bytes that each host has sent to each other.
+    sent: BTreeMap<(Host, Host), u64>,
 }
 
 #[derive(Debug, Default)]
@@ -81,9 +83,9 @@ fn host_at(address: SocketAddr) -> Host {
 
 impl Network {
     pub fn new(seed: u64) -> Self {
-        let (now, weather, cuts, inboxes, late, counter, digest) = Default::default();
+        let (now, weather, cuts, inboxes, late, counter, digest, sent) = Default::default();
         let random = fastrand::Rng::with_seed(seed);
-        Self(Arc::new(Mutex::new(Wires { random, now, weather, cuts, inboxes, late, counter, digest })))
+        Self(Arc::new(Mutex::new(Wires { random, now, weather, cuts, inboxes, late, counter, digest, sent })))
     }
 
     pub fn bind(&self, address: SocketAddr) -> Arc<dyn AsyncUdpSocket> {
@@ -123,6 +125,12 @@ impl Network {
         self.0.lock().digest.finish()
     }
 
+    /// The bytes of all packets so far, but those from or to these hosts.
+    pub fn bytes_sent(&self, except: &[Host]) -> u64 {
+        let wires = self.0.lock();
+        wires.sent.iter().filter(|((from, to), _)| !except.contains(from) && !except.contains(to)).map(|it| it.1).sum()
+    }
+
     /// Delivers the late packets that are due.
     pub fn advance(&self, now: Duration) {
         let mut wires = self.0.lock();
@@ -148,6 +156,7 @@ impl Wires {
     fn send(&mut self, packet: Packet) {
         let Weather { lost, late, delay_max } = self.weather;
         (self.now, packet.from, packet.to, packet.bytes.len()).hash(&mut self.digest);
+        *self.sent.entry((host_at(packet.from), host_at(packet.to))).or_default() += packet.bytes.len() as u64;
         tracing::trace!(from = %packet.from, to = %packet.to, bytes = packet.bytes.len(), "a packet");
         if self.cuts.contains(&(host_at(packet.from), host_at(packet.to))) || self.random.f64() < lost {
             return;

@@ -104,7 +104,14 @@ fn requests() -> Vec<(Role, Request)> {
         PeerRequest::Found.into(),
         PeerRequest::Raft(none()).into(),
         PeerRequest::Propose { command: none(), forward: false }.into(),
-        PeerRequest::Renew { node, room, clock: ClockReading { own: 0, running: None, floor: 0 } }.into(),
+        PeerRequest::Renew(wasmgrid_net::message::Renewal {
+            node,
+            room,
+            clock: ClockReading { own: 0, running: None, floor: 0 },
+            is_urgent: true,
+            tight_known: (0, 0),
+        })
+        .into(),
         PeerRequest::Ping.into(),
         PeerRequest::Replicate(Vec::new()).into(),
         PeerRequest::Fetch(vec![joining()]).into(),

@@ -1,4 +1,7 @@
-//! The changes that Raft orders, and what each does to the map. Each is harmless to repeat.
+//! The changes that nodes ask for, and what each does to the map. Each is harmless to repeat.
+//!
+//! Only the leader applies them, and logs [the result](super::decide). The logs of folder format 1 hold the commands
+//! themselves, which every node still applies.
 
 mod catalog;
 mod restore;
@@ -10,10 +13,11 @@ use serde::{Deserialize, Serialize};
 use wasmgrid_model::limits::NODES_MAX;
 use wasmgrid_model::{
     Alteration, Assignment, CacheId, CacheSpec, ClusterMap, ColumnDef, Definition, Error, ErrorKind, Group, Member,
-    NodeId, PartitionId, RestoreStep, Result, candidates, place,
+    NodeId, PartitionId, RestoreStep, Result, candidates, check_version, place,
 };
 
 use self::catalog::{alter_cache, create_cache, drop_cache};
+use super::decide::Decision;
 
 const SALT_BITS: u32 = u32::BITS;
 
@@ -79,6 +83,8 @@ pub(crate) enum Command {
     },
     AddUser(wasmgrid_model::User),
     DropUser(String),
+    /// What Raft logs. No node asks for it.
+    Decided(Decision),
 }
 
 /// A new in-sync set, which holds only if the epoch is still this one.
@@ -122,6 +128,7 @@ impl Command {
             Self::Unreachable { at, node } => replace_unreachable(map, at, node)?,
             Self::Recover(all) => all.into_iter().for_each(|owners| recover(map, owners)),
             Self::CreateCache { spec, last_id } => create_cache(map, &spec, last_id)?,
+            Self::Decided(_) => return Err(Error::refused("only a leader decides")),
             Self::AddUser(user) => user.add_to(map)?,
             Self::DropUser(name) => drop(map.users.remove(&name)),
             Self::Restore(id, step) => restore::apply(map, id, step)?,
@@ -139,6 +146,7 @@ impl Command {
         }
         promote(map);
         restart_empty(map);
+        map.raise_version();
         Ok(())
     }
 }
@@ -162,6 +170,7 @@ fn join(map: &mut ClusterMap, member: Member) -> Result<()> {
     if map.removed.contains(&member.id) {
         return Err(was_removed());
     }
+    check_version(member.version, map.version)?;
     if map.members.contains_key(&member.id) {
         return Ok(());
     }
@@ -190,6 +199,7 @@ fn restart(map: &mut ClusterMap, member: Member, lost: Option<Vec<PartitionId>>)
     if known == member.incarnation {
         return Ok(());
     }
+    check_version(member.version, map.version)?;
     if known >> SALT_BITS >= member.incarnation >> SALT_BITS {
         return Err(Error::refused(
             "this data folder is an old copy of the node's, and would bring back old data; \
@@ -251,6 +261,9 @@ fn change_member(map: &mut ClusterMap, node: NodeId, change: impl FnOnce(&mut Me
 
 /// Wherever the primary is down, gives the lead to an in-sync copy that is up.
 fn promote(map: &mut ClusterMap) {
+    if map.members.values().all(|member| member.up) {
+        return;
+    }
     let successor = |owners: &Assignment| {
         let primary = owners.primary().filter(|&primary| !map.is_up(primary))?;
         let up = owners.in_sync.iter().filter(|&&node| node != primary && map.is_up(node));
@@ -341,5 +354,7 @@ fn recover(map: &mut ClusterMap, Owners { at, epoch, in_sync }: Owners) {
     }
 }
 
+#[cfg(test)]
+mod decisions;
 #[cfg(test)]
 mod tests;

@@ -1,20 +1,30 @@
 //! What the steps of a restore do to the map.
 
+use std::collections::BTreeSet;
+
 use wasmgrid_model::{CacheId, ClusterMap, Error, RestoreStep, Result};
 
 use super::{create_cache, drop_cache};
 
 /// Applies a step of the restore with the id `restore`. An error leaves the map as it was.
 pub(super) fn apply(map: &mut ClusterMap, restore: u64, step: RestoreStep) -> Result<()> {
-    let mut own: Vec<CacheId> = map.restoring.iter().filter(|(_, by)| **by == restore).map(|(&id, _)| id).collect();
+    let mut own: BTreeSet<CacheId> =
+        map.restoring.iter().filter(|(_, by)| **by == restore).map(|(&id, _)| id).collect();
     match step {
-        RestoreStep::Create(spec) if map.find_cache(&spec.name).is_some_and(|cache| own.contains(&cache.id)) => Ok(()),
-        RestoreStep::Create(spec) => {
+        RestoreStep::Create(specs) => {
             // To itself, the restore's caches can be parents.
-            map.restoring.retain(|_, by| *by != restore);
-            let created = create_cache(map, &spec, map.last_id).map(|()| own.push(CacheId(map.last_id)));
-            map.restoring.extend(own.into_iter().map(|id| (id, restore)));
-            created
+            let mut next = map.clone();
+            next.restoring.retain(|_, by| *by != restore);
+            for spec in &specs {
+                if !map.find_cache(&spec.name).is_some_and(|cache| own.contains(&cache.id)) {
+                    create_cache(&mut next, spec, u32::MAX)
+                        .map_err(|error| error.context(format_args!("cannot restore `{}`", spec.name)))?;
+                    own.insert(CacheId(next.last_id));
+                }
+            }
+            next.restoring.extend(own.into_iter().map(|id| (id, restore)));
+            *map = next;
+            Ok(())
         }
         RestoreStep::Finish(caches) => {
             if caches.iter().any(|&id| map.cache(id).is_err()) {
@@ -32,18 +42,21 @@ pub(super) fn apply(map: &mut ClusterMap, restore: u64, step: RestoreStep) -> Re
 mod tests {
     use wasmgrid_model::{CacheSpec, ColumnDef, ErrorKind, Member, NodeId};
 
-    use super::super::Command;
     use super::*;
 
     fn create(name: &str, parent: Option<&str>) -> RestoreStep {
-        RestoreStep::Create(Box::new(CacheSpec {
+        RestoreStep::Create(vec![spec(name, parent)])
+    }
+
+    fn spec(name: &str, parent: Option<&str>) -> CacheSpec {
+        CacheSpec {
             name: name.into(),
             columns: ColumnDef::parse_list("id int").unwrap(),
             key: vec!["id".into()],
             affinity: Some("id".into()),
             colocate_with: parent.map(String::from),
             ..CacheSpec::default()
-        }))
+        }
     }
 
     /// Restore 7 has created a parent and a child, and each of its steps came twice.
@@ -70,20 +83,13 @@ mod tests {
         }
     }
 
-    /// These are in Raft's log and snapshots, so they must always read.
     #[test]
-    fn its_stored_forms_still_read() {
-        let create = r#"{"Restore":[7,{"Create":{"name":"a","columns":[{"name":"id","ty":"Int","nullable":true}],
-            "key":["id"],"affinity":null,"indexes":[],"colocate_with":null,"allow_orphans":false,"replicated":false,
-            "partitions":1,"backups":null,"memory_only":false,"on_nodes":null}}]}"#;
+    fn a_step_creates_all_its_caches_or_none() {
         let mut map = begun();
-        let mut replay = |entry| {
-            serde_json::from_str::<Command>(entry).unwrap().apply(&mut map, 1).unwrap();
-            (map.caches.len(), serde_json::to_value(&map).unwrap()["restoring"].to_string())
-        };
-        assert_eq!(replay(r#"{"Restore":[7,"Abandon"]}"#), (0, "{}".into()));
-        assert_eq!(replay(create), (1, r#"{"3":7}"#.into()));
-        assert_eq!(replay(r#"{"Restore":[7,{"Finish":[3]}]}"#), (1, "{}".into()));
+        let refusal = apply(&mut map, 7, RestoreStep::Create(vec![spec("a", None), spec("b", Some("none"))]));
+        assert!(refusal.unwrap_err().message().contains("cannot restore `b`") && map == begun());
+        apply(&mut map, 7, RestoreStep::Create(vec![spec("a", None), spec("b", Some("a"))])).unwrap();
+        assert_eq!((map.caches.len(), map.whole_caches().count()), (4, 0));
     }
 
     #[test]

@@ -1,8 +1,8 @@
 use super::*;
 
-const TERM: u64 = 3;
+pub(super) const TERM: u64 = 3;
 
-fn member(node: u64, starts: u64) -> Member {
+pub(super) fn member(node: u64, starts: u64) -> Member {
     let incarnation = (0..starts).fold(0, |last, _| next_incarnation(last, 7));
     Member {
         id: NodeId(node),
@@ -13,7 +13,7 @@ fn member(node: u64, starts: u64) -> Member {
     }
 }
 
-fn spec(name: &str) -> CacheSpec {
+pub(super) fn spec(name: &str) -> CacheSpec {
     let columns = ColumnDef::parse_list("id int").unwrap();
     CacheSpec {
         name: name.into(),
@@ -29,11 +29,11 @@ fn apply(map: &mut ClusterMap, command: Command) {
     command.apply(map, TERM).unwrap();
 }
 
-fn restart(node: u64, starts: u64) -> Command {
+pub(super) fn restart(node: u64, starts: u64) -> Command {
     Command::Restart { member: member(node, starts), lost: Some(Vec::new()) }
 }
 
-fn cluster_with(spec: CacheSpec) -> ClusterMap {
+pub(super) fn cluster_with(spec: CacheSpec) -> ClusterMap {
     let mut map = ClusterMap::default();
     for node in 1..=3 {
         apply(&mut map, Command::Join(member(node, 1)));

@@ -1,4 +1,4 @@
-//! The state machine: applies commands to the map, and publishes it.
+//! The state machine: applies entries to the map, and publishes it.
 
 use std::io;
 use std::sync::Arc;
@@ -8,10 +8,12 @@ use openraft::EntryPayload;
 use openraft::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf};
 use openraft::storage::{EntryResponder, RaftSnapshotBuilder, RaftStateMachine};
 use tokio::sync::{Mutex, watch};
-use wasmgrid_model::ClusterMap;
+use wasmgrid_model::{ClusterMap, Error, VERSION, check_version};
 
 use super::Types;
 use super::storage::Storage;
+use crate::membership::command::Command;
+use crate::membership::recent::Recent;
 
 type Meta = SnapshotMetaOf<Types>;
 type Snapshot = SnapshotOf<Types, Arc<ClusterMap>>;
@@ -21,6 +23,7 @@ pub(crate) struct Machine {
     maps: watch::Sender<Arc<ClusterMap>>,
     /// The newest of `maps` that a restart would come back to.
     stored_maps: watch::Sender<Arc<ClusterMap>>,
+    pub(in crate::membership) recent: Recent,
     saved: Arc<Saved>,
 }
 
@@ -41,8 +44,12 @@ impl Machine {
         let bytes = storage.load_snapshot();
         let current: Option<(Meta, Arc<ClusterMap>)> = bytes.map(|bytes| serde_json::from_slice(&bytes)).transpose()?;
         let (applied, map) = current.clone().unwrap_or_default();
+        check_version(VERSION, map.version).map_err(io::Error::other)?;
+        let recent = Recent::default();
+        recent.start_at(map.index);
         Ok(Self {
             applied,
+            recent,
             maps: watch::Sender::new(map.clone()),
             stored_maps: watch::Sender::new(map),
             saved: Arc::new(Saved { storage, current: Mutex::new(current) }),
@@ -91,10 +98,20 @@ impl RaftStateMachine<Types> for Machine {
         while let Some((entry, responder)) = entries.try_next().await? {
             let mut map = ClusterMap::clone(&self.maps.borrow());
             map.index = entry.log_id.index;
-            let mut outcome = Ok(());
+            let (term, mut outcome) = (entry.log_id.leader_id.term, Ok(()));
             match entry.payload {
                 EntryPayload::Blank => {}
-                EntryPayload::Normal(command) => outcome = command.apply(&mut map, entry.log_id.leader_id.term),
+                EntryPayload::Normal(Command::Decided(decision)) => match decision.read((term, map.index))? {
+                    Some((change, bytes)) => {
+                        change.apply(&mut map);
+                        self.recent.push(change, bytes);
+                    }
+                    None => outcome = Err(Error::transient("another entry came first")),
+                },
+                EntryPayload::Normal(command) => {
+                    outcome = command.apply(&mut map, term);
+                    self.recent.start_at(map.index);
+                }
                 EntryPayload::Membership(membership) => {
                     self.applied.last_membership = StoredMembershipOf::<Types>::new(Some(entry.log_id), membership);
                 }
@@ -115,6 +132,7 @@ impl RaftStateMachine<Types> for Machine {
     async fn install_snapshot(&mut self, meta: &Meta, map: Arc<ClusterMap>) -> io::Result<()> {
         self.saved.save(meta, &map).await?;
         self.applied = meta.clone();
+        self.recent.start_at(map.index);
         self.maps.send_replace(map);
         self.publish_when_stored()
     }

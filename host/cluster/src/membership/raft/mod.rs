@@ -14,6 +14,7 @@ use wasmgrid_net::Pool;
 use crate::Env;
 use crate::membership::addresses::Addresses;
 use crate::membership::command::Command;
+use crate::membership::recent::Recent;
 
 openraft::declare_raft_types!(pub(crate) Types: D = Command, R = Result<()>);
 
@@ -26,6 +27,7 @@ pub(super) struct Started {
     pub committed: watch::Receiver<Arc<ClusterMap>>,
     /// The map once this node's disk has it. Only this one may decide what else is written there.
     pub stored: watch::Receiver<Arc<ClusterMap>>,
+    pub recent: Recent,
     /// Whether a vote is being stored.
     pub voting: watch::Receiver<bool>,
     pub addresses: Addresses,
@@ -49,12 +51,12 @@ pub(super) async fn start(me: &Member, env: &Env, fresh: bool, pool: Pool) -> Re
     let config = config.validate().map_err(|error| failed(&error))?;
     let storage = storage::open(env, fresh).await?;
     let machine = machine::Machine::open(storage.clone()).map_err(|error| failed(&error))?;
-    let (committed, stored) = (machine.maps(), machine.stored_maps());
+    let (committed, stored, recent) = (machine.maps(), machine.stored_maps(), machine.recent.clone());
     let addresses = Addresses::new(me, committed.clone());
     let network = network::Network { pool, addresses: addresses.clone() };
     let raft = Raft::new(me.id.0, Arc::new(config), network, storage.clone(), machine).await;
     let raft = raft.map_err(|error| failed(&error))?;
     env.vital.spawn("pacing elections", elections::pace(raft.clone(), storage.watch_voting()));
     storage.synced().await.map_err(|error| failed(&error))?;
-    Ok(Started { raft, committed, stored, voting: storage.watch_voting(), addresses })
+    Ok(Started { raft, committed, stored, recent, voting: storage.watch_voting(), addresses })
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use openraft::BasicNode;
 use openraft::alias::{SnapshotMetaOf, SnapshotOf, VoteOf};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{RPCOption, RaftNetworkFactory, RaftNetworkV2};
@@ -11,14 +10,16 @@ use openraft::raft::{
     AppendEntriesRequest, AppendResult, SnapshotResponse, StreamAppendError, TransferLeaderRequest,
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
+use openraft::{BasicNode, EntryPayload};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use wasmgrid_model::{ClusterMap, Error, NodeId, Result};
+use wasmgrid_model::{ClusterMap, Error, NodeId, Result, VERSION, check_version};
 use wasmgrid_net::message::{Location, PeerRequest, PeerResponse, unexpected};
 use wasmgrid_net::{Pool, StreamChoice, Target};
 
 use super::{Raft, Types};
 use crate::membership::addresses::Addresses;
+use crate::membership::command::Command;
 use crate::membership::patience::ask_patiently;
 
 /// openraft's own limits are a heartbeat long, which a busy machine can miss with nothing wrong.
@@ -53,6 +54,11 @@ pub(crate) async fn serve(raft: &Raft, voting: bool, message: &str) -> Result<St
     }
     match from_json(message)? {
         Message::Append(request) => {
+            for entry in &request.entries {
+                if let EntryPayload::Normal(Command::Decided(decision)) = &entry.payload {
+                    decision.check()?;
+                }
+            }
             answer(raft.append_entries(request).await.map(|result| result.map_err(StreamAppendError::from)))
         }
         Message::Vote(request) => answer(raft.vote(request).await),
@@ -60,6 +66,7 @@ pub(crate) async fn serve(raft: &Raft, voting: bool, message: &str) -> Result<St
         Message::PreVote(_) if voting => Err(Error::transient("an election is under way")),
         Message::PreVote(request) => answer(raft.pre_vote(request).await),
         Message::Snapshot(vote, meta, snapshot) => {
+            check_version(VERSION, snapshot.version)?;
             answer(raft.install_full_snapshot(vote, SnapshotOf::<Types, _> { meta, snapshot }).await)
         }
         Message::TransferLeader(request) => answer(raft.handle_transfer_leader(request).await),

@@ -4,13 +4,14 @@
 mod serve;
 mod snapshots;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
-use wasmgrid_model::{ClusterMap, Error, NodeId, PartitionId, Result, candidates};
+use wasmgrid_model::{Assignment, ClusterMap, Error, NodeId, PartitionId, Result, candidates, differing};
 use wasmgrid_net::Target;
 use wasmgrid_net::message::{Joining, PeerRequest, PeerResponse, Way, unexpected};
 
@@ -49,10 +50,18 @@ struct Failures {
 impl Replication {
     pub(super) async fn fetch_copies(self) {
         let (mut maps, mut failures) = (self.0.membership.watch_map(), Failures::default());
+        let (mut map, mut awaited) = (Arc::<ClusterMap>::default(), BTreeSet::new());
         loop {
-            let map = maps.borrow_and_update().clone();
+            let old = std::mem::replace(&mut map, maps.borrow_and_update().clone());
+            for (&id, group) in differing(&old.groups, &map.groups) {
+                let of_group = PartitionId::new(id, 0)..=PartitionId::new(id, u32::MAX);
+                awaited.extract_if(of_group, |_| true).for_each(drop);
+                let partitions = (0..).zip(group.iter().flat_map(|group| &group.partitions));
+                let lacked = partitions.filter(|(_, owners)| self.lacks(owners));
+                awaited.extend(lacked.map(|(number, _)| PartitionId::new(id, number)));
+            }
             let mut lacking = BTreeMap::<NodeId, Vec<PartitionId>>::new();
-            for (at, _) in map.assignments() {
+            for &at in &awaited {
                 self.source(&map, at).inspect(|(primary, _)| lacking.entry(*primary).or_default().push(at));
             }
             let count: usize = lacking.values().map(Vec::len).sum();
@@ -69,10 +78,14 @@ impl Replication {
         }
     }
 
+    fn lacks(&self, owners: &Assignment) -> bool {
+        owners.wanted.contains(&self.id()) && !owners.in_sync.contains(&self.id())
+    }
+
     /// The primary to join and its epoch, if this node should.
     fn source(&self, map: &ClusterMap, at: PartitionId) -> Option<(NodeId, u64)> {
         let (owners, me) = (map.assignment(at).ok()?, map.members.get(&self.id())?);
-        let lacks = owners.wanted.contains(&me.id) && !owners.in_sync.contains(&me.id) && me.up && !me.draining;
+        let lacks = self.lacks(owners) && me.up && !me.draining;
         Some((lacks.then(|| map.primary(at).ok())??.id, owners.epoch))
     }
 

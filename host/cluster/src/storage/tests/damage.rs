@@ -127,7 +127,7 @@ async fn a_file_of_a_newer_format_is_refused_and_left_alone() {
 
 #[test]
 fn an_identity_that_is_changed_or_missing_is_named() {
-    let identity = Identity { node: NodeId(7), name: "n1".into(), cluster: None, incarnation: 1 };
+    let identity = Identity { node: NodeId(7), name: "n1".into(), cluster: None, incarnation: 1, version: 0 };
     let drive = SimulatedDisk::new(1);
     let volume = drive.mount();
     identity.save(&*volume).unwrap();

@@ -303,7 +303,7 @@ async fn a_real_folder_is_locked_until_it_is_closed_and_keeps_its_rows() {
     let path = folder.path().join("a/b");
     let volume: Arc<dyn Volume> = Arc::new(Folder::open(&path).unwrap());
     assert_eq!(Identity::load(&*volume), Ok(None));
-    let identity = Identity { node: NodeId(7), name: "n1".into(), cluster: Some(u64::MAX), incarnation: 3 };
+    let identity = Identity { node: NodeId(7), name: "n1".into(), cluster: Some(u64::MAX), incarnation: 3, version: 2 };
     identity.save(&*volume).unwrap();
     let (disk, _) = Disk::open(env(volume), &map(), &Memory::unlimited(), true).await.unwrap();
     assert!(Folder::open(&path).err().unwrap().message().contains("in use"));

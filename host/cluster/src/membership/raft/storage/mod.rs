@@ -25,6 +25,9 @@ use super::Types;
 use crate::Env;
 use crate::storage::{RAFT_FILE, Urgency, blocking, cannot_start, describe, unless_stalled};
 
+/// The entries of one message, unless it has only one.
+const MESSAGE_BYTES_MAX: usize = 1 << 20;
+
 /// What Raft keeps. Clones share it, and the file closes after the last has gone.
 #[derive(Clone)]
 pub struct Storage {
@@ -127,6 +130,16 @@ impl RaftLogReader<Types> for Storage {
         let from = held.entries.range((range.start_bound(), std::ops::Bound::Unbounded));
         let entries = from.take_while(|(index, _)| range.contains(index));
         Ok(entries.map(|(_, entry)| serde_json::from_slice(entry)).collect::<Result<_, _>>()?)
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<EntryOf<Types>>> {
+        let mut bytes = 0;
+        let is_past = |(_, entry): &(_, &Vec<u8>)| {
+            bytes += entry.len();
+            bytes > MESSAGE_BYTES_MAX
+        };
+        let past = self.held.lock().entries.range(start..end.max(start)).find(is_past).map(|(&index, _)| index);
+        self.try_get_log_entries(start..past.map_or(end, |past| past.max(start + 1))).await
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<VoteOf<Types>>> {
