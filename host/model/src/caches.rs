@@ -1,10 +1,10 @@
-//! The catalog's caches, by id and by name.
+//! The catalog's caches, by id, name and group.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
-use crate::{CacheDef, CacheId};
+use crate::{CacheDef, CacheId, GroupId};
 
 /// Every cache. It reads as a map by id.
 #[derive(
@@ -12,36 +12,63 @@ use crate::{CacheDef, CacheId};
 )]
 pub struct Caches {
     by_id: BTreeMap<CacheId, Arc<CacheDef>>,
-    /// In lower case, and made when first needed. Every call of a job looks names up, on both sides.
+    /// Made when first needed. Every call of a job looks names up, on both sides.
     #[serde(skip)]
     #[rkyv(with = rkyv::with::Skip)]
-    by_name: OnceLock<Arc<BTreeMap<Arc<str>, CacheId>>>,
+    index: OnceLock<Arc<Index>>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Index {
+    /// In lower case.
+    by_name: BTreeMap<Arc<str>, CacheId>,
+    by_group: BTreeSet<(GroupId, CacheId)>,
 }
 
 impl Caches {
     /// Adds a cache whose name is free, or replaces the one with its id.
     pub fn insert(&mut self, cache: Arc<CacheDef>) {
         self.remove(cache.id);
-        if let Some(by_name) = self.by_name.get_mut() {
-            Arc::make_mut(by_name).insert(cache.name.to_ascii_lowercase().into(), cache.id);
+        if let Some(index) = self.index.get_mut() {
+            Arc::make_mut(index).add(&cache);
         }
         self.by_id.insert(cache.id, cache);
     }
 
     /// Removes a cache, if it is there.
     pub fn remove(&mut self, id: CacheId) {
-        // Where caches swap names in one change, another may have taken this one's already.
-        if let Some(name) = self.by_id.remove(&id).map(|cache| cache.name.to_ascii_lowercase())
-            && let Some(by_name) = self.by_name.get_mut().filter(|by_name| by_name.get(&*name) == Some(&id))
-        {
-            Arc::make_mut(by_name).remove(&*name);
+        if let Some((cache, index)) = self.by_id.remove(&id).zip(self.index.get_mut()) {
+            let (Index { by_name, by_group }, name) = (Arc::make_mut(index), cache.name.to_ascii_lowercase());
+            by_group.remove(&(cache.group, id));
+            // Where caches swap names in one change, another may have taken this one's already.
+            if by_name.get(&*name) == Some(&id) {
+                by_name.remove(&*name);
+            }
         }
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<&Arc<CacheDef>> {
-        let named = |cache: &Arc<CacheDef>| (cache.name.to_ascii_lowercase().into(), cache.id);
-        let by_name = self.by_name.get_or_init(|| Arc::new(self.by_id.values().map(named).collect()));
+        let by_name = &self.index().by_name;
         self.by_id.get(by_name.get(name).or_else(|| by_name.get(&*name.to_ascii_lowercase()))?)
+    }
+
+    pub(crate) fn of(&self, group: GroupId) -> impl Iterator<Item = &Arc<CacheDef>> {
+        self.index().by_group.range((group, CacheId(0))..=(group, CacheId(u32::MAX))).map(|(_, id)| &self.by_id[id])
+    }
+
+    fn index(&self) -> &Index {
+        self.index.get_or_init(|| {
+            let mut index = Index::default();
+            self.by_id.values().for_each(|cache| index.add(cache));
+            Arc::new(index)
+        })
+    }
+}
+
+impl Index {
+    fn add(&mut self, cache: &CacheDef) {
+        self.by_name.insert(cache.name.to_ascii_lowercase().into(), cache.id);
+        self.by_group.insert((cache.group, cache.id));
     }
 }
 
@@ -74,7 +101,7 @@ mod tests {
     use wasmgrid_record::Type;
 
     use super::*;
-    use crate::{ColumnDef, GroupId, Schema};
+    use crate::{ColumnDef, Schema};
 
     fn cache(id: u32, name: &str) -> Arc<CacheDef> {
         let column = ColumnDef::new("id", Type::Int);
@@ -94,5 +121,6 @@ mod tests {
         assert_eq!((id_of(&caches, "orders"), id_of(&caches, "lines")), (Some(2), None));
         [cache(3, "lines"), cache(2, "LINES"), cache(3, "orders")].into_iter().for_each(|it| caches.insert(it));
         assert_eq!((id_of(&caches, "orders"), id_of(&caches, "lines")), (Some(3), Some(2)));
+        assert_eq!([1, 2, 3].map(|group| caches.of(GroupId(group)).count()), [0, 1, 1]);
     }
 }

@@ -185,7 +185,7 @@ impl ClusterMap {
 
     /// The caches of a group, parents before their children.
     pub fn caches_of(&self, group: GroupId) -> impl Iterator<Item = &Arc<CacheDef>> {
-        self.caches.range(CacheId(group.0)..).map(|(_, cache)| cache).filter(move |cache| cache.group == group)
+        self.caches.of(group)
     }
 
     /// The one group that all these caches are in.

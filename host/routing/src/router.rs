@@ -129,7 +129,8 @@ impl Router {
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Unavailable) => {}
             found => return found,
         }
-        find(&*self.refresh().await?)
+        // Boxed, to keep the future of every call small.
+        find(&*Box::pin(self.refresh()).await?)
     }
 
     /// Whether another router shares this one's map and connections.

@@ -79,9 +79,9 @@ pub trait Surroundings: Send + Sync {
 /// One run of a job: its open caches, its cursors and its writes.
 pub struct Session {
     view: View,
-    handles: Vec<Handle>,
+    handles: Handles,
     /// Those of earlier sessions, which `open` may take up.
-    spare: Vec<Handle>,
+    spare: Handles,
     cursors: Cursors,
     read: Read,
     held: Held,
@@ -95,6 +95,9 @@ pub struct Read {
     /// The size of the columns that it asked for.
     pub bytes: u64,
 }
+
+/// They are boxed, since every call moves them to and fro.
+type Handles = Vec<Box<Handle>>;
 
 /// An open cache, with buffers that spare each `get` and `put` its allocations.
 struct Handle {
@@ -179,8 +182,8 @@ impl Handle {
 }
 
 #[inline]
-fn handle(handles: &mut [Handle], cache: u32) -> Result<&mut Handle> {
-    handles.get_mut(cache as usize).ok_or_else(|| no_handle(cache))
+fn handle(handles: &mut Handles, cache: u32) -> Result<&mut Handle> {
+    handles.get_mut(cache as usize).map(Box::as_mut).ok_or_else(|| no_handle(cache))
 }
 
 #[cold]

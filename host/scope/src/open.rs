@@ -6,7 +6,7 @@ use std::sync::Arc;
 use wasmgrid_model::{CacheDef, Error, Result};
 use wasmgrid_record::{Column, FieldDef};
 
-use crate::{Handle, Session};
+use crate::{Handle, Handles, Session};
 
 /// The different caches and sets of fields that one call may open.
 const HANDLES_MAX: usize = 256;
@@ -18,9 +18,9 @@ const SPARE_BYTES_MAX: usize = 2 << 10;
 /// Caches whose fields have been checked, with their buffers. It holds no snapshot, and changes no answer.
 #[derive(Default)]
 pub struct Opened {
-    spare: Vec<Handle>,
+    spare: Handles,
     /// Empty, but allocated.
-    handles: Vec<Handle>,
+    handles: Handles,
 }
 
 impl Session {
@@ -29,10 +29,10 @@ impl Session {
         let (cache, replicated) = self.view.find(name)?;
         let mut handle = match self.spare.iter().position(|spare| spare.was_checked(&cache, fields)) {
             Some(at) => self.spare.swap_remove(at),
-            None => Handle::new(cache, fields)?,
+            None => Box::new(Handle::new(cache, fields)?),
         };
         let same = |open: &Handle| open.cache.id == handle.cache.id && open.columns == handle.columns;
-        if let Some(at) = self.handles.iter().position(same) {
+        if let Some(at) = self.handles.iter().position(|open| same(open)) {
             // A job that opens a cache in a loop finds this the next time.
             self.spare.truncate(SPARE_MAX - 1);
             self.spare.push(handle);
@@ -58,8 +58,8 @@ impl Session {
         let (mut spare, mut handles) = (take(&mut self.spare), take(&mut self.handles));
         handles.truncate(SPARE_MAX);
         spare.truncate(SPARE_MAX - handles.len());
-        let small = handles.drain(..).filter(|handle| handle.buffer_bytes() <= SPARE_BYTES_MAX);
-        spare.extend(small.map(|handle| Handle { replicated: None, ..handle }));
+        handles.iter_mut().for_each(|handle| handle.replicated = None);
+        spare.extend(handles.drain(..).filter(|handle| handle.buffer_bytes() <= SPARE_BYTES_MAX));
         handles.shrink_to(SPARE_MAX);
         Opened { spare, handles }
     }

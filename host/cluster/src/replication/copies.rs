@@ -64,10 +64,11 @@ impl Replication {
     pub(super) fn copies_where(&self, wanted: impl Fn(&LocalCopy) -> bool) -> Vec<Arc<LocalCopy>> {
         let mut copies = Vec::new();
         for Shard(shard) in &self.0.copies.table {
-            copies.extend(shard.read().values().filter(|copy| wanted(copy)).cloned());
+            copies.extend(shard.read().iter().filter(|(_, copy)| wanted(copy)).map(|(&at, copy)| (at, copy.clone())));
         }
-        copies.sort_by_key(|copy| copy.at);
-        copies
+        // By a key at hand, since the copies themselves are all over memory.
+        copies.sort_by_key(|(at, _)| *at);
+        copies.into_iter().map(|(_, copy)| copy).collect()
     }
 
     pub(super) fn adopt(&self, recovered: Vec<Recovered>) {
@@ -106,7 +107,7 @@ impl Replication {
         }
     }
 
-    /// Only the groups that have changed are looked at, unless the members have.
+    /// Only the partitions that have changed are looked at, unless the members have.
     fn reconcile(&self, old: &ClusterMap, map: &ClusterMap) {
         let group_of = |(id, new): (_, Option<&Arc<CacheDef>>)| new.or(old.caches.get(id)).map(|cache| cache.group);
         let mut changed: BTreeSet<GroupId> = differing(&old.caches, &map.caches).filter_map(group_of).collect();
@@ -115,18 +116,18 @@ impl Replication {
         if old.members != map.members {
             changed.extend(map.groups.keys());
         }
-        let mut caches = BTreeMap::<_, Vec<_>>::new();
-        for cache in map.caches.values().filter(|cache| changed.contains(&cache.group)) {
-            caches.entry(cache.group).or_default().push(cache.clone());
-        }
-        for (id, caches) in &caches {
-            let group = &map.groups[id];
+        for group in changed.iter().filter_map(|id| map.groups.get(id)) {
+            let caches: Vec<_> = map.caches_of(group.id).cloned().collect();
+            let is_same = old.members == map.members && old.caches_of(group.id).eq(&caches);
             for (number, owners) in (0..).zip(&group.partitions) {
-                self.reconcile_copy(PartitionId::new(*id, number), group, owners, caches, map);
+                let at = PartitionId::new(group.id, number);
+                if !is_same || !old.assignment(at).is_ok_and(|old| old == owners) {
+                    self.reconcile_copy(at, group, owners, &caches, map);
+                }
             }
         }
         // At a start, the disk may have copies of groups that no map here has known.
-        if old.index == 0 || changed.len() > caches.len() {
+        if old.index == 0 || changed.iter().any(|id| !map.groups.contains_key(id)) {
             let dropped = self.copies_where(|copy| !map.groups.contains_key(&copy.at.group));
             dropped.iter().for_each(|copy| self.remove_copy(copy));
         }

@@ -24,6 +24,9 @@ const RUNS_MAX: usize = 128;
 /// After this much restoring the runs are learned anew, so that one large call does not slow the small ones for good.
 const RELEARN_BYTES: usize = 64 << 20;
 
+/// Memory is compared and put back in pieces of this size.
+const WRITE_BYTES_MAX: usize = 1 << 10;
+
 const READ_WRITE: MprotectFlags = MprotectFlags::READ.union(MprotectFlags::WRITE);
 
 /// Address space: a guard, the most that the memory may grow to, and another guard.
@@ -209,7 +212,7 @@ impl Pages {
             self.zero(copied.end..range.end);
             if !copied.is_empty() {
                 let source = &image.bytes[copied.start - image.start..copied.end - image.start];
-                self.at(copied.start).copy_from_nonoverlapping(source.as_ptr(), source.len());
+                self.write(copied.start, source);
             }
         }
     }
@@ -252,8 +255,22 @@ impl Pages {
     }
 
     unsafe fn zero(&self, range: Range<usize>) {
-        // SAFETY: the caller says that the range is writable.
-        unsafe { self.at(range.start).write_bytes(0, range.len()) };
+        static ZEROS: [u8; WRITE_BYTES_MAX] = [0; _];
+        for start in range.clone().step_by(ZEROS.len()) {
+            // SAFETY: the caller says that the range is writable.
+            unsafe { self.write(start, &ZEROS[..ZEROS.len().min(range.end - start)]) };
+        }
+    }
+
+    /// Leaves alone what is right already, which is most of each page that a call has written.
+    unsafe fn write(&self, start: usize, bytes: &[u8]) {
+        // SAFETY: the caller says that these bytes are writable, and that nothing else is using them.
+        let memory = unsafe { std::slice::from_raw_parts_mut(self.at(start), bytes.len()) };
+        for (now, first) in memory.chunks_mut(WRITE_BYTES_MAX).zip(bytes.chunks(WRITE_BYTES_MAX)) {
+            if now != first {
+                now.copy_from_slice(first);
+            }
+        }
     }
 
     fn at(&self, offset: usize) -> *mut u8 {

@@ -1,12 +1,13 @@
 //! Gives a component exports that put back its globals, if they and its memory are all that it can change.
 
 use wasm_encoder::{
-    Alias, Component, ComponentAliasSection, ComponentExportKind, ComponentExportSection, ComponentSectionId,
-    ComponentTypeSection, ComponentValType, Encode, ExportKind, Function, PrimitiveValType, RawSection,
+    Alias, CanonicalFunctionSection, Component, ComponentAliasSection, ComponentExportKind, ComponentExportSection,
+    ComponentSectionId, ComponentTypeSection, ComponentValType, Encode, ExportKind, Function, PrimitiveValType,
+    RawSection,
 };
 use wasmparser::{
-    BinaryReader, CanonicalFunction, FunctionBody, Instance, Operator, Parser, Payload, TypeRef, Validator,
-    WasmFeatures,
+    BinaryReader, CanonicalFunction, CanonicalOption, ComponentCanonicalSectionReader, FunctionBody, Instance,
+    Operator, Parser, Payload, TypeRef, Validator, WasmFeatures,
 };
 
 use crate::Hash;
@@ -69,10 +70,9 @@ pub(crate) fn add_reset(source: &[u8], name: &str) -> Option<Vec<u8>> {
                     });
                 }
             }
-            Payload::ComponentCanonicalSection(section)
-                if !section.clone().into_iter().flatten().all(keeps_nothing) =>
-            {
-                return None;
+            Payload::ComponentCanonicalSection(section) => {
+                component.section(&canonical_functions(section)?);
+                continue;
             }
             Payload::ComponentSection { .. } if !only_renames(data) => return None,
             _ => {}
@@ -85,7 +85,7 @@ pub(crate) fn add_reset(source: &[u8], name: &str) -> Option<Vec<u8>> {
     }
     let types = types.as_ref();
     let (mut aliases, mut function_types) = (ComponentAliasSection::new(), ComponentTypeSection::new());
-    let (mut lifts, mut exports) = (wasm_encoder::CanonicalFunctionSection::new(), ComponentExportSection::new());
+    let (mut lifts, mut exports) = (CanonicalFunctionSection::new(), ComponentExportSection::new());
     let size = ComponentValType::Primitive(PrimitiveValType::U32);
     function_types.function().params([("growth", PrimitiveValType::U32)]).result(Some(size));
     for (at, instance) in
@@ -210,10 +210,34 @@ fn changes_tables_or_segments(body: &FunctionBody<'_>) -> Option<bool> {
     Some(false)
 }
 
-/// The other built-in functions keep resources and tasks. Without them, only the host can give a resource to drop.
-fn keeps_nothing(function: CanonicalFunction) -> bool {
-    use CanonicalFunction::{Lift, Lower, ResourceDrop};
-    matches!(function, Lift { .. } | Lower { .. } | ResourceDrop { .. })
+/// None if there are other built-in functions, which keep resources and tasks. Without them, only the host can give a
+/// resource to drop.
+fn canonical_functions(section: ComponentCanonicalSectionReader<'_>) -> Option<CanonicalFunctionSection> {
+    let mut functions = CanonicalFunctionSection::new();
+    for function in section {
+        match function.ok()? {
+            CanonicalFunction::Lift { core_func_index, type_index, options } => {
+                functions.lift(core_func_index, type_index, needed(&options)?)
+            }
+            CanonicalFunction::Lower { func_index, options } => functions.lower(func_index, needed(&options)?),
+            CanonicalFunction::ResourceDrop { resource } => functions.resource_drop(resource),
+            _ => return None,
+        };
+    }
+    Some(functions)
+}
+
+/// Leaves out the function by which a guest frees a result, since its memory is put back or dropped anyway.
+fn needed(options: &[CanonicalOption]) -> Option<Vec<wasm_encoder::CanonicalOption>> {
+    let encoded = |option: &CanonicalOption| match *option {
+        CanonicalOption::UTF8 => Some(wasm_encoder::CanonicalOption::UTF8),
+        CanonicalOption::UTF16 => Some(wasm_encoder::CanonicalOption::UTF16),
+        CanonicalOption::CompactUTF16 => Some(wasm_encoder::CanonicalOption::CompactUTF16),
+        CanonicalOption::Memory(index) => Some(wasm_encoder::CanonicalOption::Memory(index)),
+        CanonicalOption::Realloc(index) => Some(wasm_encoder::CanonicalOption::Realloc(index)),
+        _ => None,
+    };
+    options.iter().filter(|option| !matches!(option, CanonicalOption::PostReturn(_))).map(encoded).collect()
 }
 
 /// Whether a nested component has no code of its own, like the one that toolchains add to name an interface's types.
