@@ -2,7 +2,6 @@
 //! place copies or check a cache differently, cannot come to different maps.
 
 use std::io;
-use std::sync::Arc;
 
 use openraft::async_runtime::WatchReceiver;
 use serde::{Deserialize, Serialize};
@@ -69,43 +68,59 @@ impl Membership {
     }
 
     pub(super) async fn keep_deciding(self) {
+        let mut batch = Vec::new();
         loop {
-            self.0.agenda.arrived.notified().await;
-            let waiting = std::mem::take(&mut *self.0.agenda.waiting.lock());
-            let (commands, callers): (Vec<_>, Vec<_>) = waiting.into_iter().filter(|(_, it)| !it.is_closed()).unzip();
-            if commands.is_empty() {
-                continue;
+            while batch.is_empty() && self.0.agenda.waiting.lock().is_empty() {
+                self.0.agenda.arrived.notified().await;
             }
-            let outcomes = self.decide(commands.into()).await.unwrap_or_else(|error| vec![Err(error); callers.len()]);
-            callers.into_iter().zip(outcomes).for_each(|(caller, outcome)| drop(caller.send(outcome)));
+            let term = self.leading_term();
+            let deposed = async {
+                let mut metrics = self.0.raft.server_metrics();
+                while self.leading_term() == term && metrics.changed().await.is_ok() {}
+            };
+            let decided = async {
+                if term.is_some() {
+                    self.apply_whole_log().await;
+                }
+                batch.append(&mut self.0.agenda.waiting.lock());
+                batch.retain(|(_, caller)| !caller.is_closed());
+                self.decide(batch.iter().map(|(command, _)| command.clone()).collect(), term.ok_or_else(no_leader)?)
+                    .await
+            };
+            let outcomes = tokio::select! {
+                biased;
+                outcomes = decided => outcomes,
+                () = deposed => Err(Error::unanswered("the leader has changed")),
+            };
+            if let Some(outcomes) = outcomes.unwrap_or_else(|error| Some(vec![Err(error); batch.len()])) {
+                batch.drain(..).zip(outcomes).for_each(|((_, caller), outcome)| drop(caller.send(outcome)));
+            }
         }
     }
 
-    /// A refusal is logged too, with no change, since only that shows that it was made by the newest map.
-    async fn decide(&self, commands: Arc<[Command]>) -> Result<Vec<Result<u64>>> {
-        loop {
-            let term = self.leading_term().ok_or_else(no_leader)?;
-            let (map, commands) = (self.0.committed.borrow().clone(), commands.clone());
-            let partitions: usize = map.groups.values().map(|group| group.partitions.len()).sum();
-            let in_place = partitions * map.members.len() <= IN_PLACE_WORK_MAX;
-            let work = move || Decision::of(&commands, &map, term);
-            let (decision, outcomes) = match in_place {
-                true => work(),
-                false => tokio::task::spawn_blocking(work).await.map_err(|it| Error::unavailable(it.to_string()))?,
-            };
-            let deposed = async {
-                let mut metrics = self.0.raft.server_metrics();
-                while self.leading_term() == Some(term) && metrics.changed().await.is_ok() {}
-            };
-            let written = tokio::select! {
-                biased;
-                written = self.0.raft.client_write(Command::Decided(decision)) => written,
-                () = deposed => return Err(Error::unanswered("the leader has changed")),
-            };
-            let written = written.map_err(|error| Error::unanswered(error.to_string()))?;
-            if written.data.is_ok() {
-                return Ok(outcomes.into_iter().map(|outcome| outcome.map(|()| written.log_id.index)).collect());
-            }
+    /// A decision that was made sooner would be void.
+    async fn apply_whole_log(&self) {
+        let last = self.0.raft.metrics().borrow_watched().last_log_index.unwrap_or(0);
+        let _ = self.0.committed.clone().wait_for(|map| map.index >= last).await;
+    }
+
+    /// None if another entry came first. A refusal is logged too, with no change, since only that shows that it was made
+    /// by the newest map.
+    async fn decide(&self, commands: Vec<Command>, term: u64) -> Result<Option<Vec<Result<u64>>>> {
+        if commands.is_empty() {
+            return Ok(Some(Vec::new()));
         }
+        let map = self.0.committed.borrow().clone();
+        let partitions: usize = map.groups.values().map(|group| group.partitions.len()).sum();
+        let in_place = partitions * map.members.len() <= IN_PLACE_WORK_MAX;
+        let work = move || Decision::of(&commands, &map, term);
+        let (decision, outcomes) = match in_place {
+            true => work(),
+            false => tokio::task::spawn_blocking(work).await.map_err(|error| Error::unavailable(error.to_string()))?,
+        };
+        let written = self.0.raft.client_write(Command::Decided(decision)).await;
+        let written = written.map_err(|error| Error::unanswered(error.to_string()))?;
+        let at_index = |outcome: Result<()>| outcome.map(|()| written.log_id.index);
+        Ok(written.data.is_ok().then(|| outcomes.into_iter().map(at_index).collect()))
     }
 }

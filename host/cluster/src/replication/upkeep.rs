@@ -26,6 +26,8 @@ const CHECKPOINT_SEGMENTS: u64 = 3;
 const LOG_LOOK_BYTES: u64 = 1 << 20;
 /// A copy that has lost half its rows gets a checkpoint, however short the log, if that frees this much.
 const SHRUNK_BYTES_MIN: u64 = 32 << 10;
+/// The same once its writes have paused. The last checkpoint may have come in the middle of the deletes.
+const SHRUNK_AT_REST_BYTES_MIN: u64 = 4 << 10;
 
 impl Replication {
     /// Seals and merges the stores' rows and builds their indexes, one store at a time.
@@ -86,8 +88,9 @@ impl Replication {
             replica.state.loads = 0;
             replica.state.store.clone()
         };
-        let live_bytes = store.live_bytes();
-        if copy.peak_bytes.fetch_max(live_bytes, Relaxed) > 2 * live_bytes + SHRUNK_BYTES_MIN {
+        let (live_bytes, worth) =
+            (store.live_bytes(), if settles { SHRUNK_AT_REST_BYTES_MIN } else { SHRUNK_BYTES_MIN });
+        if copy.peak_bytes.fetch_max(live_bytes, Relaxed) > 2 * live_bytes + worth {
             copy.peak_bytes.store(live_bytes, Relaxed);
             self.0.disk.hasten_checkpoint(copy.at);
         }

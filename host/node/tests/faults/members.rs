@@ -60,12 +60,14 @@ fn slow_disks_elect_a_leader() {
 
 #[test]
 fn a_cluster_starts_on_slow_disks() {
-    let (mut sim, table) = cluster(1, 3);
-    slow_down(&mut sim, &[1, 2, 3]);
-    sim.nodes().into_iter().for_each(|node| sim.crash(node));
-    sim.nodes().into_iter().for_each(|node| sim.start(node));
-    sim.pass(25 * SECOND);
-    assert_eq!(sim.get(&table, 1), Ok(Some(10)));
+    for seed in 1..=4 {
+        let (mut sim, table) = cluster(seed, 3);
+        slow_down(&mut sim, &[1, 2, 3]);
+        sim.nodes().into_iter().for_each(|node| sim.crash(node));
+        sim.nodes().into_iter().for_each(|node| sim.start(node));
+        sim.pass(25 * SECOND);
+        assert_eq!(sim.get(&table, 1), Ok(Some(10)));
+    }
 }
 
 #[test]
