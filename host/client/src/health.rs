@@ -91,6 +91,8 @@ fn node_problems(node: &NodeStatus, now: i64) -> Vec<String> {
 }
 
 fn upgrade_problem(nodes: &[NodeStatus], version: u32) -> Option<String> {
+    // Version 1 was not noted in the map.
+    let version = version.max(1);
     let newest = nodes.iter().map(|node| node.member.version).max().filter(|&newest| newest > version)?;
     let behind: Vec<&str> = nodes.iter().filter(|it| it.member.version < newest).map(|it| &*it.member.name).collect();
     (!behind.is_empty()).then(|| {

@@ -139,7 +139,7 @@ impl MapUpdate {
     /// The map that it gives, unless `old` is as new. `old` may be newer than the one that the client named.
     pub fn apply(self, old: &ClusterMap) -> Option<ClusterMap> {
         match self {
-            Self::Whole(map) => (map.index > old.index).then(|| *map),
+            Self::Whole(map) => (map.index > old.index).then_some(*map),
             Self::Changes(index, changes) => (index > old.index).then(|| {
                 let mut map = old.clone();
                 changes.iter().filter(|change| change.index > old.index).for_each(|change| change.apply(&mut map));

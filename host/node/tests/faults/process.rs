@@ -24,7 +24,9 @@ pub type Outcome<T> = oneshot::Receiver<T>;
 
 impl Process {
     pub fn new(name: &str, now: Duration, pace: f64) -> Self {
-        let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        // Tasks that other processes wake always go first. Otherwise their place depends on how many polls there have been.
+        let runtime =
+            Builder::new_current_thread().global_queue_interval(1).enable_time().start_paused(true).build().unwrap();
         let started = (runtime.block_on(async { Instant::now() }), now);
         Self { name: name.to_owned(), runtime, started, pace, reached: now }
     }
