@@ -30,6 +30,7 @@ pub use password::{Verifier, secret_bytes};
 pub use pool::{Pool, Target};
 pub use reply::Reply;
 pub use server::{Handler, Server};
+pub use socket::note_job_in_place;
 pub use wasmgrid_model::Role;
 
 #[cfg(test)]

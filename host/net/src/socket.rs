@@ -3,6 +3,7 @@
 //! Waking a sleeping thread, and the core under it, takes longer than serving a get. So while packets follow each other
 //! closely, the thread polls for the next one instead of sleeping, and offers its core to other threads between polls.
 
+use std::cell::Cell;
 use std::io::{self, ErrorKind::WouldBlock, IoSliceMut};
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
@@ -23,6 +24,11 @@ const LONE_BYTES_MAX: usize = 512;
 /// So many packets must have come closely before the thread polls. Heartbeats never do, so an idle node sleeps.
 const STREAK_MIN: u32 = 16;
 const BUFFER_BYTES: usize = 4 << 20;
+
+thread_local! {
+    /// Whether the thread has run a job since its last packet.
+    static RAN_JOB: Cell<bool> = const { Cell::new(false) };
+}
 
 #[derive(Debug)]
 pub(crate) struct Socket {
@@ -47,6 +53,12 @@ struct Pace {
 struct Writable {
     socket: Arc<Socket>,
     waiting: Option<Pin<Box<dyn Future<Output = io::Result<()>> + Send + Sync>>>,
+}
+
+/// Has this thread poll between bursts too. A job costs the node far more than its caller, so it is the node that
+/// callers wait for, and a core that sleeps is slow to come back.
+pub fn note_job_in_place() {
+    RAN_JOB.set(true);
 }
 
 /// A socket that is not bound yet.
@@ -100,8 +112,8 @@ impl Socket {
 
 impl Pace {
     fn note(&mut self, now: Instant, bytes: usize) {
-        self.streak =
-            if now - self.last < CLOSE && bytes <= LONE_BYTES_MAX { self.streak.saturating_add(1) } else { 0 };
+        let is_worth_it = RAN_JOB.take() || bytes <= LONE_BYTES_MAX;
+        self.streak = if now - self.last < CLOSE && is_worth_it { self.streak.saturating_add(1) } else { 0 };
         (self.last, self.fresh) = (now, true);
     }
 }

@@ -94,6 +94,7 @@ impl Jobs {
             return reply.fail(error);
         }
         if let Some(outcome) = self.0.at_once(&request) {
+            wasmgrid_net::note_job_in_place();
             return reply.finish(outcome.map(JobResponse::Part));
         }
         let shared = Arc::clone(&self.0);
