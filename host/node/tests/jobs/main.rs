@@ -5,6 +5,7 @@ mod limits;
 mod names;
 mod ordinary;
 mod readers;
+mod relays;
 mod several;
 mod snapshots;
 mod triggers;
@@ -37,7 +38,7 @@ struct Entry {
     account: i64,
 }
 
-/// Three nodes with accounts, each of whose balance is its id.
+/// Nodes with accounts, each of whose balance is its id.
 struct Bank {
     cluster: TestCluster,
     grid: Grid,
@@ -49,9 +50,13 @@ struct Bank {
 
 impl Bank {
     async fn open() -> Self {
-        let cluster = TestCluster::start(3).await;
+        Self::of(3, PARTITIONS).await
+    }
+
+    async fn of(nodes: usize, partitions: u32) -> Self {
+        let cluster = TestCluster::start(nodes).await;
         let grid = cluster.grid().clone();
-        let accounts = grid.create(CacheConfig::new("accounts").partitions(PARTITIONS)).await.unwrap();
+        let accounts = grid.create(CacheConfig::new("accounts").partitions(partitions)).await.unwrap();
         let entries = grid.create(CacheConfig::new("entries").colocate_with("accounts")).await.unwrap();
         let rows: Vec<Account> = (0..ACCOUNTS).map(|id| Account { id, balance: id.into() }).collect();
         accounts.put_all(&rows).await.unwrap();
