@@ -147,6 +147,7 @@ impl<'a> From<ValueRef<'a>> for Cell<'a> {
 
 impl<'a> Cell<'a> {
     /// None if no type has such a value.
+    #[inline]
     fn value(self) -> Option<ValueRef<'a>> {
         Some(match self {
             Self::Null => ValueRef::Null,
@@ -176,6 +177,7 @@ fn extend(bytes: Vec<u8>, value: &impl Serialize) -> Vec<u8> {
     postcard::to_extend(value, bytes).expect("a vector takes any cell")
 }
 
+#[inline(always)]
 fn take<'a, T: Deserialize<'a>>(bytes: &mut &'a [u8]) -> Result<T> {
     let (value, rest) = postcard::take_from_bytes(bytes).map_err(|_| malformed())?;
     *bytes = rest;

@@ -60,6 +60,10 @@ impl Calls {
         self.state.lock().broken
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.state.lock().open.is_empty()
+    }
+
     /// The number of a new call, unless the stream has broken.
     pub fn begin(&self) -> Option<u32> {
         let state = &mut *self.state.lock();

@@ -2,8 +2,8 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -17,9 +17,10 @@ use tokio_util::task::TaskTracker;
 use wasmgrid_model::{Error, LogicalClock, PerThread, Result, VERSION, versions_spoken};
 
 use crate::authority::NODE_NAME;
+use crate::offers::Offers;
 use crate::port::{self, Aim, Ids};
 use crate::socket::Socket;
-use crate::{Credentials, Role, threads};
+use crate::{Credentials, Role, Server, threads};
 
 /// The most I/O threads that a node can have.
 pub const IO_THREADS_MAX: usize = 64;
@@ -49,6 +50,8 @@ pub struct Endpoint {
     pub(crate) accepts: bool,
     /// Holds a token for each scan, job and query being answered.
     pub(crate) long_calls: Arc<PerThread<TaskTracker>>,
+    /// Also answers the calls that come back on a connection that was offered.
+    pub(crate) server: Arc<OnceLock<Weak<Server>>>,
     traffic: Arc<Mutex<Traffic>>,
     clock: LogicalClock,
 }
@@ -60,6 +63,7 @@ pub(crate) struct Station {
     pub runtime: Handle,
     /// How many have arrived.
     pub requests: Arc<AtomicU64>,
+    pub offers: Arc<Offers>,
 }
 
 /// Connections with nodes, for counting bytes.
@@ -117,10 +121,10 @@ impl Endpoint {
                 let (serving, entered) = (accepts.then(|| serving.clone()), runtime.enter());
                 let quic = quinn::Endpoint::new_with_abstract_socket(config, serving, socket, Arc::new(TokioRuntime))?;
                 drop(entered);
-                stations.push(Station { quic, runtime, requests: Arc::default() });
+                stations.push(Station { quic, runtime, requests: Arc::default(), offers: Arc::default() });
             }
-            let (traffic, clock) = Default::default();
-            Ok(Self { stations: stations.into(), calling, accepts, long_calls, traffic, clock })
+            let (server, traffic, clock) = Default::default();
+            Ok(Self { stations: stations.into(), calling, accepts, long_calls, server, traffic, clock })
         };
         build().map_err(|error| Error::refused(format!("cannot use these credentials: {error}")))
     }

@@ -11,6 +11,7 @@ mod frame;
 mod link;
 #[allow(missing_docs, reason = "rkyv does not carry the docs of a variant's fields over to its resolver")]
 pub mod message;
+mod offers;
 mod outbox;
 mod password;
 mod pool;

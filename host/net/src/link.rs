@@ -1,8 +1,9 @@
 //! The calling side of one connection.
 
 use std::future::poll_fn;
-use std::sync::Arc;
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use quinn::{Connection, ReadError, SendStream};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
@@ -13,6 +14,7 @@ use crate::calls::{Answer, Calls};
 use crate::endpoint::tls_refusal;
 use crate::frame::{Broken, Context, FrameReader, Header, Kind, decode_answer, encode_request};
 use crate::message::{Request, Response};
+use crate::offers::{Offers, Opened};
 use crate::outbox::Outbox;
 
 /// A larger request gets its own stream, so that it does not hold up small ones.
@@ -56,12 +58,17 @@ struct OwnStream {
     _sending: SendStream,
 }
 
-/// A connection to a node, which closes when this is dropped.
+/// A way to call a node.
 pub(crate) struct Link {
     connection: Connection,
+    /// None if the other node made the connection.
+    made: Option<(SocketAddr, Arc<InUse>)>,
     outbox: Arc<Outbox>,
     inbox: Arc<Inbox>,
 }
+
+/// Closes a connection once neither its maker nor the other end has a stream of calls on it.
+pub(crate) struct InUse(Connection);
 
 struct Inbox {
     address: String,
@@ -84,11 +91,31 @@ impl Link {
         newest_index: Arc<AtomicU64>,
         clock: LogicalClock,
     ) -> Result<Arc<Self>> {
-        let (sending, receiving) = connection.open_bi().await.map_err(|_| not_sent(address))?;
+        let made = (connection.remote_address(), Arc::new(InUse(connection.clone())));
+        let opened = Opened::on(connection).await.ok_or_else(|| not_sent(address))?;
+        let inbox = Inbox { address: address.into(), calls: Calls::default(), newest_index, clock };
+        Ok(Self::over(opened, Some(made), inbox))
+    }
+
+    /// A link over the connection that the other node has offered. There is none while this one has calls under way,
+    /// which later ones must not overtake.
+    pub fn replacement(&self, offers: &Offers) -> Option<Arc<Self>> {
+        let (to, _) = self.made.as_ref().filter(|_| self.inbox.calls.is_empty())?;
+        let (offered, Inbox { address, newest_index, clock, .. }) = (offers.take(*to)?, &*self.inbox);
+        let (address, newest_index, clock) = (address.clone(), newest_index.clone(), clock.clone());
+        Some(Self::over(offered, None, Inbox { address, calls: Calls::default(), newest_index, clock }))
+    }
+
+    fn over(opened: Opened, made: Option<(SocketAddr, Arc<InUse>)>, inbox: Inbox) -> Arc<Self> {
+        let (Opened { connection, stream: (sending, receiving) }, inbox) = (opened, Arc::new(inbox));
         let _ = sending.set_priority(1);
-        let inbox = Arc::new(Inbox { address: address.into(), calls: Calls::default(), newest_index, clock });
         tokio::spawn(inbox.clone().run(FrameReader::new(receiving)));
-        Ok(Arc::new(Self { connection, outbox: Outbox::start(sending), inbox }))
+        Arc::new(Self { connection, made, outbox: Outbox::start(sending), inbox })
+    }
+
+    /// Its connection, and what keeps that open.
+    pub fn connection(&self) -> (Connection, Weak<InUse>) {
+        (self.connection.clone(), self.made.as_ref().map_or_else(Weak::new, |(_, in_use)| Arc::downgrade(in_use)))
     }
 
     pub fn is_broken(&self) -> bool {
@@ -151,7 +178,12 @@ impl Link {
 impl Drop for Link {
     fn drop(&mut self) {
         self.outbox.close();
-        self.connection.close(0u32.into(), b"");
+    }
+}
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        self.0.close(0u32.into(), b"");
     }
 }
 

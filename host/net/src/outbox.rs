@@ -11,6 +11,7 @@ use wasmgrid_model::let_others_run;
 
 use crate::endpoint::PACKET_BYTES_MAX;
 use crate::frame::{Context, Header, Kind};
+use crate::socket::is_thread_busy;
 
 /// Senders that can wait do so past this.
 const WAITING_BYTES_MAX: usize = 256 << 10;
@@ -123,9 +124,11 @@ impl Outbox {
 }
 
 impl State {
-    /// A lone caller never waits, and a full packet has nothing to gain.
+    /// A lone caller never waits, and a full packet has nothing to gain. On a busy node a single frame waits too, as
+    /// another stream of its connection may share the packet.
     fn expects_more(&self) -> bool {
-        self.frames.max(self.frames_before) > 1 && self.bytes.len() < PACKET_BYTES_MAX.into()
+        let is_busy = self.frames.max(self.frames_before) > 1 || self.frames > 0 && is_thread_busy();
+        is_busy && self.bytes.len() < PACKET_BYTES_MAX.into()
     }
 
     fn take(&mut self) -> Vec<u8> {

@@ -14,7 +14,7 @@ use crate::endpoint::Station;
 use crate::link::Link;
 use crate::message::{Request, Response, unexpected};
 use crate::port::{self, Aim};
-use crate::{Endpoint, Handler, Reply, Responses, StreamChoice};
+use crate::{Endpoint, Handler, Reply, Responses, Server, StreamChoice};
 
 /// A client has a connection to each node for every two threads of its runtime, up to this many.
 const CLIENT_CONNECTIONS_MAX: usize = 8;
@@ -54,6 +54,8 @@ struct Shared {
 struct Set {
     from: Station,
     aim: Aim,
+    /// Whether two nodes' calls to each other share a connection.
+    is_two_way: bool,
     slots: Arc<Slots>,
 }
 
@@ -91,9 +93,11 @@ impl Pool {
         )
     }
 
-    /// A pool for each I/O thread, with one connection to each node, which lives on that thread.
+    /// A pool for each I/O thread, with one connection to each node, which lives on that thread. The other node's
+    /// pool of this kind comes to use the same connection.
     pub fn for_each_thread(endpoint: &Endpoint) -> Vec<Self> {
-        let pool = |(at, from)| Self::of(endpoint, PerThread::new(1, |_| Set::new(from, Aim::Thread(at))));
+        let set = |at, from| Set { is_two_way: true, ..Set::new(from, Aim::Thread(at)) };
+        let pool = |(at, from)| Self::of(endpoint, PerThread::new(1, |_| set(at, from)));
         endpoint.io_stations().iter().enumerate().map(pool).collect()
     }
 
@@ -218,6 +222,13 @@ impl Pool {
         if let Some(link) = slots.get_mut(target.address).and_then(|slot| slot.serving(target))
             && !link.get().is_some_and(failed)
         {
+            let replace = |link: &Link| {
+                let _entered = set.from.runtime.enter();
+                link.replacement(&set.from.offers)
+            };
+            if let Some(offered) = link.get().filter(|_| set.is_two_way).and_then(|own| replace(own.as_ref().ok()?)) {
+                *link = Arc::new(SetOnce::new_with(Some(Ok(offered))));
+            }
             return link.clone();
         }
         let link = Arc::new(SetOnce::new());
@@ -226,13 +237,18 @@ impl Pool {
         slots.insert(address.clone(), Slot { node, incarnation, was_used: true, link: link.clone() });
         // In a task of its own, so that a caller who gives up does not undo the handshake.
         let (endpoint, newest_index, done) = (self.0.endpoint.clone(), self.0.newest_index.clone(), link.clone());
-        let (from, aim) = (set.from.clone(), set.aim);
+        let (from, aim, is_two_way) = (set.from.clone(), set.aim, set.is_two_way);
         set.from.runtime.spawn(async move {
             let clock = endpoint.logical_clock().clone();
             let started = async {
                 Link::start(endpoint.connect(&from, &address, aim).await?, &address, newest_index, clock).await
             };
-            let _ = done.set(started.await);
+            let started = started.await;
+            if is_two_way && let Ok(link) = &started {
+                from.offers.doubt(link.connection().0.remote_address());
+                Server::offer(&endpoint, &from, link, node);
+            }
+            let _ = done.set(started);
         });
         link
     }
@@ -240,19 +256,19 @@ impl Pool {
 
 impl Set {
     fn new(from: &Station, aim: Aim) -> Self {
-        Self { from: from.clone(), aim, slots: Arc::default() }
+        Self { from: from.clone(), aim, is_two_way: false, slots: Arc::default() }
     }
 }
 
 impl Slot {
     /// Its link, unless that is to another node than `target`, or to an earlier incarnation.
-    fn serving(&mut self, target: Target<'_>) -> Option<&Arc<SetOnce<Result<Arc<Link>>>>> {
+    fn serving(&mut self, target: Target<'_>) -> Option<&mut Arc<SetOnce<Result<Arc<Link>>>>> {
         if self.node == NodeId::ANY || self.incarnation == 0 {
             (self.node, self.incarnation) = (target.node, target.incarnation);
         }
         self.was_used = true;
         let outlived = target.incarnation != 0 && (self.node != target.node || self.incarnation < target.incarnation);
-        (!outlived).then_some(&self.link)
+        (!outlived).then_some(&mut self.link)
     }
 }
 

@@ -1,8 +1,8 @@
 //! The answering side: accepts connections, reads requests and hands them on.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use quinn::{Connection, Incoming};
@@ -14,6 +14,7 @@ use wasmgrid_model::{ClusterMap, Error, Memory, NodeId, Reservation, Result, Sta
 
 use crate::endpoint::{STREAMS_AT_FIRST, Station};
 use crate::frame::{Broken, Context, FrameReader, Kind, decode_request};
+use crate::link::{InUse, Link};
 use crate::message::{OneGet, Request};
 use crate::outbox::Outbox;
 use crate::reply::{Call, ServedStream};
@@ -53,6 +54,7 @@ pub struct Server {
 struct Reading {
     server: Arc<Server>,
     role: Role,
+    _in_use: Option<Arc<InUse>>,
     stream: Arc<ServedStream>,
     /// The count of the thread that it is on.
     requests: Arc<AtomicU64>,
@@ -69,6 +71,7 @@ impl Server {
     /// Answers calls until the endpoint is closed.
     pub async fn run(self, endpoint: Endpoint) {
         let (server, mut accepting) = (Arc::new(self), JoinSet::new());
+        endpoint.server.get_or_init(|| Arc::downgrade(&server));
         for station in endpoint.stations.iter() {
             accepting.spawn_on(server.clone().accept(endpoint.clone(), station.clone()), &station.runtime);
         }
@@ -81,16 +84,42 @@ impl Server {
                 incoming.refuse();
                 continue;
             }
-            tokio::spawn(self.clone().serve_connection(endpoint.clone(), station.requests.clone(), incoming));
+            tokio::spawn(self.clone().serve_connection(endpoint.clone(), station.clone(), incoming));
         }
     }
 
-    async fn serve_connection(self: Arc<Self>, endpoint: Endpoint, requests: Arc<AtomicU64>, incoming: Incoming) {
+    async fn serve_connection(self: Arc<Self>, endpoint: Endpoint, station: Station, incoming: Incoming) {
         let Ok(connection) = incoming.await else { return };
         let Some(role) = role_of(&connection) else { return };
+        let serving = self.serve_streams(endpoint.clone(), station.requests, role, connection.clone(), Weak::new());
         if role == Role::Node {
             endpoint.count(&connection);
+            tokio::join!(serving, station.offers.hold(&connection));
+        } else {
+            serving.await;
         }
+    }
+
+    /// [Offers](crate::offers) the connection of `link` to the node that it calls, if that has the higher id.
+    pub(crate) fn offer(endpoint: &Endpoint, from: &Station, link: &Link, to: NodeId) {
+        let Some(server) = endpoint.server.get().and_then(Weak::upgrade).filter(|server| server.node < to) else {
+            return;
+        };
+        let (connection, in_use) = link.connection();
+        if let Some(role @ Role::Node) = role_of(&connection) {
+            connection.set_max_concurrent_bi_streams(STREAMS_AT_FIRST.into());
+            tokio::spawn(server.serve_streams(endpoint.clone(), from.requests.clone(), role, connection, in_use));
+        }
+    }
+
+    async fn serve_streams(
+        self: Arc<Self>,
+        endpoint: Endpoint,
+        requests: Arc<AtomicU64>,
+        role: Role,
+        connection: Connection,
+        in_use: Weak<InUse>,
+    ) {
         let (streams, mut allowed) = (TaskTracker::new(), STREAMS_AT_FIRST);
         while let Ok((sending, receiving)) = connection.accept_bi().await {
             // The first stream is the shared one.
@@ -99,7 +128,8 @@ impl Server {
             let stream = Arc::new(ServedStream::new(Outbox::start(sending), self.maps.clone(), clock, long_calls));
             let (server, requests, (checked, unreached, columns, row)) =
                 (self.clone(), requests.clone(), Default::default());
-            let reading = Reading { server, role, stream, requests, checked, unreached, columns, row };
+            let reading =
+                Reading { server, role, _in_use: in_use.upgrade(), stream, requests, checked, unreached, columns, row };
             streams.spawn(reading.run(FrameReader::new(receiving)));
             if streams.len() as u32 > allowed / 2 && allowed < STREAMS_MAX {
                 allowed *= 2;

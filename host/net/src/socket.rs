@@ -23,11 +23,15 @@ const CLOSE: Duration = Duration::from_millis(1);
 const LONE_BYTES_MAX: usize = 512;
 /// So many packets must have come closely before the thread polls. Heartbeats never do, so an idle node sleeps.
 const STREAK_MIN: u32 = 16;
+/// A thread counts as busy until it has taken in packets this many times with no burst of several.
+const BUSY_RECEIPTS: u8 = 8;
 const BUFFER_BYTES: usize = 4 << 20;
 
 thread_local! {
     /// Whether the thread has run a job since its last packet.
     static RAN_JOB: Cell<bool> = const { Cell::new(false) };
+    /// What is left of [`BUSY_RECEIPTS`].
+    static BUSY_FOR: Cell<u8> = const { Cell::new(0) };
 }
 
 #[derive(Debug)]
@@ -59,6 +63,11 @@ struct Writable {
 /// callers wait for, and a core that sleeps is slow to come back.
 pub fn note_job_in_place() {
     RAN_JOB.set(true);
+}
+
+/// Whether this is a node's thread, and packets have lately been queueing up for it.
+pub(crate) fn is_thread_busy() -> bool {
+    BUSY_FOR.get() > 0
 }
 
 /// A socket that is not bound yet.
@@ -111,7 +120,10 @@ impl Socket {
 }
 
 impl Pace {
-    fn note(&mut self, now: Instant, bytes: usize) {
+    fn note(&mut self, now: Instant, packets: &[RecvMeta]) {
+        let bytes: usize = packets.iter().map(|packet| packet.len).sum();
+        let is_queue = packets.len() > 1 && bytes > LONE_BYTES_MAX;
+        BUSY_FOR.set(if is_queue { BUSY_RECEIPTS } else { BUSY_FOR.get().saturating_sub(1) });
         let is_worth_it = RAN_JOB.take() || bytes <= LONE_BYTES_MAX;
         self.streak = if now - self.last < CLOSE && is_worth_it { self.streak.saturating_add(1) } else { 0 };
         (self.last, self.fresh) = (now, true);
@@ -129,7 +141,7 @@ impl AsyncUdpSocket for Socket {
             let received = self.receive(buffers, metas);
             if received > 0 {
                 if let Some(pace) = &self.pace {
-                    pace.lock().note(Instant::now(), metas[..received].iter().map(|meta| meta.len).sum());
+                    pace.lock().note(Instant::now(), &metas[..received]);
                 }
                 return Poll::Ready(Ok(received));
             }

@@ -1,5 +1,7 @@
 //! Real connections over loopback, to a stand-in for a node.
 
+mod offers;
+
 use std::collections::BTreeSet;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
